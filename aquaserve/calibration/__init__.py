@@ -1,0 +1,1 @@
+"""Fits a model's AQUA-KV codec and measures what it loses."""

@@ -1,0 +1,1 @@
+"""Every operation of a step, in PyTorch (the reference), C++ and Triton."""

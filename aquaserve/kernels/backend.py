@@ -1,0 +1,90 @@
+"""The operations that a back end provides. `reference/` defines their results."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.layout import ExactPages, Heads, LayerCode, Matrix, Partial, Records, Worklist
+
+Program = Callable[[int], Tensor]
+
+
+class Backend(ABC):
+    """Activations are [T, width], and may be column slices of a wider tensor. An empty work list does nothing."""
+
+    device: torch.device
+    description: str  # for start-up: which kernels these are
+
+    # The decoder's operations
+
+    @abstractmethod
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Moves `weight`, [outputs, inputs], to the device."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        """The rows `ids` (int32 [T]) of the weight that `table` was packed from."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalizes each run of len(weight) columns. `weight` has the activations' dtype."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
+        """RoPE on every head of x, at `positions[:T]` (int32). `rope` is as in Records."""
+
+    # The cache's operations
+
+    @abstractmethod
+    def store(self, k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
+        """Writes each Segment's keys (after RoPE) and values into its own page."""
+
+    @abstractmethod
+    def attend_exact(self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+        """Overwrites each Segment's rows of `into`."""
+
+    @abstractmethod
+    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+        """Merges attention over rebuilt pages and their sinks into each RecordSegment's rows of `into`."""
+
+    @abstractmethod
+    def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
+        """Advances each Rebuild's slot from the layer before to this one."""
+
+    @abstractmethod
+    def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
+        """Writes this layer's part of each Seal's record, and advances its slot just as `rebuild` would."""
+
+    @abstractmethod
+    def load(self, code: LayerCode) -> LayerCode:
+        """The form of `code` that this back end's kernels take."""
+
+    @abstractmethod
+    def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
+        """All the memory that records need beyond themselves, [slots, …]. On the meta device it only has a size."""
+
+    @abstractmethod
+    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+        """fp32 [PAGE, 2C]: a slot that was last advanced to `layer`. For checks."""
+
+    def partial(self, q: Tensor, heads: Heads) -> Partial:
+        """Room for the attention of queries `q`."""
+        return Partial(
+            q.new_empty(q.shape, dtype=torch.float32), q.new_empty(len(q), heads.queries, dtype=torch.float32)
+        )
+
+    def record(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> Program:
+        """A function of n that gives `step(ids[:n])`, valid until its next call.
+
+        A back end may call `step` only once and replay its operations. So `step` must do nothing but call this
+        back end and take column slices, and all that varies between calls must lie in tensors and work lists.
+        """
+        return lambda n: step(ids[:n])

@@ -1,0 +1,1 @@
+"""Vectorized, threaded C++ kernels, and the tape that replays a step without Python."""

@@ -1,0 +1,202 @@
+"""What the kernels read and write: memory layouts and lists of work, the same for every back end.
+
+Shapes use these letters everywhere:
+
+    T  tokens in a step        H  query heads       D  head size
+    L  layers                  J  KV heads          C  J·D, the width of a layer's keys or of its values
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aquaserve.paging import PAGE, SINKS
+
+MAX_WIDTH = 8  # bits in the widest code
+SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
+
+
+class Segment(NamedTuple):
+    """Queries at consecutive positions of one page. They attend causally to exact pages `first`, …, their own."""
+
+    row: int  # the first query's row in the step
+    size: int
+    position: int  # the first query's position in its sequence
+    first: int
+    entry: int  # page `first` is row `entry` of the block table, and later pages follow it
+
+
+class RecordSegment(NamedTuple):
+    """Queries that attend to the whole of their sequence's first `pages` pages, which are rebuilt in scratch."""
+
+    row: int
+    size: int  # at most PAGE
+    pages: int  # at least 1
+    slot: int  # page p is in scratch slot `slot + p`
+    sinks: int  # the block that holds the sequence's sinks
+
+
+class Rebuild(NamedTuple):
+    """A record, and the scratch slot in which it is followed from layer to layer."""
+
+    block: int
+    slot: int
+
+
+class Seal(NamedTuple):
+    """A full exact page to encode."""
+
+    entry: int  # its row in the block table
+    page: int  # its index in its sequence
+    block: int  # where the record goes
+    slot: int  # where its reconstruction goes
+    sinks: int  # where the sinks go; read only for page 0
+
+
+class Worklist:
+    """Rows of one of the tuples above, at a fixed address, so that a recorded step can be replayed on new work."""
+
+    def __init__(self, kind: type[tuple[int, ...]], capacity: int, device: torch.device) -> None:
+        width = len(kind.__annotations__)
+        self.host = np.zeros((capacity, width), np.int32)
+        self.data = torch.from_numpy(self.host).to(device)  # on a CPU this is `host` itself
+        self.count = np.zeros(1, np.int32)
+
+    def fill(self, rows: Sequence[tuple[int, ...]]) -> "Worklist":
+        n = self.count[0] = len(rows)
+        if n:
+            self.host[:n] = rows
+            if not self.data.is_cpu:
+                self.data[:n].copy_(torch.from_numpy(self.host[:n]))
+        return self
+
+    def __len__(self) -> int:
+        return int(self.count[0])
+
+    def rows(self) -> list[list[int]]:
+        return self.host[: len(self)].tolist()
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a model's attention."""
+
+    queries: int  # H
+    kv: int  # J
+    size: int  # D
+    scale: float  # multiplies the scores before the softmax
+    dtype: torch.dtype  # of exact keys and values
+
+    @property
+    def width(self) -> int:
+        return self.kv * self.size
+
+    @property
+    def slab_bytes(self) -> int:
+        return 2 * PAGE * self.size * self.dtype.itemsize
+
+    @property
+    def sink_bytes(self) -> int:
+        """One layer's sinks."""
+        return 2 * SINKS * self.width * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class ExactPages:
+    """Pages in the model's dtype.
+
+    A *slab* is one layer's and head's share of a page: keys after RoPE as [D, PAGE], then values as [PAGE, D].
+    Slab s = layer·J + head of the page in table row e lies in block `table[e, s // slabs_per_block]`, as slab
+    `s % slabs_per_block`. So a page can be spread over blocks smaller than itself, and forms whose pages differ in
+    size share one arena without fragmenting it. Unwritten positions may hold anything, NaN included.
+    """
+
+    heads: Heads
+    arena: Tensor  # uint8 [blocks, bytes in a block]; the bytes in a block are a multiple of 256
+    table: Tensor  # int32 [entries, blocks in a page]
+
+    @property
+    def slabs_per_block(self) -> int:
+        return self.arena.shape[1] // self.heads.slab_bytes
+
+
+@dataclass(frozen=True)
+class Code:
+    """How one layer's keys (before RoPE), or its values, are coded.
+
+    Let x be a token's C numbers less `mean`. The *state* of a token is its reconstructed keys followed by its
+    reconstructed values, both less their means: 2C numbers, overwritten layer by layer, keys first. Then
+
+        guess = state[:I] @ predict
+        z     = (x − guess) @ analyse
+        scale = the root mean square of z, rounded to fp16
+        code  = for each group of G components of z / scale, the nearest point of the grid of its width
+        x̂     = guess + scale · (the grid points) @ synthesize
+
+    So keys (I = C) are predicted from the last layer's, and values (I = 2C) from this layer's keys and the last
+    layer's values. In layer 0, I is 0 for keys and C for values. N may be 0. Sums are accumulated in fp32.
+
+    In a record, from byte `offset`: PAGE fp16 scales; then for each group, its PAGE codes as one little-endian
+    bit stream (token t at bit t·width), which is 16·width bytes. Packing along tokens leaves no padding at any width.
+    """
+
+    mean: Tensor  # fp32 [C]
+    predict: Tensor  # fp16 [I, C]
+    analyse: Tensor  # fp16 [C, N]
+    synthesize: Tensor  # fp16 [N, C]
+    widths: Tensor  # int32 [N / G], each 1 to MAX_WIDTH
+    grids: Tensor  # fp16 [2^(MAX_WIDTH + 1), G]; rows 2^w to 2^(w+1) − 1 are width w's grid, ascending if G is 1
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return SCALE_BYTES + int(self.widths.sum()) * PAGE // 8
+
+    def starts(self) -> Tensor:
+        """int32 [N / G]: the byte of the record at which each group's codes begin."""
+        return (self.offset + SCALE_BYTES + (self.widths.cumsum(0) - self.widths) * (PAGE // 8)).int()
+
+
+@dataclass(frozen=True)
+class LayerCode:
+    """A layer's two codes. `Backend.load` may return a subclass that adds what its kernels need."""
+
+    layer: int
+    keys: Code
+    values: Code
+
+
+@dataclass(frozen=True)
+class Records:
+    """Sealed pages: one block a record.
+
+    Page 0's first SINKS tokens are coded as if x were 0 and never attended to. Their exact keys (after RoPE) and
+    values lie in a block of their own, as [L, 2, SINKS, C] in the model's dtype.
+    """
+
+    heads: Heads
+    arena: Tensor  # as in ExactPages
+    scratch: Tensor  # from Backend.scratch: the state of one page in each slot. It starts as anything, NaN included.
+    rope: Tensor  # fp32 [pages, D, PAGE]: for each page, D/2 rows of cosines and then D/2 rows of sines
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys. Two merge by their log-sum-exp."""
+
+    out: Tensor  # fp32 [T, H·D], already normalized
+    lse: Tensor  # fp32 [T, H], natural logarithm
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, arranged as the back end that packed them likes."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int  # if gated, after gating
+    inputs: int
+    gated: bool  # the weight's rows are a gate's and then as many others', and the result is SiLU(gate) ⊙ others

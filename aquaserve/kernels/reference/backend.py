@@ -1,0 +1,50 @@
+"""The reference operations as a back end."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import Code, Heads, LayerCode, Matrix, Records
+from aquaserve.kernels.reference import dense, exact, records
+from aquaserve.paging import PAGE
+
+
+class ReferenceBackend(Backend):
+    description = "PyTorch reference (slow)"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    rms_norm = staticmethod(dense.rms_norm)
+    linear = staticmethod(dense.linear)
+    rotate = staticmethod(dense.rotate)
+    store = staticmethod(exact.store)
+    attend_exact = staticmethod(exact.attend)
+    attend_records = staticmethod(records.attend)
+    rebuild = staticmethod(records.rebuild)
+    encode = staticmethod(records.encode)
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        # Without instructions for them, torch multiplies 16-bit matrices on a CPU about 8 times slower than fp32.
+        return torch.float32 if self.device.type == "cpu" else weights
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        bias = None if bias is None else bias.to(self.device)
+        return Matrix(weight.to(self.device), bias, len(weight) // (1 + gated), weight.shape[1], gated)
+
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        return table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype))
+
+    def load(self, code: LayerCode) -> LayerCode:
+        def moved(part: Code) -> Code:
+            return replace(part, **{k: v.to(self.device) for k, v in vars(part).items() if isinstance(v, Tensor)})
+
+        return LayerCode(code.layer, moved(code.keys), moved(code.values))
+
+    def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
+        return torch.empty(slots, PAGE, 2 * heads.width, device=device)
+
+    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+        return records.scratch[slot].clone()

@@ -1,0 +1,28 @@
+"""The decoder's operations. All are differentiable."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aquaserve.kernels.layout import Matrix
+from aquaserve.paging import PAGE
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.unflatten(1, (-1, len(weight))), weight.shape, weight, eps).flatten(1)
+
+
+def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+    y = F.linear(x, matrix.data.to(x.dtype), None if matrix.bias is None else matrix.bias.to(x.dtype))
+    if matrix.gated:
+        gate, up = y.chunk(2, 1)
+        y = F.silu(gate) * up
+    return y if residual is None else residual + y
+
+
+def rotate(x: Tensor, positions: Tensor, rope: Tensor, *, inverse: bool = False) -> Tensor:
+    at = positions[: len(x)].long()
+    cos, sin = rope[at // PAGE, :, at % PAGE][:, None].chunk(2, -1)  # [T, 1, D/2]
+    sin = -sin if inverse else sin
+    a, b = x.unflatten(1, (-1, rope.shape[1])).chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(1).to(x.dtype)

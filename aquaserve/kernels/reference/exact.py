@@ -1,0 +1,51 @@
+"""Exact pages: writing them, reading them and attending to them."""
+
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.layout import ExactPages, Heads, Partial, Worklist
+from aquaserve.paging import PAGE
+
+
+def slab(pages: ExactPages, entry: int, layer: int, head: int) -> tuple[Tensor, Tensor]:
+    """Views of one head's keys and values, both [PAGE, D]."""
+    heads = pages.heads
+    part, index = divmod(layer * heads.kv + head, pages.slabs_per_block)
+    block = pages.arena[int(pages.table[entry, part])]
+    k, v = block[index * heads.slab_bytes : (index + 1) * heads.slab_bytes].view(heads.dtype).chunk(2)
+    return k.view(heads.size, PAGE).T, v.view(PAGE, heads.size)
+
+
+def read(pages: ExactPages, entry: int, layer: int) -> tuple[Tensor, Tensor]:
+    """A page's keys and values, both fp32 [PAGE, C]."""
+    k, v = zip(*(slab(pages, entry, layer, head) for head in range(pages.heads.kv)), strict=True)
+    return torch.cat(k, 1).float(), torch.cat(v, 1).float()
+
+
+def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
+    d = pages.heads.size
+    for row, size, position, first, entry in segments.rows():
+        page, start = divmod(position, PAGE)
+        for head in range(pages.heads.kv):
+            for target, source in zip(slab(pages, entry + page - first, layer, head), (k, v), strict=True):
+                target[start : start + size] = source[row : row + size, head * d : (head + 1) * d]
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) -> Partial:
+    """If `causal`, the queries belong to the last len(q) keys."""
+    groups = q.float().view(len(q), heads.kv, -1, heads.size)
+    scores = torch.einsum("tjgd,sjd->tjgs", groups, k.unflatten(1, (heads.kv, -1))) * heads.scale
+    if causal:
+        future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
+        scores = scores.masked_fill(future[:, None, None], -torch.inf)
+    out = torch.einsum("tjgs,sjd->tjgd", scores.softmax(-1), v.unflatten(1, (heads.kv, -1)))
+    return Partial(out.flatten(1), scores.logsumexp(-1).flatten(1))
+
+
+def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+    for row, size, position, first, entry in segments.rows():
+        seen = position + size - first * PAGE
+        parts = [read(pages, entry + i, layer) for i in range(position // PAGE - first + 1)]
+        k, v = (torch.cat(part)[:seen] for part in zip(*parts, strict=True))
+        rows = slice(row, row + size)
+        into.out[rows], into.lse[rows] = attention(q[rows], k, v, pages.heads, causal=True)

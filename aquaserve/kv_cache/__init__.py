@@ -1,0 +1,1 @@
+"""The forms of the cache, their memory plan and the calibration bundle."""

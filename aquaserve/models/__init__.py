@@ -1,0 +1,1 @@
+"""One configurable decoder, and what each family of checkpoints needs of it."""
