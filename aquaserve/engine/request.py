@@ -78,6 +78,7 @@ class EngineStats:
     waiting: int = 0
     cache_usage: float = 0.0  # 0 to 1
     preemptions: int = 0  # since start-up
+    expert_load: tuple[tuple[int, ...], ...] = ()  # for each expert layer and expert, its tokens since start-up
 
 
 class InvalidRequest(UserError):

@@ -6,7 +6,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.layout import ExactPages, Heads, LayerCode, Matrix, Partial, Records, Worklist
+from aquaserve.kernels.layout import (
+    Choice,
+    Dispatch,
+    ExactPages,
+    Heads,
+    LayerCode,
+    Matrix,
+    Partial,
+    Records,
+    Selector,
+    Source,
+    Worklist,
+)
 
 Program = Callable[[int], Tensor]
 
@@ -24,22 +36,43 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Moves `weight`, [outputs, inputs], to the device."""
+        """Moves `weight`, [outputs, inputs] or [E, outputs, inputs], to the device. Experts have no bias."""
 
     @abstractmethod
-    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        """The rows `ids` (int32 [T]) of the weight that `table` was packed from."""
+    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        """`scale` times the rows `ids` (int32 [T]) of the weight that `table` was packed from."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each run of len(weight) columns. `weight` has the activations' dtype."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """`residual` plus `scale` times the layer's output."""
 
     @abstractmethod
     def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
         """RoPE on every head of x, at `positions[:T]` (int32). `rope` is as in Records."""
+
+    # The expert layer's operations. None waits for the device.
+
+    @abstractmethod
+    def select(self, x: Tensor, selector: Selector) -> Choice:
+        """`x` has E equal runs of columns. Scores are computed in fp32. Even NaN scores give K distinct experts."""
+
+    @abstractmethod
+    def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
+        """Also adds each expert's number of pairs to `load`, int64 [E]."""
+
+    @abstractmethod
+    def grouped_linear(
+        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None
+    ) -> Tensor:
+        """[T, K·outputs]: each pair through its own expert's matrix, times SiLU(`gate`), which has that shape too."""
+
+    @abstractmethod
+    def combine(self, x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
+        """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares."""
 
     # The cache's operations
 

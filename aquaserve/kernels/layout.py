@@ -4,10 +4,12 @@ Shapes use these letters everywhere:
 
     T  tokens in a step        H  query heads       D  head size
     L  layers                  J  KV heads          C  J·D, the width of a layer's keys or of its values
+    E  experts in a layer      K  experts that a token uses
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -193,10 +195,42 @@ class Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's weights, arranged as the back end that packed them likes."""
+    """The weights of a linear layer, or of E of them, arranged as the back end that packed them likes."""
 
     data: Tensor
     bias: Tensor | None
     outputs: int  # if gated, after gating
     inputs: int
     gated: bool  # the weight's rows are a gate's and then as many others', and the result is SiLU(gate) ⊙ others
+
+
+@dataclass(frozen=True)
+class Selector:
+    """How a token's K experts are chosen: by the highest scores, ties going to the lower index."""
+
+    experts: int  # E
+    active: int  # K
+    by_norm: bool  # an expert's score is the L2 norm of its run of columns; otherwise it has one column, its score
+    renormalize: bool  # the shares are a softmax over the K chosen scores; otherwise over all E
+
+
+class Choice(NamedTuple):
+    """Each token's experts, best first. *Pair* t·K + k is token t with its k-th expert."""
+
+    experts: Tensor  # int32 [T, K]
+    shares: Tensor  # fp32 [T, K]
+
+
+class Dispatch(NamedTuple):
+    """The pairs, grouped by expert."""
+
+    pairs: Tensor  # int32 [T, K], read flat: expert e's pairs are those from starts[e] to starts[e + 1], ascending
+    starts: Tensor  # int32 [E + 1]
+
+
+class Source(IntEnum):
+    """Which columns of its token's row a pair multiplies, when a matrix has I inputs."""
+
+    TOKEN = 0  # x is [T, I]: all of them
+    PAIR = 1  # x is [T, K·I]: run k
+    EXPERT = 2  # x is [T, E·I]: its expert's run

@@ -7,19 +7,23 @@ from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Code, Heads, LayerCode, Matrix, Records
-from aquaserve.kernels.reference import dense, exact, records
+from aquaserve.kernels.reference import dense, exact, experts, records
 from aquaserve.paging import PAGE
 
 
 class ReferenceBackend(Backend):
     description = "PyTorch reference (slow)"
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, activations: torch.dtype | None = None) -> None:
+        self.device, self.activations = device, activations
 
     rms_norm = staticmethod(dense.rms_norm)
     linear = staticmethod(dense.linear)
     rotate = staticmethod(dense.rotate)
+    select = staticmethod(experts.select)
+    dispatch = staticmethod(experts.dispatch)
+    grouped_linear = staticmethod(experts.grouped_linear)
+    combine = staticmethod(experts.combine)
     store = staticmethod(exact.store)
     attend_exact = staticmethod(exact.attend)
     attend_records = staticmethod(records.attend)
@@ -28,14 +32,14 @@ class ReferenceBackend(Backend):
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Without instructions for them, torch multiplies 16-bit matrices on a CPU about 8 times slower than fp32.
-        return torch.float32 if self.device.type == "cpu" else weights
+        return self.activations or (torch.float32 if self.device.type == "cpu" else weights)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         bias = None if bias is None else bias.to(self.device)
-        return Matrix(weight.to(self.device), bias, len(weight) // (1 + gated), weight.shape[1], gated)
+        return Matrix(weight.to(self.device), bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
 
-    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        return table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype))
+    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        return table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype)) * scale
 
     def load(self, code: LayerCode) -> LayerCode:
         def moved(part: Code) -> Code:

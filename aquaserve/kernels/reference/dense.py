@@ -12,12 +12,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.unflatten(1, (-1, len(weight))), weight.shape, weight, eps).flatten(1)
 
 
-def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     y = F.linear(x, matrix.data.to(x.dtype), None if matrix.bias is None else matrix.bias.to(x.dtype))
     if matrix.gated:
         gate, up = y.chunk(2, 1)
         y = F.silu(gate) * up
-    return y if residual is None else residual + y
+    if residual is not None:
+        return torch.add(residual, y, alpha=scale)
+    return y if scale == 1 else y * scale
 
 
 def rotate(x: Tensor, positions: Tensor, rope: Tensor, *, inverse: bool = False) -> Tensor:

@@ -1,8 +1,4 @@
-"""Holds a back end's cache kernels to the reference on seeded random work.
-
-Start-up, the tests and the GPU check all run these. Every byte that a kernel must not read holds NaN, and pages lie
-in shuffled blocks. Each check returns its findings, which pass if their error is within their limit.
-"""
+"""Checks of the cache's kernels. Every byte that one must not read holds NaN, and pages lie in shuffled blocks."""
 
 from dataclasses import dataclass
 
@@ -10,6 +6,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
 from aquaserve.kernels.layout import (
     MAX_WIDTH,
     Code,
@@ -38,21 +35,6 @@ class Case:
     layers: int = 2
     group: int = 1  # G: 1 for Lloyd-Max grids, 2 for HIGGS
     skipped_bytes: int = 0  # unused arena before the first block, to reach offsets past 2³¹
-
-
-@dataclass(frozen=True)
-class Finding:
-    kernel: str
-    error: float
-    limit: float
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.limit  # false for NaN
-
-
-def relative_error(got: Tensor, want: Tensor) -> float:
-    return float((got.float() - want.float()).norm() / want.float().norm())
 
 
 def random_rope(pages: int, size: int) -> Tensor:
@@ -135,11 +117,6 @@ class _Bench:
         ]
 
 
-def _limit(dtype: torch.dtype) -> float:
-    """The relative error allowed to a kernel whose operands are rounded to `dtype`."""
-    return max(2 * torch.finfo(dtype).eps, 2e-5)
-
-
 def check_exact(backend: Backend, case: Case) -> list[Finding]:
     """`rotate`, `store` and `attend_exact`."""
     bench, heads = _Bench(backend, case), case.heads
@@ -154,13 +131,13 @@ def check_exact(backend: Backend, case: Case) -> list[Finding]:
     q = bench.random(sum(new for _, new in case.spans), heads.queries * heads.size)
     positions = torch.cat([torch.arange(past, past + new) for past, new in case.spans]).to(bench.device, torch.int32)
     error = relative_error(backend.rotate(q, positions, bench.rope), dense.rotate(q, positions, bench.rope))
-    findings.append(Finding("rotate", error, _limit(bench.dtype)))
+    findings.append(Finding("rotate", error, rounding_limit(bench.dtype)))
     for name, segments in (("attend_exact", whole), ("attend_exact, own page", own_page)):
         work = bench.work(Segment, segments)
         got, want = backend.partial(q, heads), bench.reference.partial(q, heads)
         backend.attend_exact(q, bench.pages, work, case.layers - 1, got)
         bench.reference.attend_exact(q, bench.pages, work, case.layers - 1, want)
-        findings += bench.compare(name, got, want, _limit(bench.dtype))
+        findings += bench.compare(name, got, want, rounding_limit(bench.dtype))
     return findings
 
 
@@ -223,5 +200,5 @@ def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = 
     got, merged = (Partial(before.out.clone(), before.lse.clone()) for _ in range(2))
     backend.attend_records(q, records, bench.work(RecordSegment, segments), code, got)
     reference.attend_records(q, want_records, bench.work(RecordSegment, segments), want_code, merged)
-    limit = max(_limit(bench.dtype), _limit(records.scratch.dtype))
+    limit = max(rounding_limit(bench.dtype), rounding_limit(records.scratch.dtype))
     return findings + bench.compare("attend_records", got, merged, limit)

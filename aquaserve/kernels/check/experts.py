@@ -1,0 +1,68 @@
+"""Checks of the expert layer's kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
+from aquaserve.kernels.layout import Selector, Source
+from aquaserve.kernels.reference.backend import ReferenceBackend
+
+
+@dataclass(frozen=True)
+class ExpertCase:
+    selector: Selector
+    dtype: torch.dtype  # of the weights
+    tokens: int = 19
+    inputs: int = 43  # also the width of an expert's run, when selecting by norm
+    outputs: int = 75
+    scores: Literal["random", "tied", "crowded"] = "random"  # crowded: all tokens choose the last K experts
+
+
+def check_experts(backend: Backend, case: ExpertCase) -> list[Finding]:
+    """`select`, `dispatch`, `grouped_linear` and `combine`."""
+    reference, rng = ReferenceBackend(backend.device), torch.Generator().manual_seed(0)
+    experts, active, dtype = case.selector.experts, case.selector.active, backend.activation_dtype(case.dtype)
+
+    def random(width: int) -> Tensor:
+        return torch.randn(case.tokens, width + 16, generator=rng).to(backend.device, dtype)[:, 8:-8]
+
+    x = random(experts * (case.inputs if case.selector.by_norm else 1))
+    if case.scores == "tied":
+        x.copy_((x > 0).to(dtype))  # whole numbers, so that equal norms are equal in any order of summing
+    elif case.scores == "crowded":
+        x[:, -active * x.shape[1] // experts :] += 20
+    got, choice = backend.select(x, case.selector), reference.select(x, case.selector)
+    lost = backend.select(torch.full_like(x, torch.nan), case.selector).experts.sort(1).values
+    invalid = (lost.diff(dim=1) == 0).sum() + (lost < 0).sum() + (lost >= experts).sum()
+    load, want_load = (torch.arange(experts, device=backend.device) for _ in range(2))
+    sent, dispatch = backend.dispatch(choice, load), reference.dispatch(choice, want_load)
+    misplaced = sum((a != b).sum() for a, b in zip((*sent, load), (*dispatch, want_load), strict=True))
+    findings = [
+        Finding("select: experts", float((got.experts != choice.experts).sum()), 0),
+        Finding("select: shares", relative_error(got.shares, choice.shares), 1e-4),
+        Finding("select: NaN scores", float(invalid), 0),
+        Finding("dispatch", float(misplaced), 0),
+    ]
+
+    for source, runs, gated, gate in (
+        (Source.TOKEN, 1, True, None),
+        (Source.TOKEN, 1, False, random(active * case.outputs)),
+        (Source.PAIR, active, False, None),
+        (Source.EXPERT, experts, False, None),
+    ):
+        weight = torch.randn(experts, case.outputs * (1 + gated), case.inputs, generator=rng) / case.inputs**0.5
+        x = random(runs * case.inputs)
+        y, want = (
+            by.grouped_linear(x, by.pack(weight.to(case.dtype), gated=gated), dispatch, source, gate)
+            for by in (backend, reference)
+        )
+        name = f"grouped_linear: {source.name.lower()}{', gated' * gated}{', given a gate' * (gate is not None)}"
+        findings.append(Finding(name, relative_error(y, want), rounding_limit(case.dtype)))
+
+    x, residual = random(active * case.outputs), random(case.outputs)
+    error = relative_error(backend.combine(x, choice, residual, 0.7), reference.combine(x, choice, residual, 0.7))
+    return [*findings, Finding("combine", error, rounding_limit(dtype))]

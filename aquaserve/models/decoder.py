@@ -1,0 +1,74 @@
+"""The one decoder. It is handed its operations and its attention, so it serves, calibrates and trains."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from aquaserve.kernels.backend import Backend
+from aquaserve.models.feed_forward import Experts, load_feed_forward
+from aquaserve.models.spec import Spec
+from aquaserve.models.weights import Weights
+
+# (layer, queries [T, H·D], keys [T, C], values [T, C]) → [T, H·D]. Queries and keys come before RoPE.
+Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class Layer:
+    def __init__(self, index: int, spec: Spec, weights: Weights) -> None:
+        self.index, self.spec, self.ops = index, spec, weights.backend
+        name, heads = f"model.layers.{index}", spec.heads
+        at, queries = f"{name}.self_attn", heads.queries * heads.size
+        self.widths = [queries, heads.width, heads.width]
+        self.attention_gain = weights.gain(f"{name}.input_layernorm", spec.hidden)
+        self.qkv = weights.matrix({f"{at}.{p}_proj": n for p, n in zip("qkv", self.widths, strict=True)}, spec.hidden)
+        if spec.qk_norm:
+            self.q_gain = weights.gain(f"{at}.q_norm", heads.size if spec.qk_norm == "head" else queries)
+            self.k_gain = weights.gain(f"{at}.k_norm", heads.size if spec.qk_norm == "head" else heads.width)
+        self.out = weights.matrix({f"{at}.o_proj": spec.hidden}, queries)
+        self.feed_forward_gain = weights.gain(f"{name}.post_attention_layernorm", spec.hidden)
+        self.feed_forward = load_feed_forward(weights, name, spec)
+
+    def attend(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        """The layer's first half: the feed-forward's input, and the residual stream."""
+        ops, eps = self.ops, self.spec.eps
+        q, k, v = ops.linear(ops.rms_norm(x, self.attention_gain, eps), self.qkv).split(self.widths, 1)
+        if self.spec.qk_norm:
+            q, k = ops.rms_norm(q, self.q_gain, eps), ops.rms_norm(k, self.k_gain, eps)
+        x = ops.linear(attention(self.index, q, k, v), self.out, x, self.spec.residual_scale)
+        return ops.rms_norm(x, self.feed_forward_gain, eps), x
+
+    def __call__(self, x: Tensor, attention: Attention) -> Tensor:
+        return self.feed_forward(*self.attend(x, attention), self.spec.residual_scale)
+
+
+class Decoder:
+    """`tensors` are named as transformers saves them."""
+
+    def __init__(self, spec: Spec, tensors: Mapping[str, Tensor], ops: Backend) -> None:
+        self.spec, self.ops = spec, ops
+        weights = Weights(tensors, ops, spec.heads.dtype)
+        self.embedding = self.head = weights.matrix({"model.embed_tokens": spec.vocab}, spec.hidden)
+        self.layers = [Layer(i, spec, weights) for i in range(spec.layers)]
+        self.final_gain = weights.gain("model.norm", spec.hidden)
+        if spec.tied:
+            weights.unused.discard("lm_head.weight")
+        else:
+            self.head = weights.matrix({"lm_head": spec.vocab}, spec.hidden)
+        weights.refuse_unused()
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.ops.embed(ids, self.embedding, self.spec.embedding_scale)
+
+    def forward(self, ids: Tensor, attention: Attention) -> Tensor:
+        """The residual stream after the last layer, [T, hidden]."""
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x, attention)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        normed = self.ops.rms_norm(x, self.final_gain, self.spec.eps)
+        return self.ops.linear(normed, self.head, scale=self.spec.logit_scale)
+
+    def expert_layers(self) -> list[Experts]:
+        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)]
