@@ -1,4 +1,4 @@
-"""The config of an Autonomy-of-Experts checkpoint. docs/formats.md describes the format."""
+"""The config of an Autonomy-of-Experts checkpoint. docs/aoe.md describes the format."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class AoEConfig(PreTrainedConfig):
     """A Llama-like decoder with self-selecting experts. Fields named as in transformers mean what they do there."""
 
     model_type = "aquaserve_aoe"
-    keys_to_ignore_at_inference = ("past_key_values",)
+    keys_to_ignore_at_inference = ("cache", "past_key_values", "aux_loss")
 
     def __init__(
         self,
@@ -60,6 +60,13 @@ class AoEConfig(PreTrainedConfig):
             )
         if qk_norm not in (None, "head", "layer"):
             raise UserError(f"qk_norm is {qk_norm!r}, but must be null, 'head' or 'layer'.")
+        for name, size in (("num_experts", num_experts), ("d_low", d_low), ("d_wide", d_wide)):
+            if not isinstance(size, int) or size < 1:
+                raise UserError(f"{name} is {size!r}, but must be a whole number, at least 1.")
+        if mlp_only_layers and not intermediate_size:
+            raise UserError("mlp_only_layers lists dense layers, so intermediate_size must give their width.")
+        if mlp_only_layers and set(mlp_only_layers) >= set(range(num_hidden_layers)):
+            raise UserError("mlp_only_layers lists every layer, which leaves none with experts.")
         self.format_version = format_version
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size

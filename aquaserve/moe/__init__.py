@@ -1,0 +1,14 @@
+"""Autonomy-of-Experts models for training. Importing this package teaches transformers' Auto classes to load them.
+
+The two names below are public, and keep working in later releases. The modules are private.
+"""
+
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from aquaserve.models.aoe import AoEConfig
+from aquaserve.moe.model import AoEForCausalLM
+
+__all__ = ["AoEConfig", "AoEForCausalLM"]
+
+AutoConfig.register(AoEConfig.model_type, AoEConfig, exist_ok=True)
+AutoModelForCausalLM.register(AoEConfig, AoEForCausalLM, exist_ok=True)

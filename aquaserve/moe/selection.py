@@ -1,0 +1,39 @@
+"""Watches how a layer chooses its experts, and says how evenly it does."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.layout import Choice, Selector
+from aquaserve.kernels.reference import experts
+from aquaserve.kernels.reference.backend import ReferenceBackend
+
+
+class Selection(NamedTuple):
+    scores: Tensor  # fp32 [T, E]: a router's logits, or the experts' norms
+    chosen: Tensor  # int64 [T, K]
+
+
+class WatchedBackend(ReferenceBackend):
+    """The reference operations, which also keep the latest selection."""
+
+    latest: Selection | None = None
+
+    def select(self, x: Tensor, selector: Selector) -> Choice:
+        scores = experts.scores(x, selector)
+        choice = experts.select(scores, Selector(selector.experts, selector.active, False, selector.renormalize))
+        self.latest = Selection(scores, choice.experts.long())
+        return choice
+
+
+def balance_loss(selection: Selection, counted: Tensor) -> Tensor:
+    """n·Σ fᵢPᵢ over the tokens that `counted` (bool [T]) marks. It is K when the n experts share the load evenly.
+
+    fᵢ is the share of tokens that chose expert i, and Pᵢ the mean over them of a softmax of all n scores.
+    """
+    scores, chosen = selection
+    weights = (counted / counted.sum().clamp(min=1))[:, None]
+    f = (torch.zeros_like(scores).scatter(1, chosen, 1.0) * weights).sum(0)
+    p = (scores.softmax(1) * weights).sum(0)
+    return scores.shape[1] * (f * p).sum()
