@@ -1,0 +1,108 @@
+"""An engine that says its prompt back and then EOS. A request picks a fault by its seed."""
+
+import itertools
+import logging
+import os
+import signal
+import time
+
+from aquaserve.engine.request import EngineInfo, EngineStats, InvalidRequest, Logprob, Output
+from aquaserve.errors import UserError
+
+EOS = 2
+INFO = EngineInfo(
+    vocab_size=512,
+    max_model_len=400_000,
+    eos_token_ids=frozenset({EOS}),
+    cache_form="exact",
+    block_size=16,
+    num_blocks=25_000,
+    cache_bytes=1 << 20,
+    bits_per_value=16.0,
+    summary=("A scripted engine",),
+)
+
+SLOW, STUCK, REFUSED, BREAKS_ADD, FAILS, FAILS_LATE, BREAKS_STEP, FREEZES, WARNS = range(9001, 9010)
+
+
+class ScriptedEngine:
+    info = INFO
+
+    def __init__(self):
+        self._running = {}
+        self._generated = 0
+
+    @property
+    def busy(self):
+        return bool(self._running)
+
+    def add(self, request):
+        if request.params.seed == REFUSED:
+            raise InvalidRequest("The request can never fit the cache.", "prompt")
+        if request.params.seed == BREAKS_ADD:
+            raise KeyError("a bug")
+        self._running[request.id] = self._outputs(request)
+
+    def abort(self, id):
+        self._running.pop(id, None)
+
+    def step(self):
+        outputs = [output for script in self._running.values() if (output := next(script))]
+        self._generated += len(outputs)
+        for output in outputs:
+            if output.finish:
+                del self._running[output.id]
+        return outputs
+
+    def stats(self):
+        running = len(self._running)
+        return EngineStats(running, 0, min(1, running / 64), 3, expert_load=((self._generated, 0), (0, 7)))
+
+    def _outputs(self, request):
+        params = request.params
+        if params.seed == BREAKS_STEP:
+            raise RuntimeError("a kernel failed")
+        if params.seed == FREEZES:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if params.seed == WARNS:
+            logging.getLogger("aquaserve").warning("The kernels are slow.")
+        while params.seed == STUCK:  # as in an endless prefill
+            time.sleep(0.005)
+            yield None
+        scores = None
+        if params.prompt_logprobs is not None:
+            scores = tuple(_score(token, params.prompt_logprobs) for token in request.prompt[1:])
+        if params.max_tokens == 0:
+            yield Output(request.id, prompt_logprobs=scores, finish="length")
+        said = (*(token for token in request.prompt if token != EOS), EOS)
+        for count, token in enumerate(itertools.cycle(said), 1):
+            if params.seed == SLOW:
+                time.sleep(0.01)
+            if params.seed == FAILS or (params.seed == FAILS_LATE and count == 20):
+                yield Output(request.id, finish="error", error="The logits are not finite.")
+            if params.seed == FAILS_LATE:
+                time.sleep(0.01)
+            stop = token in params.stop_token_ids or (token == EOS and not params.ignore_eos)
+            finish = "stop" if stop else "length" if count == params.max_tokens else None
+            logprob = None if params.logprobs is None else _score(token, params.logprobs)
+            yield Output(request.id, token, logprob, scores if count == 1 else None, finish)
+
+
+def _score(token, alternatives):
+    """The token itself comes third, and its log-probability tells which token it is."""
+    value = -1 - token / 1000
+    top = [(510, -0.5), (100, -0.75), (token, value), *((101 + rank, -2.0 - rank) for rank in range(17))]
+    return Logprob(value, tuple(top[:alternatives]))
+
+
+def refuse_to_load():
+    raise UserError("The architecture Mamba is not supported.")
+
+
+def crash_on_load():
+    raise ZeroDivisionError
+
+
+def never_load():
+    print("loading", os.getpid(), flush=True)
+    time.sleep(60)
