@@ -1,0 +1,61 @@
+"""The routes."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from aquaserve.engine.process import EngineProcess
+from aquaserve.server.config import ServerConfig
+from aquaserve.server.errors import ApiError, unknown_model
+from aquaserve.server.exchange import Exchange, Service
+from aquaserve.server.metrics import CONTENT_TYPE, Metrics
+from aquaserve.server.planner import Planner
+
+
+def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    metrics = Metrics(config.name, engine, planner.info)
+    service = Service(engine, planner, metrics, config.max_unfinished)
+    card = {
+        "id": config.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "aquaserve",
+        "root": config.root,
+        "max_model_len": planner.info.max_model_len,
+    }
+
+    @app.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return Exchange(service, planner.chat, "chatcmpl")
+
+    @app.post("/v1/completions")
+    async def completions() -> Response:
+        return Exchange(service, planner.completion, "cmpl")
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{id:path}")
+    async def model(id: str) -> Response:
+        if not id:  # a trailing slash
+            return await models()
+        return JSONResponse(card) if id == config.name else unknown_model(config.name).response({})
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return ApiError(503, engine.failure).response({}) if engine.failure else Response()
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
+        return ApiError(error.status_code, message).response(dict(error.headers or {}))
+
+    return app

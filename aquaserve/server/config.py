@@ -1,0 +1,14 @@
+"""The server's settings. No heavy imports, so that the command line parses them at once."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    name: str  # the model id that clients send
+    root: str  # the hub name or folder that the operator gave
+    host: str = "127.0.0.1"
+    port: int = 8000  # 0 takes any free port
+    max_unfinished: int = 4096  # choices running or waiting; more get a 429
+    drain_seconds: float = 20  # for running requests after SIGTERM; Kubernetes kills at 30
+    stall_seconds: float = 120  # a step that takes longer is a hang

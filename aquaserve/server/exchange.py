@@ -1,0 +1,208 @@
+"""One generation request, from its first byte to its line in the log."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from aquaserve.engine.process import EngineProcess, Job
+from aquaserve.server.choice import Choice, Delta
+from aquaserve.server.errors import ApiError
+from aquaserve.server.listener import IDLE_SECONDS
+from aquaserve.server.metrics import Metrics
+from aquaserve.server.planner import Plan, Planner
+from aquaserve.server.reply import DONE, Reply, event
+
+logger = logging.getLogger("aquaserve")
+
+MAX_BODY_BYTES = 8 << 20
+_DISCONNECTED = 499  # nginx's status for a client that left; it appears only in the log
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the stream back
+}
+_LONG_REPLY = 256  # tokens; a longer reply is written off the event loop
+
+
+@dataclass
+class Service:
+    """What all exchanges share."""
+
+    engine: EngineProcess
+    planner: Planner
+    metrics: Metrics
+    max_unfinished: int
+    planning: int = 0  # requests being tokenized, which hold a place in the queue too
+
+    def check_room(self, choices: int) -> None:
+        if self.engine.unfinished + self.planning + choices > self.max_unfinished:
+            message = f"The queue is full: it holds {self.max_unfinished} choices. Try again shortly."
+            raise ApiError(429, message, code="rate_limit_exceeded")
+
+
+class Exchange(Response):
+    """A response that does its own work, since it must watch the connection for as long as the engine runs."""
+
+    def __init__(self, service: Service, plan: Callable[[bytes], Plan], id_prefix: str) -> None:
+        super().__init__()
+        self._service = service
+        self._make_plan = plan
+        self._id = f"{id_prefix}-{uuid.uuid4().hex}"
+        self._arrival = time.monotonic()
+        self._choices: list[Choice] = []
+        self._last_token: dict[int, float] = {}  # when each choice's latest token came
+        self._first_token: float | None = None
+        self._prompt_tokens = 0
+        self._generated = 0
+        self._finished = 0
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        headers = {"x-request-id": quote(request.headers.get("x-request-id", "")[:128], safe=":/=@") or self._id}
+        status = _DISCONNECTED
+        try:
+            await self._answer(request, await self._plan(await _read_body(request)), headers, send)
+            status = 200
+        except ClientDisconnect:
+            pass
+        except Exception as cause:
+            error = ApiError.of(cause)
+            status = error.status
+            if self._streaming:
+                await send({"type": "http.response.body", "body": event(error.json()) + DONE})
+            else:
+                await error.response(headers)(scope, receive, send)
+        finally:
+            self._record(scope["path"], status)
+
+    async def _plan(self, body: bytes) -> Plan:
+        service = self._service
+        service.check_room(1)
+        service.planning += 1
+        try:
+            plan = await asyncio.to_thread(self._make_plan, body)
+        finally:
+            service.planning -= 1
+        service.check_room(len(plan.choices))
+        return plan
+
+    async def _answer(self, request: Request, plan: Plan, headers: dict[str, str], send: Send) -> None:
+        engine, planner = self._service.engine, self._service.planner
+        vocabulary = planner.tokenizer.vocabulary
+        reply = Reply(self._id, planner.name, plan, vocabulary)
+        job = engine.submit([(prompt.tokens, params) for prompt, params in plan.choices])
+        watcher = asyncio.create_task(_fail_on_disconnect(request.receive, job))
+        try:
+            self._choices = [Choice(plan, index, vocabulary) for index in range(len(plan.choices))]
+            self._prompt_tokens = plan.prompt_tokens
+            if plan.stream:
+                await self._stream(plan, job, reply, headers, send)
+            else:
+                body = await self._gather(plan, job, reply)
+                await Response(body, 200, headers, "application/json")(request.scope, request.receive, send)
+        finally:
+            watcher.cancel()
+            engine.abort(job.ids)
+
+    async def _gather(self, plan: Plan, job: Job, reply: Reply) -> bytes:
+        deltas: list[Delta] = []
+        while self._finished < len(self._choices):
+            deltas += await self._read(plan, job)
+        if plan.echo or self._generated > _LONG_REPLY:
+            return await asyncio.to_thread(reply.whole, deltas, self._generated)
+        return reply.whole(deltas, self._generated)
+
+    async def _stream(self, plan: Plan, job: Job, reply: Reply, headers: dict[str, str], send: Send) -> None:
+        while self._finished < len(self._choices):
+            generated = self._generated
+            deltas = await self._read(plan, job)
+            if plan.echo and any(delta.first for delta in deltas):
+                body = await asyncio.to_thread(reply.chunks, deltas, generated)
+            else:
+                body = reply.chunks(deltas, generated)
+            # The stream opens with its first token, so that any failure before then is a plain HTTP error.
+            if not self._streaming:
+                self._streaming = True
+                raw = [(name.encode(), value.encode()) for name, value in (headers | _STREAM_HEADERS).items()]
+                await send({"type": "http.response.start", "status": 200, "headers": raw})
+            with job.waiting_on_client():
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": reply.end_of_stream(self._generated)})
+
+    async def _read(self, plan: Plan, job: Job) -> list[Delta]:
+        """Waits for the engine's next outputs, and gives what they add to the answer."""
+        deltas = []
+        for arrival, output in await job.read():
+            choice = self._choices[output.id - job.ids.start]
+            if choice.finish:
+                continue  # the engine ran on past a stop string
+            if output.finish == "error":
+                raise ApiError(500, output.error or "The engine failed to finish the request.")
+            if plan.echo and not choice.tokens:
+                delta = await asyncio.to_thread(choice.push, output)  # decodes the whole prompt
+            else:
+                delta = choice.push(output)
+            if delta.finish:
+                self._service.engine.abort([output.id])
+            self._count(plan, delta, arrival)
+            deltas.append(delta)
+        return deltas
+
+    def _count(self, plan: Plan, delta: Delta, arrival: float) -> None:
+        metrics = self._service.metrics
+        if delta.first:
+            self._first_token = self._first_token or arrival
+            metrics.prompt_tokens.inc(len(plan.choices[delta.index][0].tokens))
+            metrics.first_token.observe(arrival - self._arrival)
+        else:
+            metrics.inter_token.observe(arrival - self._last_token[delta.index])
+        self._last_token[delta.index] = arrival
+        self._generated += delta.generated
+        metrics.generation_tokens.inc(delta.generated)
+        if delta.finish:
+            self._finished += 1
+            metrics.finished[delta.finish].inc()
+            metrics.latency.observe(arrival - self._arrival)
+
+    def _record(self, path: str, status: int) -> None:
+        self._service.metrics.finished["error" if status >= 500 else "abort"].inc(len(self._choices) - self._finished)
+        logger.info(
+            "%s %s status=%d prompt_tokens=%d output_tokens=%d cache=%s first_token=%s total=%.3fs",
+            self._id,
+            path,
+            status,
+            self._prompt_tokens,
+            self._generated,
+            self._service.planner.info.cache_form,
+            f"{self._first_token - self._arrival:.3f}s" if self._first_token else "-",
+            time.monotonic() - self._arrival,
+        )
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    declared = int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(IDLE_SECONDS):
+            async for part in request.stream():
+                body += part
+                if max(declared, len(body)) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {IDLE_SECONDS} seconds.") from None
+    return bytes(body)
+
+
+async def _fail_on_disconnect(receive: Receive, job: Job) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.fail(ClientDisconnect())

@@ -1,0 +1,82 @@
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from aquaserve.errors import UserError
+from aquaserve.server.config import ServerConfig
+from aquaserve.server.run import check_address, serve_engine
+from tests.server.scripted_engine import SLOW, refuse_to_load
+
+SERVE = """
+import logging, pathlib, sys
+from aquaserve.server.config import ServerConfig
+from aquaserve.server.run import serve_engine
+from tests.server import scripted_engine
+
+assert not {"torch", "transformers", "fastapi"} & sys.modules.keys(), "the engine would start late"
+logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(message)s")
+load, folder = getattr(scripted_engine, sys.argv[1]), pathlib.Path(sys.argv[2])
+sys.exit(serve_engine(load, folder, ServerConfig("tiny", "tiny", port=0)))
+"""
+
+
+@contextlib.contextmanager
+def launch(load, folder, root):
+    command = [sys.executable, "-c", SERVE, load, folder]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_sigterm_lets_a_running_request_finish_and_exits_with_0(folder, pytestconfig):
+    with launch("ScriptedEngine", folder, pytestconfig.rootpath) as process:
+        assert process.stdout.readline() == "A scripted engine\n"
+        url = re.fullmatch(r"Serving tiny at (http://127\.0\.0\.1:\d+/v1)\n", process.stdout.readline())[1]
+        body = {"prompt": "abc", "max_tokens": 100, "ignore_eos": True, "seed": SLOW, "stream": True}
+        with httpx.stream("POST", f"{url}/completions", json=body, timeout=60, trust_env=False) as response:
+            process.terminate()
+            events = [line for line in response.iter_lines() if line]
+        assert len(events) == 101
+        assert '"finish_reason":"length"' in events[-2]
+        log, _ = process.communicate(timeout=30)  # the engine holds this pipe too, so it has ended as well
+        assert process.returncode == 0
+        assert "Traceback" not in log
+
+
+def test_sigterm_during_start_up_ends_both_processes_quietly(folder, pytestconfig):
+    with launch("never_load", folder, pytestconfig.rootpath) as process:
+        engine = int(process.stdout.readline().removeprefix("loading"))
+        process.send_signal(signal.SIGTERM)
+        log, _ = process.communicate(timeout=50)
+        assert (process.returncode, log) == (0, "")
+        with pytest.raises(ProcessLookupError):
+            os.kill(engine, 0)
+
+
+def test_an_engine_that_refuses_to_load_raises_its_one_line(folder):
+    with pytest.raises(UserError, match=r"^The architecture Mamba is not supported\.$"):
+        serve_engine(refuse_to_load, folder, ServerConfig("tiny", "tiny", port=0))
+
+
+def test_a_port_that_is_taken_is_refused_by_name_until_it_is_free():
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        config = ServerConfig("tiny", "tiny", port=other.getsockname()[1])
+        with pytest.raises(UserError, match=f"port {config.port}: address already in use"):
+            check_address(config)
+    check_address(config)
+    check_address(config)
+
+
+@pytest.mark.parametrize(("address", "cause"), [({"port": 70000}, "0 to 65535"), ({"host": "a..b"}, "not known")])
+def test_an_impossible_address_is_refused_with_the_cause(address, cause):
+    with pytest.raises(UserError, match=cause):
+        check_address(ServerConfig("tiny", "tiny", **address))
