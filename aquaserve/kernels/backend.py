@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -121,3 +122,7 @@ class Backend(ABC):
         back end and take column slices, and all that varies between calls must lie in tensors and work lists.
         """
         return lambda n: step(ids[:n])
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Keeps torch's own operations from competing with this back end's, for the length of a step."""
+        return nullcontext()

@@ -1,0 +1,153 @@
+"""The C++ kernels as a back end. Activations are fp32, whatever the weights are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.backend import Backend, Program
+from aquaserve.kernels.cpu import _native
+from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_matrix
+from aquaserve.kernels.cpu.tape import Tape
+from aquaserve.kernels.layout import (
+    Choice,
+    Dispatch,
+    ExactPages,
+    Heads,
+    LayerCode,
+    Matrix,
+    Partial,
+    Records,
+    Selector,
+    Source,
+    Worklist,
+)
+from aquaserve.paging import PAGE
+
+INSTRUCTION_SETS: dict[str, Any] = _native.available()  # best first
+_NAMES = {"avx512_bf16": "AVX-512 with bf16", "avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or next(iter(INSTRUCTION_SETS))
+        self._kernels = INSTRUCTION_SETS[self.instruction_set]
+        self._tape: Tape | None = None
+        _native.set_threads(threads)
+        self.description = f"C++, {_NAMES[self.instruction_set]}, {_native.threads()} threads"
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype) if self._tape is None else self._tape.empty(shape, dtype)
+
+    def _run(self, op: Any, rows: int = 0) -> None:
+        if self._tape is None:
+            op(rows)
+        else:
+            self._tape.ops.append(op)
+
+    def record(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> Program:
+        tape = self._tape = Tape()
+        try:
+            result = step(ids)
+        finally:
+            self._tape = None
+        replay = _native.Op(tape.ops)
+
+        def program(rows: int, _owners: object = (tape, step, ids)) -> Tensor:  # `replay` holds only addresses
+            if rows > len(ids):
+                raise ValueError(f"a step of {rows} tokens was recorded for at most {len(ids)}")
+            replay(rows)
+            return result[:rows]
+
+        return program
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        # After an operation of its own, torch's threads spin for milliseconds on the cores that ours need.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        pairs = weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
+        return pack_matrix(weight, bias, gated=gated, pairs=pairs)
+
+    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        out = self._empty(len(ids), table.inputs)
+        self._run(self._kernels.embed(ids, table, scale, out), len(ids))
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._run(self._kernels.rms_norm(x, weight, len(weight), eps, out), len(x))
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        out = self._empty(len(x), matrix.outputs)
+        self._run(self._kernels.linear(x, matrix, residual, scale, out), len(x))
+        return out
+
+    def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
+        out = self._empty(*x.shape)
+        self._run(self._kernels.rotate(x, positions, rope, rope.shape[1], out), len(x))
+        return out
+
+    def select(self, x: Tensor, selector: Selector) -> Choice:
+        out = Choice(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
+        self._run(self._kernels.select(x, selector, out), len(x))
+        return out
+
+    def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
+        pairs = self._empty(*choice.experts.shape, dtype=torch.int32)
+        out = Dispatch(pairs, self._empty(len(load) + 1, dtype=torch.int32))
+        self._run(self._kernels.dispatch(choice, load, len(load), out), len(pairs))
+        return out
+
+    def grouped_linear(
+        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None
+    ) -> Tensor:
+        out = self._empty(len(x), dispatch.pairs.shape[1] * matrix.outputs)
+        self._run(self._kernels.grouped_linear(x, matrix, dispatch, source, gate, out))
+        return out
+
+    def combine(self, x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
+        out = self._empty(*residual.shape)
+        self._run(self._kernels.combine(x, choice, residual, scale, out), len(x))
+        return out
+
+    def store(self, k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
+        self._run(self._kernels.store(k, v, pages, segments, layer))
+
+    def partial(self, q: Tensor, heads: Heads) -> Partial:
+        return Partial(self._empty(*q.shape), self._empty(len(q), heads.queries))
+
+    def attend_exact(self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+        self._run(self._kernels.attend_exact(q, pages, segments, layer, into))
+
+    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+        self._run(self._kernels.attend_records(q, records, segments, code, into))
+
+    def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
+        self._run(self._kernels.rebuild(records, work, code))
+
+    def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
+        self._run(self._kernels.encode(records, work, code, source, source_layer))
+
+    def load(self, code: LayerCode) -> LayerCode:
+        return PackedLayerCode(code.layer, code.keys, code.values, PackedCode(code.keys), PackedCode(code.values))
+
+    def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
+        return torch.empty(slots, PAGE // _native.PANEL, 2 * heads.width, _native.PANEL, device=device)
+
+    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+        return records.scratch[slot].mT.flatten(0, 1).clone()

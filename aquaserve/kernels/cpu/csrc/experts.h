@@ -1,0 +1,54 @@
+// Choosing experts, grouping tokens by them, and mixing their outputs. Their matrices are linear.h's business.
+#pragma once
+
+#include "simd.h"
+
+namespace aquaserve {
+namespace {
+
+void select(int rows, Rows x, Selector selector, Choice out) {
+    const int experts = selector.experts, active = selector.active, run = x.width / experts;
+    for_rows(rows, x.width + 4 * experts * active, [&](int row) {
+        auto* scores = (float*)workspace(Area::Private, (sizeof(float) + sizeof(bool)) * experts);
+        auto* taken = (bool*)(scores + experts);
+        for (int e = 0; e < experts; ++e) {
+            scores[e] = selector.by_norm ? sqrtf(sum_of_squares(x[row] + e * run, run)) : x[row][e];
+            taken[e] = false;
+        }
+        int32_t* chosen = out.experts + ptrdiff_t(row) * active;
+        for (int k = 0; k < active; ++k) {
+            int best = -1;
+            for (int e = 0; e < experts; ++e)
+                if (!taken[e] && (best < 0 || scores[e] > scores[best])) best = e;
+            taken[chosen[k] = best] = true;
+        }
+        const float top = scores[chosen[0]];
+        float total = 0;
+        for (int e = 0; e < experts; ++e)
+            if (taken[e] || !selector.renormalize) total += scores[e] = expf(scores[e] - top);
+        for (int k = 0; k < active; ++k) out.shares[ptrdiff_t(row) * active + k] = scores[chosen[k]] / total;
+    });
+}
+
+// A counting sort, filled from the back so that each expert's end turns into its start.
+void dispatch(int rows, Choice choice, int64_t* load, int experts, Dispatch out) {
+    const int pairs = rows * choice.active;
+    std::memset(out.starts, 0, sizeof(int32_t) * (experts + 1));
+    for (int pair = 0; pair < pairs; ++pair) ++out.starts[choice.experts[pair]], ++load[choice.experts[pair]];
+    for (int e = 0; e < experts; ++e) out.starts[e + 1] += out.starts[e];
+    for (int pair = pairs - 1; pair >= 0; --pair) out.pairs[--out.starts[choice.experts[pair]]] = pair;
+}
+
+void combine(int rows, Rows x, Choice choice, Rows residual, float scale, Rows out) {
+    for_rows(rows, x.width, [&](int row) {
+        const float* shares = choice.shares + ptrdiff_t(row) * choice.active;
+        for_vectors(out.width, [&](int i, int n) {
+            Vec mixed{};
+            for (int k = 0; k < choice.active; ++k) mixed += shares[k] * load(x[row] + k * out.width + i, n);
+            put(out[row] + i, load(residual[row] + i, n) + scale * mixed, n);
+        });
+    });
+}
+
+}  // namespace
+}  // namespace aquaserve

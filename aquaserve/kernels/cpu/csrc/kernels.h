@@ -1,0 +1,86 @@
+// The kernels' arguments. They mirror layout.py, and backend.py says what each kernel does.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace aquaserve {
+
+constexpr int PAGE = 128, SINKS = 4;
+constexpr int PANEL = 32;  // columns of a matrix that lie together
+constexpr int RUN = 128;   // words of a row of a left operand that lie together
+
+enum class Dtype { Float32, Float16, BFloat16 };
+enum class Source { Token, Pair, Expert };
+
+// Activations. Their number of rows comes with each call, so that a recorded step can be replayed on any.
+struct Rows {
+    float* data;  // null if absent
+    ptrdiff_t stride;
+    int width;
+    float* operator[](ptrdiff_t row) const { return data + row * stride; }
+};
+
+// [experts][panels][inputs][PANEL], or, for bf16 dot products, [experts][panels][inputs / 2][PANEL][2].
+// Half of each panel of a gated matrix is the gate's columns, and the other half the columns that they gate.
+struct Matrix {
+    const char* data;
+    Dtype dtype;
+    const float* bias;  // [panels][PANEL], or null
+    int experts, panels, outputs, inputs;
+    ptrdiff_t panel_bytes;
+    bool gated;
+};
+
+struct Selector { int experts, active; bool by_norm, renormalize; };
+struct Choice { int32_t* experts; float* shares; int active; };
+struct Dispatch { int32_t* pairs; int32_t* starts; int active; };
+
+struct Segment { int32_t row, size, position, first, entry; };
+struct RecordSegment { int32_t row, size, pages, slot, sinks; };
+struct Rebuild { int32_t block, slot; };
+struct Seal { int32_t entry, page, block, slot, sinks; };
+
+template <class T>
+struct Worklist { const T* rows; const int32_t* count; };
+
+struct Heads { int queries, kv, size; float scale; Dtype dtype; };
+struct Arena {
+    uint8_t* data;
+    ptrdiff_t block_bytes;
+    uint8_t* operator[](ptrdiff_t block) const { return data + block * block_bytes; }
+};
+struct ExactPages { Heads heads; Arena arena; const int32_t* table; int parts, slabs_per_block; };
+
+// A scratch slot is [PAGE / PANEL][2C][PANEL]: tokens lie across vector lanes, and each strip of them stands alone.
+struct Records { Heads heads; Arena arena; float* scratch; const float* rope; };
+
+// The three matrices are transposed, in fp32, and laid out as left operands (see gemm.h).
+struct Code {
+    const float *mean, *predict, *analyse, *synthesize, *grids;
+    const int32_t *widths, *starts;
+    int inputs, groups, group_size, offset;
+};
+struct LayerCode { int layer; Code keys, values; };
+struct Partial { Rows out, lse; };
+
+struct Kernels {
+    void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
+    void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
+    void (*rotate)(int rows, Rows x, const int32_t* positions, const float* rope, int size, Rows out);
+    void (*linear)(int rows, Rows x, Matrix, Rows residual, float scale, Rows out);
+    void (*select)(int rows, Rows x, Selector, Choice out);
+    void (*dispatch)(int rows, Choice, int64_t* load, int experts, Dispatch out);
+    void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, Source, Rows gate, Rows out);
+    void (*combine)(int rows, Rows x, Choice, Rows residual, float scale, Rows out);
+    void (*store)(int rows, Rows k, Rows v, ExactPages, Worklist<Segment>, int layer);
+    void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, Partial into);
+    void (*attend_records)(int rows, Rows q, Records, Worklist<RecordSegment>, LayerCode, Partial into);
+    void (*rebuild)(int rows, Records, Worklist<Rebuild>, LayerCode);
+    void (*encode)(int rows, Records, Worklist<Seal>, LayerCode, ExactPages source, int source_layer);
+};
+
+// kernels.cpp, compiled once for each instruction set.
+extern const Kernels portable, avx2, avx512, avx512_bf16;
+
+}  // namespace aquaserve

@@ -1,0 +1,149 @@
+// The Python module. Binding a kernel's arguments gives an Op, which can be run now or replayed later.
+// Tensors are taken by address, so nothing here links torch, and their owners must keep them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <mutex>
+#include <tuple>
+
+#include "kernels.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using nb::handle;
+
+namespace aquaserve {
+namespace {
+
+using Op = std::function<void(int rows)>;
+
+template <class T> struct As {};
+template <class T> T convert(handle value) { return read(value, As<T>{}); }
+
+// A Python value that turns into whichever argument or field it initializes.
+struct Any {
+    nb::object value;
+    template <class T> operator T() const { return convert<T>(value); }
+    Any operator[](const char* name) const { return {value.attr(name)}; }
+    int size(int dimension) const { return nb::cast<int>(value.attr("size")(dimension)); }
+    ptrdiff_t stride(int dimension) const { return nb::cast<ptrdiff_t>(value.attr("stride")(dimension)); }
+};
+Any any(handle value) { return {nb::borrow(value)}; }
+
+template <class T> std::enable_if_t<std::is_arithmetic_v<T>, T> read(handle h, As<T>) { return nb::cast<T>(h); }
+template <class T> T* read(handle h, As<T*>) {
+    return h.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(h.attr("data_ptr")()));
+}
+Source read(handle h, As<Source>) { return Source(nb::cast<int>(nb::int_(h))); }
+Dtype read(handle h, As<Dtype>) {
+    const std::string name = nb::str(h).c_str();
+    if (name == "torch.float32") return Dtype::Float32;
+    if (name == "torch.float16") return Dtype::Float16;
+    if (name == "torch.bfloat16") return Dtype::BFloat16;
+    throw nb::type_error(("no CPU kernel takes " + name).c_str());
+}
+Rows read(handle h, As<Rows>) {
+    if (h.is_none()) return {};
+    const Any x = any(h);
+    if (Dtype(x["dtype"]) != Dtype::Float32 || (x.size(1) > 1 && x.stride(1) != 1))
+        throw nb::type_error("activations must be fp32, with contiguous rows");
+    return {convert<float*>(h), x.stride(0), x.size(1)};
+}
+Arena read(handle h, As<Arena>) { return {convert<uint8_t*>(h), any(h).stride(0)}; }
+Matrix read(handle h, As<Matrix>) {
+    const Any m = any(h), data = m["data"];
+    return {data, data["dtype"], m["bias"], data.size(0), data.size(1), m["outputs"], m["inputs"],
+            data.stride(1) * int(data["itemsize"]), m["gated"]};
+}
+Selector read(handle h, As<Selector>) {
+    const Any s = any(h);
+    return {s["experts"], s["active"], s["by_norm"], s["renormalize"]};
+}
+Choice read(handle h, As<Choice>) { return {any(h)["experts"], any(h)["shares"], any(h)["experts"].size(1)}; }
+Dispatch read(handle h, As<Dispatch>) { return {any(h)["pairs"], any(h)["starts"], any(h)["pairs"].size(1)}; }
+Partial read(handle h, As<Partial>) { return {any(h)["out"], any(h)["lse"]}; }
+template <class T> Worklist<T> read(handle h, As<Worklist<T>>) {
+    return {any(h)["data"], reinterpret_cast<const int32_t*>(uintptr_t(any(h)["count"]["ctypes"]["data"]))};
+}
+Heads read(handle h, As<Heads>) {
+    const Any heads = any(h);
+    return {heads["queries"], heads["kv"], heads["size"], heads["scale"], heads["dtype"]};
+}
+ExactPages read(handle h, As<ExactPages>) {
+    const Any p = any(h);
+    return {p["heads"], p["arena"], p["table"], p["table"].size(1), p["slabs_per_block"]};
+}
+Records read(handle h, As<Records>) {
+    const Any r = any(h);
+    return {r["heads"], r["arena"], r["scratch"], r["rope"]};
+}
+Code read(handle h, As<Code>) {
+    const Any c = any(h);
+    return {c["mean"],   c["predict"], c["analyse"],        c["synthesize"],    c["grids"], c["widths"],
+            c["starts"], c["inputs"],  c["widths"].size(0), c["grids"].size(1), c["offset"]};
+}
+LayerCode read(handle h, As<LayerCode>) { return {any(h)["layer"], any(h)["packed_keys"], any(h)["packed_values"]}; }
+
+template <class... Args, size_t... I>
+Op make_op(void (*kernel)(int, Args...), const nb::args& given, std::index_sequence<I...>) {
+    if (given.size() != sizeof...(Args)) throw nb::type_error("wrong number of arguments");
+    return [kernel, args = std::tuple{convert<Args>(given[I])...}](int rows) { kernel(rows, std::get<I>(args)...); };
+}
+
+template <class... Args>
+void define(nb::class_<Kernels>& type, const char* name, void (*Kernels::*kernel)(int, Args...)) {
+    type.def(name, [kernel](const Kernels& kernels, nb::args given) {
+        return make_op(kernels.*kernel, given, std::index_sequence_for<Args...>{});
+    });
+}
+
+// The instruction sets that this CPU has, best first.
+nb::dict available() {
+    nb::dict found;
+#if defined(__x86_64__)
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+    const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (has_avx512 && __builtin_cpu_supports("avx512bf16")) found["avx512_bf16"] = Kernels(avx512_bf16);
+    if (has_avx512) found["avx512"] = Kernels(avx512);
+    if (has_avx2) found["avx2"] = Kernels(avx2);
+#endif
+    found["portable"] = Kernels(portable);
+    return found;
+}
+
+std::mutex running;  // the pool takes one caller at a time
+
+}  // namespace
+}  // namespace aquaserve
+
+NB_MODULE(_native, m) {
+    using namespace aquaserve;
+    m.attr("PANEL") = PANEL, m.attr("RUN") = RUN;
+    m.def("available", available);
+    m.def("threads", threads);
+    m.def("set_threads", [](int count) {
+        std::lock_guard lock(running);
+        set_threads(count);
+    });
+
+    nb::class_<Op>(m, "Op")
+        .def("__init__", [](Op* self, std::vector<Op> ops) {
+            new (self) Op([ops = std::move(ops)](int rows) {
+                for (const Op& op : ops) op(rows);
+            });
+        })
+        .def("__call__", [](const Op& op, int rows) {
+            nb::gil_scoped_release released;
+            std::lock_guard lock(running);
+            op(rows);
+        });
+
+    nb::class_<Kernels> kernels(m, "Kernels");
+#define KERNEL(name) define(kernels, #name, &Kernels::name)
+    KERNEL(embed), KERNEL(rms_norm), KERNEL(rotate), KERNEL(linear);
+    KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
+    KERNEL(store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
+}

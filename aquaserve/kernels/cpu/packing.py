@@ -1,0 +1,50 @@
+"""Arranges weights and codes as the C++ kernels read them. csrc/kernels.h describes the layouts."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aquaserve.kernels.cpu._native import PANEL, RUN
+from aquaserve.kernels.layout import Code, LayerCode, Matrix
+
+
+def _pad_rows(x: Tensor, multiple: int) -> Tensor:
+    short = -x.shape[-2] % multiple
+    return F.pad(x, (0, 0, 0, short)) if short else x
+
+
+def _panels(weight: Tensor, gated: bool) -> Tensor:
+    """[E, outputs, inputs] as [E, panels, PANEL, inputs]."""
+    if not gated:
+        return _pad_rows(weight, PANEL).unflatten(1, (-1, PANEL))
+    return torch.cat([_pad_rows(half, PANEL // 2).unflatten(1, (-1, PANEL // 2)) for half in weight.chunk(2, 1)], 2)
+
+
+def pack_matrix(weight: Tensor, bias: Tensor | None, *, gated: bool, pairs: bool) -> Matrix:
+    """`pairs` is for bf16 dot products."""
+    outputs, inputs = weight.shape[-2:]
+    panels = _panels(weight.detach().reshape(-1, outputs, inputs), gated)
+    if pairs:
+        panels = (F.pad(panels, (0, 1)) if inputs % 2 else panels).contiguous().view(torch.int32)
+    data = panels.mT.clone(memory_format=torch.contiguous_format).view(weight.dtype)
+    bias = None if bias is None else _panels(bias.float().view(1, -1, 1), gated).flatten().clone()
+    return Matrix(data, bias, outputs // (1 + gated), inputs, gated)
+
+
+class PackedCode:
+    def __init__(self, code: Code) -> None:
+        self.predict, self.analyse, self.synthesize = (
+            _pad_rows(m.float(), RUN).unflatten(0, (-(-len(m) // RUN), RUN)).mT.contiguous()
+            for m in (code.predict, code.analyse, code.synthesize)
+        )
+        self.mean, self.grids = code.mean.contiguous(), code.grids.float().contiguous()
+        self.widths, self.starts = code.widths.contiguous(), code.starts()
+        self.inputs, self.offset = len(code.predict), code.offset
+
+
+@dataclass(frozen=True)
+class PackedLayerCode(LayerCode):
+    packed_keys: PackedCode
+    packed_values: PackedCode

@@ -1,0 +1,98 @@
+import pytest
+import torch
+
+from aquaserve.kernels.check.cache import Case, check_exact, check_records
+from aquaserve.kernels.check.dense import check_dense
+from aquaserve.kernels.check.experts import ExpertCase, check_experts
+from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
+from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
+from aquaserve.kernels.reference import exact
+from aquaserve.paging import PAGE
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def backend(request):
+    backend = CpuBackend(2, request.param)
+    with backend.exclusive():
+        yield backend
+
+
+def failures(findings):
+    assert findings
+    return [finding for finding in findings if not finding.passed]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 576, 1000), (7, 86, 75), (13, 2, 1), (401, 1538, 49)])
+def test_dense_kernels_match_the_reference(backend, dtype, tokens, inputs, outputs):
+    assert not failures(check_dense(backend, dtype, tokens, inputs, outputs))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(Heads(9, 3, 64, 0.125, torch.bfloat16)),
+        Case(Heads(7, 1, 128, 0.09, torch.float16), spans=((0, 2 * PAGE + 1), (9 * PAGE, 1), (PAGE - 1, 1))),
+        Case(Heads(2, 2, 64, 1.0, torch.float32), spans=((5 * PAGE - 1, 1), (3, PAGE)), group=2),
+        Case(Heads(100, 1, 64, 0.125, torch.bfloat16), spans=((5 * PAGE, 1), (PAGE, 3)), layers=1),
+    ],
+)
+def test_cache_kernels_match_the_reference(backend, case):
+    assert not failures(check_exact(backend, case) + check_records(backend, case))
+
+
+def test_cache_kernels_reach_past_two_gigabytes():
+    case = Case(Heads(2, 1, 64, 0.125, torch.bfloat16), skipped_bytes=2**32 + 2**20)
+    assert not failures(check_exact(CpuBackend(2), case) + check_records(CpuBackend(2), case))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ExpertCase(Selector(8, 2, by_norm=False, renormalize=True), torch.float32, tokens=1),
+        ExpertCase(Selector(128, 8, by_norm=True, renormalize=False), torch.bfloat16, tokens=3),
+        ExpertCase(Selector(13, 3, by_norm=True, renormalize=True), torch.float16, scores="tied"),
+        ExpertCase(Selector(60, 7, by_norm=False, renormalize=False), torch.bfloat16, scores="tied"),
+        ExpertCase(Selector(9, 1, by_norm=True, renormalize=True), torch.bfloat16, 450, 341, scores="crowded"),
+    ],
+)
+def test_expert_kernels_match_the_reference(backend, case):
+    assert not failures(check_experts(backend, case))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_storing_rounds_as_torch_does_at_every_magnitude(backend, dtype):
+    heads = Heads(1, 1, 64, 1.0, dtype)
+    rng = torch.Generator().manual_seed(0)
+    x = torch.randn(PAGE, 64, generator=rng) * 2.0 ** torch.randint(-30, 20, (PAGE, 64), generator=rng)
+    x[0, :8] = torch.tensor([0.0, torch.inf, -torch.inf, 65504, 65519.9, 65520, 2**-25, 1 + 2**-11])
+    pages = ExactPages(heads, torch.zeros(1, heads.slab_bytes, dtype=torch.uint8), torch.zeros(1, 1, dtype=torch.int32))
+    backend.store(x, x, pages, Worklist(Segment, 1, backend.device).fill([Segment(0, PAGE, 0, 0, 0)]), 0)
+    assert all(torch.equal(stored, x.to(dtype)) for stored in exact.slab(pages, 0, 0, 0))
+
+
+def test_a_rows_product_does_not_depend_on_its_batch(backend):
+    rng = torch.Generator().manual_seed(0)
+    matrix, x = backend.pack(torch.randn(70, 300, generator=rng).bfloat16()), torch.randn(250, 300, generator=rng)
+    assert torch.equal(backend.linear(x, matrix)[200:201], backend.linear(x[200:201], matrix))
+
+
+def test_a_recorded_step_replays_on_new_inputs_of_any_length(backend):
+    rng = torch.Generator().manual_seed(0)
+    table, matrix = (backend.pack(torch.randn(n, 40, generator=rng) / 6) for n in (99, 40))
+
+    def step(ids):
+        x = backend.embed(ids, table)
+        for _ in range(4):
+            x = backend.linear(backend.linear(x, matrix), matrix, x)
+        return x
+
+    ids = torch.zeros(30, dtype=torch.int32)
+    program = backend.record(step, ids)
+    for rows in (30, 1, 17):
+        ids.copy_(torch.randint(99, (30,), generator=rng))
+        assert torch.equal(program(rows), step(ids[:rows]))
+    with pytest.raises(ValueError, match="at most 30"):
+        program(31)
