@@ -46,11 +46,11 @@ class HttpServer:
         self._uvicorn = _Uvicorn(
             uvicorn.Config(
                 make_app(self._engine, planner, self._config),
-                http="httptools",
+                http="h11",  # httptools loses the body of a request that offers HTTP/2, as Java's client does
                 ws="none",
                 lifespan="off",
                 log_config=None,
-                log_level="warning",
+                log_level="error",  # its warnings are about what clients send
                 access_log=False,
                 server_header=False,
                 proxy_headers=False,

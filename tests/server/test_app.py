@@ -153,6 +153,12 @@ def test_a_lone_surrogate_becomes_a_replacement_character(server):
     assert server.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == "a\ufffd 🙂"
 
 
+def test_a_client_that_offers_http2_is_answered_in_http1(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    response = server.http.post("/v1/completions", json={"prompt": "ab"}, headers=offer)
+    assert response.json()["choices"][0]["text"] == "ab"
+
+
 def test_a_clients_request_id_is_only_echoed(server):
     def post(**headers):
         return server.http.post("/v1/completions", json={"prompt": "x"}, headers=headers)
