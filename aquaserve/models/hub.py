@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from aquaserve.errors import UserError
@@ -19,7 +19,7 @@ def locate(name: str) -> Path:
     if folder.exists():
         raise UserError(f"{name} is a file. Give the model's folder, which holds config.json and safetensors files.")
     try:
-        read_spec(Path(snapshot_download(name, allow_patterns=["config.json"])))  # refuse before fetching gigabytes
+        read_spec(Path(hf_hub_download(name, "config.json")).parent)  # refuse before fetching gigabytes
         return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None

@@ -1,0 +1,72 @@
+"""Executes a plan: the forward pass, and then the logits that its requests need."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aquaserve.engine import sampler
+from aquaserve.engine.request import Logprob
+from aquaserve.engine.scheduler import Chunk, Plan
+from aquaserve.kv_cache.forms import Cache
+from aquaserve.models.decoder import Decoder
+
+LOGIT_ROWS = 64  # of a prompt at a time, which bounds their memory
+
+
+class Result(NamedTuple):
+    """For one chunk."""
+
+    prompt_logprobs: list[Logprob]
+    token: int | None = None  # None if none was due, or the logits were not numbers
+    logprob: Logprob | None = None
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, cache: Cache, step_tokens: int) -> None:
+        self.decoder, self.cache = decoder, cache
+        self.ids = torch.zeros(step_tokens, dtype=torch.int32, device=decoder.ops.device)
+        self.forward = decoder.ops.record(lambda ids: decoder.forward(ids, cache.attention), self.ids)
+        self.observer: Callable[[Chunk, Tensor], None] | None = None  # shown each chunk's last residual stream
+
+    def run(self, plan: Plan) -> list[Result]:
+        ids = [token for sequence, span, _ in plan for token in sequence.tokens[span.start : span.end]]
+        self.ids[: len(ids)] = torch.tensor(ids, dtype=torch.int32)
+        self.cache.prepare([chunk.span for chunk in plan])
+        states = self.forward(len(ids))
+
+        results, due, last_rows, row = [], [], [], 0
+        for index, chunk in enumerate(plan):
+            first, row = row, row + chunk.span.end - chunk.span.start
+            if self.observer:
+                self.observer(chunk, states[first:row])
+            scored = chunk.sequence.params.prompt_logprobs is not None
+            results.append(Result(self._score_prompt(chunk, states[first:row]) if scored else []))
+            if chunk.completes and chunk.sequence.params.max_tokens:
+                due.append(index)
+                last_rows.append(row - 1)
+        if not due:
+            return results
+
+        sequences = [plan[index].sequence for index in due]
+        logits = self.decoder.logits(states if len(due) == len(states) else states[last_rows])
+        tokens = sampler.sample(logits, sequences)
+        asking = [i for i, sequence in enumerate(sequences) if sequence.params.logprobs is not None]
+        tops = [sequences[i].params.logprobs or 0 for i in asking]
+        found = sampler.logprobs(logits[asking], [tokens[i] or 0 for i in asking], tops) if asking else []
+        logprobs = dict(zip(asking, found, strict=True))
+        for i, index in enumerate(due):
+            results[index] = Result(results[index].prompt_logprobs, tokens[i], logprobs.get(i))
+        return results
+
+    def _score_prompt(self, chunk: Chunk, states: Tensor) -> list[Logprob]:
+        """Position p scores token p + 1. What was scored before a preemption is not scored again."""
+        sequence, span, _ = chunk
+        found: list[Logprob] = []
+        end = min(span.end, len(sequence.prompt) - 1)
+        for start in range(max(span.start, len(sequence.prompt_logprobs)), end, LOGIT_ROWS):
+            tokens = sequence.prompt[start + 1 : min(start + LOGIT_ROWS, end) + 1]
+            logits = self.decoder.logits(states[start - span.start :][: len(tokens)])
+            found += sampler.logprobs(logits, tokens, [sequence.params.prompt_logprobs or 0] * len(tokens))
+        return found

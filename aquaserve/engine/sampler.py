@@ -1,0 +1,119 @@
+"""Logits to tokens, for a batch whose rows each have their own settings and seed.
+
+A draw inverts the cumulative weights at a number hashed from the seed and the token's index, so it doesn't depend on
+what else is in the batch. Top-p needs no sort: a drawn token is kept if the likelier ones weigh less than p, and
+otherwise it is drawn again from those likelier ones, which still include the whole nucleus.
+"""
+
+import hashlib
+from collections import abc
+
+import torch
+from torch import Tensor
+
+from aquaserve.engine.request import Logprob
+from aquaserve.engine.sequence import Sequence
+
+GREEDY_BELOW = 1e-5  # a temperature
+EXTREME = 1e9  # temperatures and penalties beyond it, or its inverse, act as it does and can't overflow
+LOWEST_LOGPROB = -9999.0  # as OpenAI reports an impossible token
+
+
+def logprobs(logits: Tensor, tokens: abc.Sequence[int], tops: abc.Sequence[int]) -> list[Logprob]:
+    """Of one token in each row, with that row's number of alternatives."""
+    every = logits.float().log_softmax(1)
+    own = every.gather(1, torch.tensor(tokens, device=every.device)[:, None])
+    best, ids = every.topk(min(max(tops), every.shape[1]))
+    values = torch.cat([own, best], 1).nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB).tolist()
+    rows = zip(values, ids.tolist(), tops, strict=True)
+    return [Logprob(row[0], tuple(zip(names[:top], row[1:], strict=False))) for row, names, top in rows]
+
+
+def _adjusted(logits: Tensor, sequences: abc.Sequence[Sequence]) -> Tensor:
+    """The logits after penalties, biases and bans. A copy, if they differ."""
+    result = logits
+
+    def row(index: int, tokens: abc.Iterable[int]) -> tuple[Tensor, Tensor]:
+        nonlocal result
+        result = logits.clone() if result is logits else result
+        return result[index], torch.tensor(list(tokens), device=logits.device)
+
+    for index, sequence in enumerate(sequences):
+        params = sequence.params
+        if params.repetition_penalty != 1:
+            x, at = row(index, set(sequence.tokens))
+            penalty = min(max(params.repetition_penalty, 1 / EXTREME), EXTREME)
+            x[at] = torch.where(x[at] > 0, x[at] / penalty, x[at] * penalty)
+        if sequence.counts and (params.presence_penalty or params.frequency_penalty):
+            x, at = row(index, sequence.counts)
+            x[at] -= params.presence_penalty + params.frequency_penalty * x.new_tensor(list(sequence.counts.values()))
+        if params.logit_bias:
+            x, at = row(index, params.logit_bias)
+            x[at] += x.new_tensor(list(params.logit_bias.values()))
+        if sequence.generated < params.min_tokens and sequence.ends:
+            x, at = row(index, sequence.ends)
+            x[at] = -torch.inf
+    return result
+
+
+def _uniform(sequence: Sequence, attempt: int) -> float:
+    """In [0, 1), and exact in fp32."""
+    digest = hashlib.blake2b(f"{sequence.seed} {sequence.generated} {attempt}".encode(), digest_size=3).digest()
+    return int.from_bytes(digest) / 2**24
+
+
+def _draw(below_best: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
+    def column(values: abc.Iterable[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(list(values), dtype=dtype, device=below_best.device)[:, None]
+
+    settings, vocab = [sequence.params for sequence in sequences], below_best.shape[1]
+    scaled = below_best / column(min(params.temperature, EXTREME) for params in settings)
+    weights = scaled.exp_()  # the likeliest token's is 1
+    counts = [params.top_k if params.top_k < vocab else 0 for params in settings]
+    if any(counts):  # by logit, since a high temperature can make unequal logits weigh the same
+        kth = below_best.topk(max(counts)).values.gather(1, column((max(k - 1, 0) for k in counts), torch.int64))
+        weights.masked_fill_(below_best < kth.masked_fill(column(counts) == 0, -torch.inf), 0)
+    if any(params.min_p for params in settings):
+        weights.masked_fill_(weights < column(params.min_p for params in settings), 0)
+
+    tokens, rows, nucleus = [0] * len(sequences), list(range(len(sequences))), None
+    for attempt in range(vocab + 1):
+        cumulative = weights.cumsum(1)
+        total = cumulative[:, -1:]
+        at = column(_uniform(sequences[row], attempt) for row in rows) * total
+        drawn = torch.searchsorted(cumulative, at, right=True).clamp(max=vocab - 1)
+        own = weights.gather(1, drawn)
+        kept = own > 0  # false only if rounding passed the last token with any weight
+        if any(settings[row].top_p < 1 for row in rows):
+            shares = column(settings[row].top_p if settings[row].top_p < 1 else 2 for row in rows)
+            nucleus = shares * total if nucleus is None else nucleus
+            weights = weights * (weights > own)
+            kept &= (weights.sum(1, keepdim=True) < nucleus) | (own == 1)
+        found = torch.where(kept, drawn, -1).flatten().tolist()
+        for row, token in zip(rows, found, strict=True):
+            tokens[row] = token
+        if not (again := [i for i, token in enumerate(found) if token < 0]):
+            break
+        rows, weights, nucleus = [rows[i] for i in again], weights[again], None if nucleus is None else nucleus[again]
+    return tokens
+
+
+def sample(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int | None]:
+    """None for a row whose logits are not numbers."""
+    logits = _adjusted(logits.float(), sequences)
+    if logits.is_cpu:  # numpy's argmax is vectorized, and torch's is not
+        likeliest = torch.from_numpy(logits.numpy().argmax(1))
+    else:
+        likeliest = logits.argmax(1)
+    best = logits.gather(1, likeliest[:, None])
+    found = torch.where(best[:, 0].isfinite(), likeliest, -1).tolist()
+    random = [
+        row
+        for row, sequence in enumerate(sequences)
+        if sequence.params.temperature >= GREEDY_BELOW and sequence.params.top_k != 1 and found[row] >= 0
+    ]
+    if random:
+        below_best = logits - best if len(random) == len(found) else logits[random] - best[random]
+        for row, token in zip(random, _draw(below_best, [sequences[row] for row in random]), strict=True):
+            found[row] = token
+    return [None if token < 0 else token for token in found]

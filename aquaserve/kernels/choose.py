@@ -1,0 +1,46 @@
+"""Picks the fastest back end that this machine can run, and says so when that is a slow one."""
+
+import logging
+import os
+
+import torch
+
+from aquaserve.errors import UserError
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.reference.backend import ReferenceBackend
+from aquaserve.machine import usable_cores
+
+log = logging.getLogger("aquaserve")
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def choose_backend(kernels: str = "auto") -> Backend:
+    """`kernels` is one of engine.config.KERNELS."""
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    device = best_device()
+    if kernels == "reference":
+        return ReferenceBackend(device)
+    if kernels == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError("The Triton kernels need a GPU, and torch sees none.")
+    on_cpu = kernels == "cpu" or (kernels == "auto" and device.type == "cpu")
+    try:
+        if on_cpu:
+            from aquaserve.kernels.cpu.backend import CpuBackend
+
+            return CpuBackend(torch.get_num_threads())
+        from aquaserve.kernels.triton.backend import TritonBackend
+
+        return TritonBackend(device)
+    except ImportError as error:
+        problem = (
+            f"The C++ kernels are missing ({error}). Install a C++ compiler, and then aquaserve again."
+            if on_cpu
+            else f"The Triton kernels can't be loaded ({error}). Install triton."
+        )
+        if kernels != "auto":
+            raise UserError(problem) from None
+        log.warning("%s Until then PyTorch's reference operations run, which are many times slower.", problem)
+        return ReferenceBackend(device)

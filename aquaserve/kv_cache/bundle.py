@@ -1,0 +1,153 @@
+"""A calibration's result, and its file. docs/formats.md describes the format."""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from aquaserve.errors import UserError
+from aquaserve.kernels.layout import MAX_WIDTH, Code, LayerCode
+
+FORMAT_VERSION = 1
+HALVES = ("keys", "values")
+_KEY = "aquaserve_bundle"
+_CODE_TENSORS = ("mean", "predict", "analyse", "synthesize", "widths")
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Of one cache form against the exact one, on text that calibration didn't fit."""
+
+    kl: float  # nats a token
+    perplexity_rise: float  # a fraction
+    tokens: int
+    context: int
+
+
+@dataclass(frozen=True)
+class HeadStatistics:
+    """Of one layer's keys (before RoPE) or values. Other cache forms can be derived from these and the code's mean."""
+
+    covariance: Tensor  # fp32 [J, D, D]
+    fisher: Tensor  # fp32 [J, D, D]: the second moment of the loss's gradient
+
+
+@dataclass(frozen=True)
+class Bundle:
+    model: str  # its name, for messages
+    fingerprint: str
+    method: str
+    bits: float  # as asked for
+    codes: tuple[LayerCode, ...]
+    statistics: tuple[tuple[HeadStatistics, HeadStatistics], ...]  # for each layer, of its keys and of its values
+    losses: dict[str, Loss] = field(default_factory=dict)  # by cache form
+
+
+def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {list(tensor.shape)}".encode())
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def save_bundle(bundle: Bundle, path: Path) -> None:
+    """`path` holds its old contents or the whole bundle, whatever happens."""
+    tensors = {"grids": bundle.codes[0].keys.grids}
+    for code, statistics in zip(bundle.codes, bundle.statistics, strict=True):
+        for half, heads in zip(HALVES, statistics, strict=True):
+            parts = {name: getattr(getattr(code, half), name) for name in _CODE_TENSORS} | vars(heads)
+            tensors |= {f"layers.{code.layer}.{half}.{name}": tensor for name, tensor in parts.items()}
+    tensors = {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in tensors.items()
+    }
+    fields = {name: getattr(bundle, name) for name in ("model", "fingerprint", "method", "bits")}
+    losses = {form: asdict(loss) for form, loss in bundle.losses.items()}
+    description = json.dumps({"version": FORMAT_VERSION, **fields, "layers": len(bundle.codes), "losses": losses})
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.touch()
+            mode = draft.stat().st_mode  # by the user's umask, which safetensors ignores
+            save_file(tensors, draft, {_KEY: description, "sha256": _checksum(description, tensors)})
+            draft.chmod(mode)
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Can't write the bundle to {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
+    codes, statistics, offset = [], [], 0
+    for layer in range(fields["layers"]):
+        parts, heads = [], []
+        for prefix in (f"layers.{layer}.{half}." for half in HALVES):
+            found = {name: tensors[prefix + name] for name in _CODE_TENSORS}
+            parts.append(Code(**found, grids=tensors["grids"], offset=offset))
+            heads.append(HeadStatistics(tensors[prefix + "covariance"], tensors[prefix + "fisher"]))
+            offset += parts[-1].nbytes
+        codes.append(LayerCode(layer, *parts))
+        statistics.append((heads[0], heads[1]))
+    losses = {form: Loss(**loss) for form, loss in fields["losses"].items()}
+    identity = (fields[name] for name in ("model", "fingerprint", "method", "bits"))
+    return Bundle(*identity, tuple(codes), tuple(statistics), losses)  # type: ignore[call-arg]
+
+
+def _well_formed(bundle: Bundle, layers: int, width: int) -> bool:
+    """The kernels trust these shapes."""
+    parts = [part for code in bundle.codes for part in (code.keys, code.values)]
+    for index, part in enumerate(parts):
+        n = len(part.widths) * part.grids.shape[1]
+        shapes = [(width,), ((index % 2 + (index > 1)) * width, width), (width, n), (n, width), (len(part.widths),)]
+        dtypes = [torch.float32, torch.float16, torch.float16, torch.float16, torch.int32]
+        tensors = [getattr(part, name) for name in _CODE_TENSORS]
+        if [(t.shape, t.dtype) for t in tensors] != list(zip(shapes, dtypes, strict=True)) or n > width:
+            return False
+        if len(part.grids) != 2 ** (MAX_WIDTH + 1) or not ((part.widths >= 1) & (part.widths <= MAX_WIDTH)).all():
+            return False
+    return len(bundle.codes) == layers
+
+
+def load_bundle(path: Path, fingerprint: str, layers: int, width: int) -> Bundle:
+    """The other arguments describe the model that the bundle must be for."""
+    again = "Make a new one with `aquaserve calibrate`."
+    damaged = f"The bundle {path} is damaged or cut short. {again}"
+    if not path.is_file():
+        raise UserError(f"There is no bundle at {path}: it {'is a folder' if path.is_dir() else 'does not exist'}.")
+    try:
+        path.open("rb").close()  # safetensors reports a file that it may not read as missing
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if _KEY not in metadata:
+                raise UserError(f"{path} is a safetensors file, but not a calibration bundle.")
+            fields = json.loads(metadata[_KEY])
+            if fields["version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"The bundle {path} has format version {fields['version']}, and this aquaserve reads up to "
+                    f"{FORMAT_VERSION}. Upgrade aquaserve."
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if metadata.get("sha256") != _checksum(metadata[_KEY], tensors):
+            raise UserError(damaged)
+        bundle = _assemble(fields, tensors)
+        if bundle.fingerprint != fingerprint:
+            raise UserError(f"The bundle {path} was made for another model's weights ({bundle.model}). {again}")
+        if not _well_formed(bundle, layers, width):
+            raise UserError(f"The bundle {path} does not fit this model's shapes. {again}")
+    except OSError as error:
+        raise UserError(f"Can't read the bundle {path}: {error.strerror or error}.") from None
+    except (SafetensorError, ValueError, LookupError, TypeError):
+        raise UserError(damaged) from None
+    return bundle
