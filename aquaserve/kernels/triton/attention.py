@@ -1,0 +1,212 @@
+"""Flash attention over pages. One kernel serves prefill and decode, exact pages and rebuilt records.
+
+A program takes one KV head and a tile of a segment's (token, query head) pairs, so the heads of a group share each
+load of keys and values, whatever the group's size. Segments whose pairs fit the least tile that a tensor core takes
+are *short*, and have a launch of their own with that tile.
+
+When there are too few tiles to fill the GPU, the pages that a segment sees whole are divided among *splits*. Split 0
+starts from the segment's own page, under the causal mask, or for records from the attention already in `into`, and
+writes to `into`. The others start from nothing and write to a workspace, which a second kernel merges in. The host
+only tunes that division: the kernels are right for any lengths, so a launch can be replayed as contexts grow.
+
+Softmaxes run in base 2, as (peak, mass, total): the highest score, Σ 2^(score − peak), and that sum weighting values.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aquaserve import paging
+from aquaserve.kernels.layout import ExactPages, Heads, Partial, Worklist
+from aquaserve.kernels.triton.arithmetic import dot
+from aquaserve.kernels.triton.constants import PAGE
+from aquaserve.kernels.triton.slabs import find_slab
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LEAST_SPAN = 4  # pages in a split: fewer would not repay the merge
+_MOST_SPLITS = 64
+_WORKSPACE_BYTES = 32 << 20
+
+
+@triton.jit
+def _read_segment(
+    segment: tl.tensor, span: tl.tensor, splits: tl.tensor,
+    SHORTEST: tl.constexpr, LONGEST: tl.constexpr, RECORDS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Its first row, its size (0 if it belongs to the other launch), its whole pages, and the pages in a split."""
+    size, pages = tl.load(segment + 1), tl.load(segment + 2)
+    if not RECORDS:
+        pages = pages // PAGE - tl.load(segment + 3)
+    size = tl.where((size >= SHORTEST) & (size <= LONGEST), size, 0)
+    return tl.load(segment).to(tl.int64), size, pages, tl.maximum(span, tl.cdiv(pages, splits))
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor, v: tl.tensor, scale: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
+    return higher, mass * decay + tl.sum(weights, 1), dot(weights.to(v.dtype), v, total * decay[:, None])
+
+
+@triton.jit(do_not_specialize=["layer", "last", "span", "splits", "depth"])
+def _attend(
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, scale: float,
+    out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
+    segments: tl.tensor, last: int, span: int, splits: int, depth: int,
+    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, RECORDS: tl.constexpr,
+    J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    GROUP: tl.constexpr = H // J
+    tile, split, head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
+    segment = segments + (last - tl.program_id(2)) * 5  # backwards, so that a prefill's longest work starts first
+    row, size, pages, span = _read_segment(segment, span, splits, SHORTEST, LONGEST, RECORDS)
+    if (tile * PAIRS >= size * GROUP) | ((split > 0) & (split * span >= pages)):
+        return
+
+    pair = tile * PAIRS + tl.arange(0, PAIRS)
+    live = pair < size * GROUP
+    token, query_head = tl.minimum(pair // GROUP, size - 1), head * GROUP + pair % GROUP
+    d, n = tl.arange(0, D), tl.arange(0, KEYS)
+    queries = tl.load(q + ((row + token) * stride + query_head * D)[:, None] + d[None, :]).to(keys.dtype.element_ty)
+    k_tile, v_tile = d[:, None] * PAGE + n[None, :], n[:, None] * D + d[None, :]
+    zeros = tl.full([PAIRS, KEYS], 0.0, tl.float32)
+
+    if RECORDS:
+        first = tl.load(segment + 3).to(tl.int64)
+        before = (row + token) * H + query_head
+        resumed = pair < tl.where(split == 0, size * GROUP, 0)
+        peak = tl.load(lse + before, resumed, float("-inf")) * _LOG2_E
+        mass = resumed.to(tl.float32)
+        total = tl.load(out + before[:, None] * D + d[None, :], resumed[:, None], 0.0)
+    else:
+        first, past = tl.load(segment + 4), tl.load(segment + 2) % PAGE
+        peak = tl.full([PAIRS], float("-inf"), tl.float32)
+        mass = tl.full([PAIRS], 0.0, tl.float32)
+        total = tl.full([PAIRS, D], 0.0, tl.float32)
+        own = find_slab(table, first + pages, layer * J + head, D, BLOCK, PARTS)
+        seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tile + 1) * PAIRS, GROUP), size), 0)
+        for start in tl.range(0, seen, KEYS, num_stages=1):
+            # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
+            scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
+            scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
+            v = tl.load(values + own + start * D + v_tile, start + n[:, None] < seen, 0.0)
+            peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
+
+    for key in range(split * span * PAGE, tl.minimum((split + 1) * span, pages) * PAGE, KEYS):
+        page = key // PAGE
+        within = key - page * PAGE
+        if RECORDS:
+            slab = (first + page) * BLOCK + head * (D * PAGE)
+        else:
+            slab = find_slab(table, first + page, layer * J + head, D, BLOCK, PARTS)
+        scores = dot(queries, tl.load(keys + slab + within + k_tile), zeros)
+        v = tl.load(values + slab + within * D + v_tile)
+        peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
+
+    if split > 0:
+        out, lse = split_out, split_lse
+        row = ((tl.program_id(2) * (splits - 1) + split - 1) * depth).to(tl.int64)
+    target = (row + token) * H + query_head
+    tl.store(out + target[:, None] * D + d[None, :], total * (1 / mass)[:, None], live[:, None])
+    tl.store(lse + target, (peak + tl.log2(mass)) / _LOG2_E, live)
+
+
+@triton.jit(do_not_specialize=["last", "span", "splits", "depth"])
+def _merge(
+    out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
+    segments: tl.tensor, last: int, span: int, splits: int, depth: int,
+    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, RECORDS: tl.constexpr,
+    SPLITS: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
+    segment = segments + (last - tl.program_id(1)) * 5
+    row, size, pages, span = _read_segment(segment, span, splits, SHORTEST, LONGEST, RECORDS)
+    others = tl.cdiv(pages, span) - 1
+    if (tl.program_id(0) * PAIRS >= size * H) | (others <= 0):
+        return
+
+    pair, d = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, D)
+    live, target = pair < size * H, row * H + pair
+    peak, mass = tl.load(lse + target, live, 0.0), tl.full([PAIRS], 1.0, tl.float32)
+    total = tl.load(out + target[:, None] * D + d[None, :], live[:, None], 0.0)
+    for start in range(0, others, SPLITS):
+        split = start + tl.arange(0, SPLITS)[:, None]
+        source = (tl.program_id(1) * (splits - 1) + split) * depth * H + pair[None, :]
+        written = (split < others) & live[None, :]
+        sums = tl.load(split_lse + source, written, float("-inf"))
+        parts = tl.load(split_out + source[:, :, None] * D + d[None, None, :], written[:, :, None], 0.0)
+        higher = tl.maximum(peak, tl.max(sums, 0))
+        weights, decay = tl.exp(sums - higher[None, :]), tl.exp(peak - higher)
+        total = total * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
+        peak, mass = higher, mass * decay + tl.sum(weights, 0)
+    tl.debug_barrier()  # several warps hold each log-sum-exp, and all must have read it before one overwrites it
+    tl.store(out + target[:, None] * D + d[None, :], total / mass[:, None], live[:, None])
+    tl.store(lse + target, peak + tl.log(mass), live)
+
+
+class _Tile(NamedTuple):
+    shortest: int  # it serves segments of this many tokens, up to `longest`
+    longest: int
+    pairs: int
+    keys: int
+    warps: int
+    programs: int  # enough to keep every multiprocessor of a large GPU busy
+
+
+def _tiles(group: int, itemsize: int) -> tuple[_Tile, _Tile]:
+    least = max(16, triton.next_power_of_2(group))
+    short = least // group
+    if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
+        return _Tile(1, short, least, 32, 8, 1024), _Tile(short + 1, paging.PAGE, 32, 32, 8, 256)
+    return _Tile(1, short, least, 64, 4, 1024), _Tile(short + 1, paging.PAGE, 128, 64, 8, 256)
+
+
+class KeysAndValues(NamedTuple):
+    """Where a head's keys, [D, PAGE], and values, [PAGE, D], are: at one offset from `keys` and from `values`."""
+
+    heads: Heads
+    keys: Tensor  # [blocks or slots, …]
+    values: Tensor
+    table: Tensor | None = None  # as in ExactPages. With none, the segments are RecordSegments and heads are adjacent.
+    layer: int = 0
+
+
+def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) -> None:
+    heads, keys, values, table, layer = source
+    rows, group = segments.host[: len(segments)], heads.queries // heads.kv
+    sizes = rows[:, 1]
+    pages = rows[:, 2] if table is None else rows[:, 2] // paging.PAGE - rows[:, 3]
+    for tile in _tiles(group, keys.itemsize):
+        (served,) = np.nonzero((sizes >= tile.shortest) & (sizes <= tile.longest))
+        if not len(served):
+            continue
+        last, count, depth = int(served[-1]), int(served[-1] - served[0]) + 1, int(sizes[served].max())
+        tiles, lengths = triton.cdiv(depth * group, tile.pairs), pages[served]
+        span = max(_LEAST_SPAN, int(lengths.sum()) * tiles * heads.kv // tile.programs)
+        room = 1 + _WORKSPACE_BYTES // (count * depth * heads.queries * heads.size * 4)
+        splits = max(1, min(triton.cdiv(int(lengths.max()), span), room, _MOST_SPLITS))
+        workspace = into
+        if splits > 1:
+            workspace = Partial(*(x.new_empty(count * (splits - 1) * depth, x.shape[1]) for x in into))
+
+        shared = (
+            *into, *workspace, segments.data, last, span, splits, depth,
+            heads.queries, heads.size, tile.shortest, tile.longest, table is None,
+        )  # fmt: skip
+        _attend[(tiles * splits, heads.kv, count)](
+            q, keys, values, table, q.stride(0), layer, heads.scale * _LOG2_E.value, *shared,
+            heads.kv, keys.stride(0), 0 if table is None else table.stride(0), tile.pairs, tile.keys,
+            num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
+        )  # fmt: skip
+        if splits > 1:
+            _merge[(triton.cdiv(depth * heads.queries, 8), count)](*shared, SPLITS=8, PAIRS=8)
+
+
+def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+    heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
+    attend(q, KeysAndValues(heads, arena, arena[:, heads.size * paging.PAGE :], pages.table, layer), segments, into)

@@ -1,0 +1,59 @@
+"""The Triton kernels as a back end."""
+
+import os
+
+import torch
+import triton
+from torch import Tensor
+
+from aquaserve.errors import UserError
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import LayerCode, Matrix
+from aquaserve.kernels.triton import attention, dense, encode, grouped, planes, rebuild, routing, slabs
+from aquaserve.kernels.triton.constants import INTERPRETED
+
+
+class TritonBackend(Backend):
+    def __init__(self, device: torch.device) -> None:
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton means to stop fusing multiply-adds by default
+        self.device = device
+        self.description = f"Triton {triton.__version__}{', interpreted (slow)' if INTERPRETED else ''}"
+        if device.type == "cpu" and not INTERPRETED:
+            raise UserError("The Triton kernels need a GPU, or TRITON_INTERPRET=1 to be interpreted on the CPU.")
+        if device.type == "cuda":
+            name = torch.cuda.get_device_name(device)
+            if torch.cuda.get_device_capability(device) < (8, 0):
+                raise UserError(f"The Triton kernels need compute capability 8.0 or later, which the {name} lacks.")
+            if device.index is not None:
+                torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
+            self.description += f" on {name}"
+
+    rms_norm = staticmethod(dense.rms_norm)
+    linear = staticmethod(dense.linear)
+    rotate = staticmethod(dense.rotate)
+    select = staticmethod(routing.select)
+    dispatch = staticmethod(routing.dispatch)
+    grouped_linear = staticmethod(grouped.grouped_linear)
+    combine = staticmethod(routing.combine)
+    store = staticmethod(slabs.store)
+    attend_exact = staticmethod(attention.attend_exact)
+    attend_records = staticmethod(rebuild.attend_records)
+    rebuild = staticmethod(rebuild.rebuild)
+    encode = staticmethod(encode.encode)
+    scratch = staticmethod(planes.scratch)
+    state = staticmethod(planes.state)
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        data, bias = weight.to(self.device), None if bias is None else bias.to(self.device, weight.dtype)
+        data = grouped.align(data) if weight.dim() == 3 else data
+        return Matrix(data, bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
+
+    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        rows = table.data.index_select(0, ids)
+        return rows if scale == 1 else rows.mul_(scale)
+
+    def load(self, code: LayerCode) -> LayerCode:
+        return planes.load(code, self.device)

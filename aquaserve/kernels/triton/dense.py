@@ -1,0 +1,97 @@
+"""The decoder's element-wise kernels. Its matrix products are cuBLAS's."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aquaserve.kernels.layout import Matrix
+from aquaserve.kernels.triton.arithmetic import silu
+from aquaserve.kernels.triton.constants import PAGE
+
+_TILE = 2048  # elements for a program of four warps: two 16-byte loads a thread
+
+
+@triton.jit(do_not_specialize=["runs"])
+def _rms_norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, stride: int, runs: int, eps: float,
+    WIDTH: tl.constexpr, RUNS_A_ROW: tl.constexpr, RUNS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    live = (run < runs) & (column < WIDTH)
+    y = tl.load(x + run // RUNS_A_ROW * stride + run % RUNS_A_ROW * WIDTH + column, live, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + run * WIDTH + column, y * tl.rsqrt(tl.sum(y * y, 1) / WIDTH + eps)[:, None] * gain, live)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, width = x.new_empty(x.shape), len(weight)
+    runs, columns = x.numel() // width, triton.next_power_of_2(width)
+    together = max(1, _TILE // columns)
+    _rms_norm[(triton.cdiv(runs, together),)](
+        x, weight, out, x.stride(0), runs, eps, width, x.shape[1] // width, together, columns,
+        num_warps=min(16, 4 * together * columns // _TILE),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate(
+    x: tl.tensor, positions: tl.tensor, rope: tl.tensor, out: tl.tensor, stride: int, tokens: int,
+    H: tl.constexpr, D: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    head = tl.arange(0, HEADS)[None, :, None]
+    d = tl.arange(0, D // 2)[None, None, :]
+    position = tl.load(positions + token, token < tokens, 0)
+    angle = rope + (position // PAGE * D + d) * PAGE + position % PAGE
+    cos, sin = tl.load(angle), tl.load(angle + D // 2 * PAGE)
+
+    live = (token < tokens) & (head < H)
+    source, target = x + token * stride + head * D + d, out + (token * H + head) * D + d
+    a, b = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + D // 2, live, 0.0).to(tl.float32)
+    tl.store(target, a * cos - b * sin, live)
+    tl.store(target + D // 2, b * cos + a * sin, live)
+
+
+def rotate(x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
+    out, size = x.new_empty(x.shape), rope.shape[1]
+    heads = x.shape[1] // size
+    padded = triton.next_power_of_2(heads)
+    together = max(1, _TILE // (padded * size))
+    _rotate[(triton.cdiv(len(x), together),)](
+        x, positions, rope, out, x.stride(0), len(x), heads, size, together, padded
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate(
+    x: tl.tensor, out: tl.tensor, tokens: int, WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (token < tokens) & (column < WIDTH)
+    source = x + token * (2 * WIDTH) + column
+    gate, up = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + WIDTH, live, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, silu(gate) * up, live)
+
+
+def row_tiles(out: Tensor) -> tuple[tuple[int, int], int, int]:
+    """A grid that covers `out`, and the rows and columns of a tile."""
+    columns = min(_TILE, triton.next_power_of_2(out.shape[1]))
+    rows = _TILE // columns
+    return (triton.cdiv(len(out), rows), triton.cdiv(out.shape[1], columns)), rows, columns
+
+
+def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    y = F.linear(x, matrix.data, matrix.bias)
+    if matrix.gated:
+        both, y = y, y.new_empty(len(x), matrix.outputs)
+        grid, *tile = row_tiles(y)
+        _gate[grid](both, y, len(x), matrix.outputs, *tile)
+    if residual is not None:
+        return torch.add(residual, y, alpha=scale)
+    return y if scale == 1 else y.mul_(scale)

@@ -1,0 +1,106 @@
+"""The grouped matrix product: every pair through its own expert's matrix, in one launch.
+
+The host does not know how many pairs an expert has. It launches the most tiles that any routing could need, and each
+program finds its expert from `Dispatch.starts`. Rows are gathered as they are loaded and scattered as they are stored,
+so activations are never copied into expert order.
+"""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aquaserve.kernels.layout import Dispatch, Matrix, Source
+from aquaserve.kernels.triton.arithmetic import dot, silu
+
+
+@triton.jit
+def _grouped_linear(
+    x: tl.tensor, weights: tl.tensor, gate: tl.tensor, out: tl.tensor, pairs: tl.tensor, starts: tl.tensor,
+    x_stride: int, gate_stride: int,
+    E: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    EXPERT_PITCH: tl.constexpr, PITCH: tl.constexpr, PAIR_STEP: tl.constexpr, EXPERT_STEP: tl.constexpr,
+    MATRICES: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Pair (t, k) with expert e reads row t of x from column k · PAIR_STEP + e · EXPERT_STEP.
+
+    MATRICES is 2 if gated. Then a tile's columns alternate between the two, which puts both in the same thread.
+    """
+    RESULTS: tl.constexpr = COLUMNS // MATRICES
+    ACROSS: tl.constexpr = (OUTPUTS + RESULTS - 1) // RESULTS
+    every = tl.arange(0, EXPERTS)
+    counts = tl.load(starts + every + 1, every < E, 0) - tl.load(starts + every, every < E, 0)
+    programs = (counts + PAIRS - 1) // PAIRS * ACROSS
+    passed = tl.cumsum(programs, 0) <= tl.program_id(0)
+    expert = tl.sum(passed.to(tl.int32))
+    if expert >= E:
+        return
+
+    # Consecutive programs take the same columns of an expert's weights, which so come from memory only once.
+    begin, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    index, down = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0)), tl.cdiv(end - begin, PAIRS)
+    place, first = begin + index % down * PAIRS + tl.arange(0, PAIRS)[:, None], index // down * RESULTS
+    live = place < end
+    pair = tl.load(pairs + place, live, 0)
+    token, k = (pair // K).to(tl.int64), pair % K
+
+    column, i = tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
+    row = column % MATRICES * OUTPUTS + tl.minimum(first + column // MATRICES, OUTPUTS - 1)
+    left = x + token * x_stride + k * PAIR_STEP + expert * EXPERT_STEP + i[None, :]
+    right = weights + expert.to(tl.int64) * EXPERT_PITCH + (row * PITCH + i[:, None])
+    total = tl.full([PAIRS, COLUMNS], 0.0, tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        if INPUTS % DEPTH == 0:
+            a, b = tl.load(left + start, live, 0.0), tl.load(right + start)
+        else:
+            a = tl.load(left + start, live & (start + i[None, :] < INPUTS), 0.0)
+            b = tl.load(right + start, start + i[:, None] < PITCH, 0.0)
+        total = dot(a, b, total)
+
+    if MATRICES == 2:
+        gates, others = tl.split(tl.reshape(total, [PAIRS, RESULTS, 2]))
+        total = silu(gates) * others
+    output = first + tl.arange(0, RESULTS)[None, :]
+    written = live & (output < OUTPUTS)
+    if gate is not None:
+        total *= silu(tl.load(gate + token * gate_stride + k * OUTPUTS + output, written, 0.0).to(tl.float32))
+    tl.store(out + pair.to(tl.int64) * OUTPUTS + output, total, written)
+
+
+class _Tile(NamedTuple):
+    pairs: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def _tile(pairs_an_expert: float, itemsize: int) -> _Tile:
+    if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
+        return _Tile(16 if pairs_an_expert <= 8 else 64, 64, 32, 4, 3)
+    if pairs_an_expert <= 8:  # reading the weights is all the work: many programs, each with many loads in flight
+        return _Tile(16, 64, 128, 4, 4)
+    return _Tile(64, 128, 64, 4, 3) if pairs_an_expert <= 64 else _Tile(128, 128, 64, 8, 3)
+
+
+def align(weights: Tensor) -> Tensor:
+    """Pads [E, outputs, inputs] with zeros, so that rows of any length are loaded 16 bytes at a time."""
+    padding = -weights.shape[2] % 16
+    return (F.pad(weights, (0, padding)) if padding else weights).contiguous()
+
+
+def grouped_linear(x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None) -> Tensor:
+    experts, pairs, active = len(matrix.data), dispatch.pairs.numel(), dispatch.pairs.shape[1]
+    out, matrices = x.new_empty(len(x), active * matrix.outputs), 1 + matrix.gated
+    tile = _tile(pairs / experts, x.itemsize)
+    down = (pairs + min(experts, pairs) * (tile.pairs - 1)) // tile.pairs  # each expert in use may end in a tile of one
+    _grouped_linear[(down * triton.cdiv(matrices * matrix.outputs, tile.columns),)](
+        x, matrix.data, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),
+        experts, active, matrix.inputs, matrix.outputs, *matrix.data.stride()[:2],
+        matrix.inputs * (source == Source.PAIR), matrix.inputs * (source == Source.EXPERT), matrices,
+        triton.next_power_of_2(experts), tile.pairs, tile.columns, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,126 @@
+"""From records to the state, and from the state to pages that attention can read.
+
+Codes are unpacked once, into a plane, and not in the matrix product's loop, where every tile of outputs would unpack
+them again and the tensor cores would wait.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aquaserve.kernels.layout import LayerCode, Partial, Rebuild, Records, RecordSegment, Seal, Worklist
+from aquaserve.kernels.triton.arithmetic import narrow, turn
+from aquaserve.kernels.triton.attention import KeysAndValues, attend
+from aquaserve.kernels.triton.constants import PAGE, SINKS, STRIP
+from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
+
+_GROUPS = 32  # that one program unpacks
+_EXPOSING_PROGRAMS = 1 << 15  # bounds the grid, most of which is idle when one segment has far more pages than the rest
+
+
+@triton.jit(do_not_specialize=["spare"])
+def _unpack(
+    arena: tl.tensor, scratch: tl.tensor, work: tl.tensor, widths: tl.tensor, starts: tl.tensor, grids: tl.tensor,
+    spare: int, C: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes the grid points, unscaled and so exact in fp16, to the spare plane."""
+    block, slot = tl.load(work + tl.program_id(0) * 2), tl.load(work + tl.program_id(0) * 2 + 1)
+    group, token = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, PAGE)[None, :]
+    width = tl.load(widths + group)
+    bit = token * width
+    byte = arena + block.to(tl.int64) * BLOCK + (tl.load(starts + group) + (bit >> 3))
+    low, high = tl.load(byte).to(tl.int32), tl.load(byte + 1, (bit & 7) + width > 8, 0).to(tl.int32)
+    size, points = 1 << width, find_plane(scratch, slot, spare, C) + token
+    code = ((low | (high << 8)) >> (bit & 7)) & (size - 1)
+    for i in tl.static_range(G):
+        tl.store(points + (group * G + i) * PAGE, tl.load(grids + (size + code) * G + i))
+
+
+@triton.jit(do_not_specialize=["fields", "field", "offset", "coded", "predicted", "source", "target", "spare"])
+def _advance(
+    arena: tl.tensor, scratch: tl.tensor, work: tl.tensor, synthesize: tl.tensor, predict: tl.tensor,
+    fields: int, field: int, offset: int, coded: int, predicted: int, source: int, target: int, spare: int,
+    C: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A page's tiles are consecutive programs, so its planes come from memory once and then from L2."""
+    item = work + tl.program_id(0) // (C // ROWS) * fields + field
+    block, slot = tl.load(item), tl.load(item + 1)
+    row, token = tl.program_id(0) % (C // ROWS) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
+    scales = (arena + block.to(tl.int64) * BLOCK + offset).to(tl.pointer_type(tl.float16))
+
+    total = tl.full([ROWS, PAGE], 0.0, tl.float32)
+    total = multiply(total, synthesize, C, row, find_plane(scratch, slot, spare, C), coded)
+    total *= tl.load(scales + token).to(tl.float32)
+    total = multiply(total, predict, C, row, find_plane(scratch, slot, source, C), predicted)
+    tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, narrow(total, tl.float16))
+
+
+def advance(records: Records, work: Worklist, kind: type[Rebuild | Seal], stage: Stage) -> None:
+    """Computes a stage's target plane from the grid points in its spare one. In both kinds, `slot` follows `block`."""
+    width = records.heads.width
+    rows = tile_rows(width)
+    _advance[(len(work) * width // rows,)](
+        records.arena, records.scratch, work.data, stage.synthesize, stage.predict,
+        len(kind._fields), kind._fields.index("block"), stage.offset,
+        stage.coded, stage.predicted, stage.source, stage.target, stage.spare,
+        width, records.arena.stride(0), rows,
+        num_warps=rows // 16, num_stages=3,
+    )  # fmt: skip
+
+
+def rebuild(records: Records, work: Worklist, code: LayerCode) -> None:
+    for stage in stages_of(code):
+        group = stage.grids.shape[1]
+        _unpack[(len(work), stage.coded * STRIP.value // (group * _GROUPS))](
+            records.arena, records.scratch, work.data, stage.widths, stage.starts, stage.grids, stage.spare,
+            records.heads.width, group, records.arena.stride(0), _GROUPS, num_warps=8,
+        )  # fmt: skip
+        advance(records, work, Rebuild, stage)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _expose(
+    keys: tl.tensor, values: tl.tensor, key_mean: tl.tensor, value_mean: tl.tensor, rope: tl.tensor,
+    new_keys: tl.tensor, new_values: tl.tensor, arena: tl.tensor, segments: tl.tensor, layer: int,
+    C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds the means, applies RoPE, puts the sinks back, and lays each head out as a slab is."""
+    index = tl.program_id(2)
+    segment = segments + index * 5
+    pages, slot = tl.load(segment + 2), tl.load(segment + 3)
+    # A prefill's segments are consecutive and share their pages, so each exposes those that the one before did not.
+    done = tl.load(segment - 3, tl.load(segment - 2, index > 0, -1) == slot, 0)
+
+    row, token = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
+    d, partner = row % D, row ^ (D // 2)
+    sinks = arena + tl.load(segment + 4).to(tl.int64) * BLOCK + layer * 2 * SINKS * C + token * C + row
+    for page in range(done + tl.program_id(1), pages, tl.num_programs(1)):
+        at = (slot + page).to(tl.int64) * (4 * C * PAGE)
+        k = tl.load(keys + at + row * PAGE + token).to(tl.float32) + tl.load(key_mean + row)
+        other = tl.load(keys + at + partner * PAGE + token).to(tl.float32) + tl.load(key_mean + partner)
+        k = turn(k, other, rope, page, d, D)
+        if page == 0:
+            k = tl.where(token < SINKS, tl.load(sinks, token < SINKS, 0.0).to(tl.float32), k)
+        tl.store(new_keys + at + row * PAGE + token, narrow(k, new_keys.dtype.element_ty))
+
+        v = tl.load(values + at + row * PAGE + token).to(tl.float32) + tl.load(value_mean + row)
+        if page == 0:
+            v = tl.where(token < SINKS, tl.load(sinks + SINKS * C, token < SINKS, 0.0).to(tl.float32), v)
+        tl.store(new_values + at + (row // D * PAGE + token) * D + d, narrow(v, new_values.dtype.element_ty))
+
+
+def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+    if not len(segments):
+        return
+    heads, layer, planes = records.heads, code.layer, records.scratch.unbind(1)
+    dtype = torch.float16 if heads.dtype == torch.float32 else heads.dtype  # a plane has two bytes a number
+    keys, values = planes[keys_plane(layer + 1)].view(dtype), planes[values_plane(layer + 1)].view(dtype)
+    arena, strips = records.arena.view(heads.dtype), heads.width // STRIP.value
+    longest = int(segments.host[: len(segments), RecordSegment._fields.index("pages")].max())
+    lanes = min(longest, triton.cdiv(_EXPOSING_PROGRAMS, strips * len(segments)))
+    _expose[(strips, lanes, len(segments))](
+        planes[keys_plane(layer)], planes[values_plane(layer)], *(stage.mean for stage in stages_of(code)),
+        records.rope, keys, values, arena, segments.data, layer, heads.width, heads.size, arena.stride(0), num_warps=8,
+    )  # fmt: skip
+    attend(q, KeysAndValues(heads, keys, values), segments, into)

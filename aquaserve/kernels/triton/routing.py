@@ -1,0 +1,113 @@
+"""Choosing each token's experts, sorting the pairs by expert, and mixing the experts' outputs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aquaserve.kernels.layout import Choice, Dispatch, Selector
+from aquaserve.kernels.triton.dense import row_tiles
+
+_TILE = 8192  # elements for a program of eight warps
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _select(
+    x: tl.tensor, experts: tl.tensor, shares: tl.tensor, stride: int, tokens: int,
+    E: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr, BY_NORM: tl.constexpr, RENORMALIZE: tl.constexpr,
+    TOKENS: tl.constexpr, EXPERTS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An expert's place is the number that beat it, so all K are found at once and not by K reductions in turn."""
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    expert = tl.arange(0, EXPERTS)[None, :]
+    live, run = (token < tokens) & (expert < E), x + token * stride + expert * RUN
+    if BY_NORM:
+        squares = tl.full([TOKENS, EXPERTS, COLUMNS], 0.0, tl.float32)
+        for start in range(0, RUN, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, None, :]
+            part = tl.load(run[:, :, None] + column, live[:, :, None] & (column < RUN), 0.0).to(tl.float32)
+            squares += part * part
+        score = tl.sqrt_rn(tl.sum(squares, 2))
+    else:
+        score = tl.load(run, live, 0.0).to(tl.float32)
+    # NaN would leave the order partial and the places not distinct. Padding loses even to −∞, by its index.
+    score = tl.where(expert < E, tl.where(score == score, score, float("inf")), float("-inf"))
+
+    mine, theirs = score[:, None, :], score[:, :, None]
+    beaten = (theirs > mine) | ((theirs == mine) & (expert[:, :, None] < expert[:, None, :]))
+    place = tl.sum(beaten.to(tl.int32), 1)
+    weight = tl.exp(score - tl.max(score, 1)[:, None])
+    if RENORMALIZE:
+        weight = tl.where(place < K, weight, 0.0)
+    chosen = live & (place < K)
+    tl.store(experts + token * K + place, expert, chosen)
+    tl.store(shares + token * K + place, weight / tl.sum(weight, 1)[:, None], chosen)
+
+
+def select(x: Tensor, selector: Selector) -> Choice:
+    shape = len(x), selector.active
+    choice = Choice(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
+    run, padded = x.shape[1] // selector.experts, triton.next_power_of_2(selector.experts)
+    columns = min(triton.next_power_of_2(run), 128, _TILE // padded)
+    together = max(1, _TILE // (padded * max(padded, columns)))
+    _select[(triton.cdiv(len(x), together),)](
+        x, *choice, x.stride(0), len(x), selector.experts, selector.active, run, selector.by_norm,
+        selector.renormalize, together, padded, columns, num_warps=8,
+    )  # fmt: skip
+    return choice
+
+
+@triton.jit(do_not_specialize=["count"])
+def _dispatch(
+    experts: tl.tensor, pairs: tl.tensor, starts: tl.tensor, load: tl.tensor, count: int, PAIRS: tl.constexpr
+) -> None:
+    """A stable counting sort with a program for each expert. Each reads all pairs twice, and waits for no other."""
+    expert = tl.program_id(0)
+    earlier = tl.full([PAIRS], 0, tl.int32)
+    for start in range(0, count, PAIRS):
+        pair = start + tl.arange(0, PAIRS)
+        earlier += (tl.load(experts + pair, pair < count, expert) < expert).to(tl.int32)
+    begin = tl.sum(earlier)
+
+    end = begin
+    for start in range(0, count, PAIRS):
+        pair = start + tl.arange(0, PAIRS)
+        mine = (tl.load(experts + pair, pair < count, -1) == expert).to(tl.int32)
+        tl.store(pairs + end + tl.cumsum(mine, 0) - 1, pair, mine == 1)
+        end += tl.sum(mine)
+    tl.store(starts, 0, expert == 0)
+    tl.store(starts + expert + 1, end)
+    tl.atomic_add(load + expert, (end - begin).to(tl.int64), sem="relaxed")
+
+
+def dispatch(choice: Choice, load: Tensor) -> Dispatch:
+    experts = choice.experts.contiguous()
+    sent = Dispatch(torch.empty_like(experts), experts.new_empty(len(load) + 1))
+    _dispatch[(len(load),)](experts, *sent, load, experts.numel(), PAIRS=2048, num_warps=8)
+    return sent
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(
+    x: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    x_stride: int, residual_stride: int, tokens: int, scale: float,
+    K: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (token < tokens) & (column < WIDTH)
+    total = tl.load(residual + token * residual_stride + column, live, 0.0).to(tl.float32)
+    for k in tl.static_range(K):
+        share = tl.load(shares + token * K + k, token < tokens, 0.0) * scale
+        total += tl.load(x + token * x_stride + k * WIDTH + column, live, 0.0).to(tl.float32) * share
+    tl.store(out + token * WIDTH + column, total, live)
+
+
+def combine(x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
+    out = residual.new_empty(residual.shape)
+    grid, *tile = row_tiles(out)
+    _combine[grid](
+        x, choice.shares.contiguous(), residual, out, x.stride(0), residual.stride(0), len(x), float(scale),
+        choice.shares.shape[1], out.shape[1], *tile,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,164 @@
+"""Compiles the kernels for a GPU that is not there.
+
+The back end runs on meta tensors, with a driver that names a target and launches that only compile. So each kernel is
+specialized by Triton itself, on the arguments that the back end really passes.
+"""
+
+import importlib
+import pkgutil
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+
+from aquaserve.kernels.layout import (
+    Code,
+    ExactPages,
+    Heads,
+    LayerCode,
+    Rebuild,
+    Records,
+    RecordSegment,
+    Seal,
+    Segment,
+    Selector,
+    Source,
+    Worklist,
+)
+from aquaserve.paging import PAGE
+
+META = torch.device("meta")
+
+
+class Compiled(NamedTuple):
+    kernel: str
+    registers: int
+    spilled: int  # bytes of stack a thread
+    shared: int
+    ptx: str
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def work(*rows):
+    return Worklist(type(rows[0]), len(rows), META).fill(rows)
+
+
+def llama_8b(backend, dtype, groups=(1, 2)):
+    heads = Heads(32, 8, 128, 128**-0.5, dtype)
+    hidden, ffn, width, tokens = 4096, 14336, heads.width, PAGE + 1
+    x = backend.rms_norm(empty(tokens, hidden, dtype=dtype), empty(hidden, dtype=dtype), 1e-5)
+    backend.linear(x, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
+    q, k, v = empty(tokens, hidden + 2 * width, dtype=dtype).split([hidden, width, width], 1)
+    rope = empty(1024, heads.size, PAGE, dtype=torch.float32)
+    q, k = (backend.rotate(y, empty(tokens, dtype=torch.int32), rope) for y in (q, k))
+
+    arena = empty(40_000, 33 << 16, dtype=torch.uint8)
+    pages, into = ExactPages(heads, arena, empty(2048, 8, dtype=torch.int32)), backend.partial(q, heads)
+    segments = work(Segment(0, 1, 100_000, 0, 0), Segment(1, PAGE, 64 * PAGE, 0, 1024))
+    backend.store(k, v, pages, segments, 1)
+    backend.attend_exact(q, pages, segments, 1, into)
+
+    records = Records(heads, arena, backend.scratch(1024, heads, META), rope)
+    for group in groups:
+        shapes = ((width, 700), (700, width))
+        keys, values = (
+            Code(
+                torch.zeros(width),
+                *(torch.ones(shape).half() for shape in ((inputs, width), *shapes)),
+                torch.full((700 // group,), 4, dtype=torch.int32),
+                torch.zeros(512, group).half(),
+                offset=0,
+            )
+            for inputs in (width, 2 * width)
+        )
+        code = backend.load(LayerCode(1, keys, values))
+        backend.encode(records, work(Seal(0, 0, 1, 0, 2)), code, pages, 1)
+        backend.rebuild(records, work(Rebuild(1, 0)), code)
+    segments = work(RecordSegment(0, 1, 781, 0, 2), RecordSegment(1, PAGE, 64, 800, 3))
+    backend.attend_records(q, records, segments, code, into)
+
+
+def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
+    experts = selector.experts
+
+    def matrix(outputs, inputs, gated=False):
+        return backend.pack(empty(experts, outputs * (1 + gated), inputs, dtype=dtype), gated=gated)
+
+    for tokens in token_counts:
+        x, scores = empty(tokens, hidden, dtype=dtype), empty(tokens, experts * low, dtype=dtype)
+        choice = backend.select(scores, selector)
+        dispatch = backend.dispatch(choice, empty(experts, dtype=torch.int64))
+        if selector.by_norm:
+            gate = backend.grouped_linear(scores, matrix(wide, low), dispatch, Source.EXPERT)
+            y = backend.grouped_linear(x, matrix(wide, hidden), dispatch, Source.TOKEN, gate)
+        else:
+            y = backend.grouped_linear(x, matrix(wide, hidden, gated=True), dispatch, Source.TOKEN)
+            y = backend.grouped_linear(y, matrix(hidden, wide), dispatch, Source.PAIR)
+            backend.combine(y, choice, x, 1.0)
+
+
+def in_bf16(backend):
+    """Llama-3.1-8B, Qwen3-30B-A3B's routed layer, and Granite's as AoE, at a number of tokens for every tile."""
+    llama_8b(backend, torch.bfloat16)
+    expert_layer(backend, torch.bfloat16, Selector(128, 8, False, True), 2048, 768, 1, (1, 512, 8192))
+    expert_layer(backend, torch.bfloat16, Selector(32, 8, True, True), 1024, 512, 341, (1, 128, 8192))
+
+
+def in_fp32(backend):
+    llama_8b(backend, torch.float32, groups=(1,))
+    expert_layer(backend, torch.float32, Selector(8, 2, False, True), 4096, 14336, 1, (1, 8192))
+
+
+def compile_for(backend, workload, capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: capability,  # Triton keeps a target and its kernels for each device
+            get_current_stream=lambda device: 0,
+        )
+    )
+    kernels = {}
+
+    def launcher(function, grid):
+        def launch(*args, **options):
+            kernel = function.run(*args, grid=grid, warmup=True, **options)
+            kernels[kernel.hash] = kernel
+
+        return launch
+
+    triton.JITFunction.__getitem__ = launcher
+    workload(backend)
+    return [measure(kernel, triton.knobs.nvidia.cuobjdump.path) for kernel in kernels.values()]
+
+
+def measure(kernel, cuobjdump):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, kernel.asm["ptx"])
+
+
+def uncovered(backend, launched):
+    """The package's Triton functions that are neither among `launched` nor called, at any depth, by one that is."""
+    import triton
+
+    package = importlib.import_module("aquaserve.kernels.triton")
+    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    functions = {f.__name__: f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)}
+    pending = list(launched)
+    while pending:
+        if function := functions.pop(pending.pop(), None):
+            pending += function.fn.__code__.co_names
+    return sorted(functions)

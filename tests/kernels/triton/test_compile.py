@@ -1,0 +1,55 @@
+import pytest
+
+from tests.kernels.triton.ahead_of_time import compile_for, in_bf16, in_fp32, uncovered
+from tests.kernels.triton.worker import Worker
+
+SHARED_KIB = {80: 163, 86: 99, 90: 227}  # the most that one program may have. sm_89 has what sm_86 has.
+MOST_SPILLED = 16  # bytes a thread. Triton 3.9 spills none; 3.6 spills 8 in two kernels on sm_80.
+PRODUCTS = {"_attend", "_advance", "_subtract", "_analyse", "_grouped_linear"}
+
+
+@pytest.fixture(scope="module")
+def compilers():
+    with Worker("meta", interpret=False) as first, Worker("meta", interpret=False) as second:
+        yield first, second
+
+
+@pytest.fixture(scope="module")
+def builds(compilers):
+    jobs = [*((in_bf16, capability) for capability in SHARED_KIB), (in_fp32, 86)]
+    return {job: compilers[i % 2].start(compile_for, *job) for i, job in enumerate(jobs)}
+
+
+@pytest.fixture(scope="module", params=SHARED_KIB, ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(builds, capability):
+    return builds[in_bf16, capability].result()
+
+
+def test_every_kernel_in_the_package_is_compiled(compilers, kernels):
+    launched = frozenset(k.kernel for k in kernels)
+    assert compilers[0](uncovered, launched) == []
+    assert compilers[0](uncovered, launched - {"_store"}) == ["_store"]
+
+
+def test_every_kernel_fits_in_shared_memory(kernels, capability):
+    assert [(k.kernel, k.shared) for k in kernels if k.shared > SHARED_KIB[capability] << 10] == []
+
+
+def test_no_kernel_spills_registers(kernels):
+    assert [(k.kernel, k.spilled) for k in kernels if k.spilled > MOST_SPILLED] == []
+
+
+def test_matrix_products_use_tensor_cores_and_load_ahead(kernels):
+    assert {k.kernel for k in kernels if "mma.sync" in k.ptx or "wgmma.mma" in k.ptx} == PRODUCTS
+    assert [k.kernel for k in kernels if k.kernel in PRODUCTS and "cp.async.cg" not in k.ptx] == []
+
+
+def test_fp32_fits_the_smallest_gpu_and_never_uses_tf32(builds):
+    kernels = builds[in_fp32, 86].result()
+    assert {k.kernel for k in kernels} >= PRODUCTS
+    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[86] << 10 or ".tf32" in k.ptx] == []
