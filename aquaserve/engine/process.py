@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import math
-import os
 import pickle
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+from aquaserve.children import start_child
 from aquaserve.engine.request import EngineInfo, EngineStats, Output, Request, SamplingParams
 from aquaserve.engine.worker import LENGTH, Loader, Order, Report, frame
 from aquaserve.errors import UserError
@@ -94,11 +93,9 @@ class EngineProcess(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # Not multiprocessing, which would import the caller's main module again and start a second child.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from aquaserve.engine.worker import main; main()", str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.DEVNULL,
+            self._child = start_child(
+                "aquaserve.engine.worker",
+                [str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the parent, also before the child has set its handlers
             )

@@ -101,10 +101,8 @@ def _draw(below_best: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
 def sample(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int | None]:
     """None for a row whose logits are not numbers."""
     logits = _adjusted(logits.float(), sequences)
-    if logits.is_cpu:  # numpy's argmax is vectorized, and torch's is not
-        likeliest = torch.from_numpy(logits.numpy().argmax(1))
-    else:
-        likeliest = logits.argmax(1)
+    # On a CPU, numpy's argmax is vectorized and torch's is not.
+    likeliest = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
     best = logits.gather(1, likeliest[:, None])
     found = torch.where(best[:, 0].isfinite(), likeliest, -1).tolist()
     random = [

@@ -45,21 +45,18 @@ def summarize(decoder: Decoder, geometry: Geometry, bundle: Bundle | None, wante
     bits, values = bits_per_value(geometry.block_bytes, spec.heads, spec.layers), 2 * spec.layers * spec.heads.width
     form = f"aqua ({bundle.method})" if bundle else "exact"
     lines = [f"Model: {model}", f"Kernels: {decoder.ops.description}"]
+    size = geometry.nbytes
     lines.append(
-        f"KV cache: {form}, {bits:.2f} bits a value, {geometry.pages * PAGE:,} tokens in {geometry.nbytes / mib:,.0f} MiB"
-        f" (16 bits would hold {geometry.nbytes // (2 * values):,}, 8 bits {geometry.nbytes // values:,}"
-        f" and 4 bits {2 * geometry.nbytes // values:,})"
+        f"KV cache: {form}, {bits:.2f} bits a value, {geometry.pages * PAGE:,} tokens in {size / mib:,.0f} MiB"
     )
     if bundle:
+        lines[-1] += f" (at 8 bits {size // values:,} would fit, and at 4 bits {2 * size // values:,})"
         lines.append(
             f"Of that, scratch takes {geometry.side_bytes / mib:,.1f} MiB, and each running request after the first "
             f"takes the room of {geometry.fixed_blocks * PAGE:,} tokens for its unfinished page"
         )
         if loss := bundle.losses.get("aqua"):
-            lines.append(
-                f"Measured loss: KL {loss.kl:.4f}, perplexity {loss.perplexity_rise:+.2%}, "
-                f"over {loss.tokens:,} held-out tokens at context {loss.context:,}"
-            )
+            lines.append(f"Measured loss: {loss}")
     context = f"Context: up to {geometry.max_length:,} tokens"
     if geometry.max_length < wanted_length:
         context += f", since {wanted_length:,} don't fit. Raise --kv-cache-memory-bytes for more"

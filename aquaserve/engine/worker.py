@@ -5,7 +5,6 @@ function that loads the engine, then `Order`s. The child answers with `EngineInf
 """
 
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -30,7 +29,6 @@ logger = logging.getLogger("aquaserve")
 
 LENGTH = struct.Struct("<Q")
 _STATS_SECONDS = 0.25  # stats cost a device sync, so a run of plain decode steps reports them only this often
-_PR_SET_PDEATHSIG = 1
 
 
 class Steppable(Protocol):
@@ -141,9 +139,6 @@ def main() -> NoReturn:
     # A supervisor may signal every process at once. The parent then drains, and needs the engine to do so.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # The reading thread notices a dead parent too, but can't act on it while the engine is frozen.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s engine: %(message)s")
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)

@@ -17,6 +17,15 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """For torch's own operations. Without instructions for bf16, it is many times slower than fp32."""
+    if device.type == "cuda":
+        fast = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        fast = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if fast else torch.float32
+
+
 def choose_backend(kernels: str = "auto") -> Backend:
     """`kernels` is one of engine.config.KERNELS."""
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))

@@ -8,7 +8,7 @@ Shapes use these letters everywhere:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -157,6 +157,9 @@ class Code:
     @property
     def nbytes(self) -> int:
         return SCALE_BYTES + int(self.widths.sum()) * PAGE // 8
+
+    def to(self, device: torch.device) -> "Code":
+        return replace(self, **{k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)})
 
     def starts(self) -> Tensor:
         """int32 [N / G]: the byte of the record at which each group's codes begin."""

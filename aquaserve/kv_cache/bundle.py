@@ -31,6 +31,12 @@ class Loss:
     tokens: int
     context: int
 
+    def __str__(self) -> str:
+        return (
+            f"KL {self.kl:.4f}, perplexity {self.perplexity_rise:+.2%}, "
+            f"over {self.tokens:,} held-out tokens at context {self.context:,}"
+        )
+
 
 @dataclass(frozen=True)
 class HeadStatistics:

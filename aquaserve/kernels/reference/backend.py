@@ -1,12 +1,10 @@
 """The reference operations as a back end."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Code, Heads, LayerCode, Matrix, Records
+from aquaserve.kernels.layout import Heads, LayerCode, Matrix, Records
 from aquaserve.kernels.reference import dense, exact, experts, records
 from aquaserve.paging import PAGE
 
@@ -42,10 +40,7 @@ class ReferenceBackend(Backend):
         return table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype)) * scale
 
     def load(self, code: LayerCode) -> LayerCode:
-        def moved(part: Code) -> Code:
-            return replace(part, **{k: v.to(self.device) for k, v in vars(part).items() if isinstance(v, Tensor)})
-
-        return LayerCode(code.layer, moved(code.keys), moved(code.values))
+        return LayerCode(code.layer, code.keys.to(self.device), code.values.to(self.device))
 
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE, 2 * heads.width, device=device)

@@ -1,0 +1,144 @@
+"""Runs the model over the calibration text, for its keys and values and for how much an error in each would matter.
+
+That is the Fisher matrix G = E[g gᵀ], where g is the gradient of the loss with respect to a *cached* key or value,
+the labels being sampled from the model. An error e in the cache then costs about eᵀ G e / 2 nats of KL divergence.
+
+Only one layer's activations are held at a time: the backward pass computes each layer again from its input, the
+gradients go into running sums, and the keys and values go to a temporary file.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from aquaserve.errors import UserError
+from aquaserve.kernels.choose import best_device, fastest_dtype
+from aquaserve.kernels.layout import Heads
+from aquaserve.kernels.reference.backend import ReferenceBackend
+from aquaserve.kernels.reference.dense import rotate
+from aquaserve.models.attention import WholeAttention
+from aquaserve.models.checkpoint import Checkpoint
+from aquaserve.models.decoder import Decoder
+from aquaserve.models.families import read_spec
+from aquaserve.paging import PAGE, SINKS
+
+LOGIT_ROWS = 256
+
+
+class Capture:
+    """Keys (before RoPE) and values at every position but the sinks, and their Fisher matrices."""
+
+    def __init__(self, file: IO[bytes], heads: Heads, layers: int, rows: Tensor, device: torch.device) -> None:
+        self.heads, self.layers, self.device = heads, layers, device
+        self.dtype = fastest_dtype(device)
+        self.fisher = torch.zeros(layers, 2, heads.width, heads.width, device=device)
+        self._file, self._rows, self._length = file, len(rows), rows.shape[1] - SINKS
+        self._row_bytes = self._length * 2 * heads.width * self.dtype.itemsize
+
+    @property
+    def tokens(self) -> int:
+        return self._rows * self._length
+
+    def write(self, layer: int, row: int, k: Tensor, v: Tensor) -> None:
+        data = torch.stack([k, v], 1)[SINKS:].cpu()
+        try:
+            self._file.seek((layer * self._rows + row) * self._row_bytes)
+            self._file.write(data.view(torch.uint8).numpy().data)
+            self._file.flush()
+        except OSError as error:
+            size = self.layers * self._rows * self._row_bytes >> 20
+            raise UserError(
+                f"Calibration needs {size} MiB in {tempfile.gettempdir()}: {error.strerror}. TMPDIR can move it."
+            ) from None
+
+    def read(self, layer: int) -> tuple[Tensor, ...]:
+        """Keys and values, both fp32 [tokens, C]."""
+        data = torch.empty(self._rows * self._row_bytes, dtype=torch.uint8)
+        self._file.seek(layer * len(data))
+        self._file.readinto(data.numpy().data)  # type: ignore[attr-defined]
+        both = data.to(self.device).view(self.dtype).view(self.tokens, 2, -1)
+        return tuple(x.to(torch.float32, memory_format=torch.contiguous_format) for x in both.unbind(1))
+
+
+class _Tapped(WholeAttention):
+    """Attention in which earlier pages are read through `taps`, whose gradients are then those of the cache."""
+
+    taps: tuple[Tensor, Tensor]
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.taps = torch.zeros_like(k, requires_grad=True), torch.zeros_like(v, requires_grad=True)
+        positions = torch.arange(len(q), device=q.device)
+
+        def pages(x: Tensor, *, turn: bool) -> tuple[Tensor, ...]:
+            x = rotate(x, positions, self.rope) if turn else x
+            return x.unflatten(1, (-1, self.heads.size)).transpose(0, 1)[None].split(PAGE, 2)
+
+        exact = pages(k, turn=True), pages(v, turn=False)
+        cached = pages(k + self.taps[0], turn=True), pages(v + self.taps[1], turn=False)
+        out = []
+        for i, queries in enumerate(pages(q, turn=True)):
+            keys, values = (torch.cat([*old[:i], new[i]], 2) for old, new in zip(cached, exact, strict=True))
+            mask = positions[: keys.shape[2]] <= positions[i * PAGE : (i + 1) * PAGE, None]
+            out.append(
+                F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.heads.scale, enable_gqa=True)
+            )
+        return torch.cat(out, 2)[0].transpose(0, 1).flatten(1)
+
+
+def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
+    parts = []
+    for part in x.split(LOGIT_ROWS):
+        part = part.detach().requires_grad_()
+        logits = decoder.logits(part)
+        error = logits.detach().float().softmax(1)  # the gradient of cross-entropy is this, less 1 at the label
+        at = torch.rand(len(part), 1, generator=rng).to(x.device)
+        labels = torch.searchsorted(error.cumsum(1), at).clamp(max=error.shape[1] - 1)
+        error.scatter_add_(1, labels, -torch.ones_like(at))
+        parts.append(torch.autograd.grad(logits, part, error.to(logits.dtype))[0])
+    return torch.cat(parts)
+
+
+def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
+    whole, tapped = (kind(decoder.spec, rows.shape[1], found.device) for kind in (WholeAttention, _Tapped))
+    rng = torch.Generator().manual_seed(0)
+    with tqdm(desc="Measuring sensitivity", total=len(rows) * found.layers, unit=" layers") as progress:
+        for row, ids in enumerate(rows.to(found.device)):
+
+            def keep(layer: int, q: Tensor, k: Tensor, v: Tensor, row: int = row) -> Tensor:
+                found.write(layer, row, k, v)
+                return whole(layer, q, k, v)
+
+            inputs = [decoder.embed(ids)]
+            for layer in decoder.layers:
+                inputs.append(layer(inputs[-1], keep))
+            gradient = _loss_gradient(decoder, inputs.pop(), rng)
+            for layer in reversed(decoder.layers):
+                x = inputs.pop().requires_grad_()
+                y = layer(x, tapped)
+                gradient, *taps = torch.autograd.grad(y, (x, *tapped.taps), gradient, materialize_grads=True)
+                for sums, tap in zip(found.fisher[layer.index], taps, strict=True):
+                    g = tap[SINKS:].float()
+                    sums.addmm_(g.T, g, alpha=1 / found.tokens)
+                progress.update()
+    if not found.fisher.isfinite().all():
+        raise UserError("The model's activations are not finite on the calibration text. Its weights may be damaged.")
+
+
+@contextmanager
+def capture(folder: Path, rows: Tensor) -> Iterator[Capture]:
+    """`rows` are token ids. The model is loaded for this, and is gone again by the time of the `yield`."""
+    device = best_device()
+    dtype = fastest_dtype(device)
+    spec = read_spec(folder, "bfloat16" if dtype == torch.bfloat16 else "auto")
+    with tempfile.TemporaryFile() as file:
+        found = Capture(file, spec.heads, spec.layers, rows, device)
+        with torch.enable_grad():
+            _fill(found, Decoder(spec, Checkpoint(folder), ReferenceBackend(device, dtype)), rows)
+        yield found

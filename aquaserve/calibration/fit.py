@@ -1,0 +1,151 @@
+"""Fits each layer's predictors and codes. `layout.Code` says how they are used.
+
+AQUA-KV (arXiv 2501.19392) predicts a layer's keys and values from the *reconstructed* ones before them, by ridge
+regression, so layers are fitted in order, each on what the ones before it really decode to. What is left is coded:
+
+- `paper`: as there. A random Hadamard rotation, then a 2-dimensional Gaussian-optimal grid (HIGGS) of one size
+  throughout, but 4 bits a value in layer 0.
+- `fisher`: ours. With G the Fisher matrix and Σ the residual's covariance, the eigenvectors of G^½ Σ G^½ are
+  uncorrelated components, and an eigenvalue is what leaving its component out would cost the model. Components are
+  whitened, and each of the budget's bits goes where, in any layer, it saves most: eigenvalue × the fall in a
+  Lloyd-Max grid's error. Residuals depend on widths and widths on residuals, so this takes a few passes.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from aquaserve.calibration.capture import Capture
+from aquaserve.calibration.grids import grid_table, lloyd_max
+from aquaserve.kernels.layout import MAX_WIDTH, SCALE_BYTES, Code, LayerCode
+from aquaserve.kernels.reference import quantize
+from aquaserve.kv_cache.bundle import HeadStatistics
+from aquaserve.paging import PAGE
+
+RIDGE = 1e-3
+FISHER_DAMPING = 0.01
+PASSES = 3
+
+# (which of the 2L parts, its residuals) → (analyse, synthesize, widths), or None to pass the part on uncoded
+Coder = Callable[[int, Tensor], tuple[Tensor, Tensor, Tensor] | None]
+
+
+def _moment(a: Tensor, b: Tensor) -> Tensor:
+    return (a.T @ b).double() / len(a)
+
+
+def _damped(moment: Tensor) -> Tensor:
+    """Each number is damped by its own size, so that a few huge ones, as in Qwen's keys, don't drown the rest."""
+    sizes = moment.diagonal()
+    return moment + torch.diag(RIDGE * sizes + 1e-12 * sizes.mean() + 1e-30) if len(moment) else moment
+
+
+def _half(matrix: Tensor) -> Tensor:
+    limit = torch.finfo(torch.float16).max
+    return matrix.clamp(-limit, limit).half().contiguous()
+
+
+def _chain(found: Capture, coder: Coder, grids: Tensor, progress: tqdm, *, predict: bool = True) -> list[LayerCode]:
+    width, grids = found.heads.width, grids.to(found.device)
+    state = torch.zeros(found.tokens, 2 * width, device=found.device)
+    parts: list[Code] = []
+    offset = 0
+    for layer in range(found.layers):
+        for half, x in enumerate(found.read(layer)):
+            mean, inputs = x.mean(0), state[:, : (half + (layer > 0)) * width]
+            x = x - mean
+            weights = _half(torch.linalg.solve(_damped(_moment(inputs, inputs)), _moment(inputs, x)) * predict)
+            guess = inputs @ weights.float()
+            if coding := coder(2 * layer + half, x - guess):
+                analyse, synthesize, widths = coding
+                # A token's scale absorbs any factor between the two, so take the one that suits fp16.
+                factor = (synthesize.abs().max() / analyse.abs().max()).sqrt() if len(widths) else 1
+                code = Code(mean, weights, _half(analyse * factor), _half(synthesize / factor), widths, grids, offset)
+                x = guess + quantize.dequantize(*quantize.quantize(x - guess, code), code)
+                parts.append(code.to(torch.device("cpu")))
+                offset += code.nbytes
+            state[:, half * width : (half + 1) * width] = x
+        progress.update()
+    return [LayerCode(layer, *parts[2 * layer : 2 * layer + 2]) for layer in range(len(parts) // 2)]
+
+
+def components(covariance: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Their costs, dearest first, the map to them (whitened), and the map back."""
+    size = covariance.diagonal().sqrt()  # work in these units, so that damping treats every number alike
+    fisher = fisher * size * size[:, None]
+    values, vectors = torch.linalg.eigh(fisher)
+    root = (values.clamp(min=0) + FISHER_DAMPING * values.mean() + 1e-100).sqrt()
+    forth, back = vectors * root / size[:, None], vectors.T / root[:, None] * size
+    costs, basis = torch.linalg.eigh(forth.T @ covariance @ forth)
+    costs, basis = costs.flip(0).clamp(min=1e-12 * float(costs[-1])), basis.flip(1)
+    return costs, forth @ basis / costs.sqrt(), costs.sqrt()[:, None] * basis.T @ back
+
+
+def allocate(costs: Tensor, bits: int) -> Tensor:
+    """The widths, of `bits` in all, with the least total cost. Each further bit saves less, so greed is optimal."""
+    errors = torch.tensor([1.0] + [lloyd_max(width)[1] for width in range(1, MAX_WIDTH + 1)], device=costs.device)
+    savings = (costs[..., None] * -errors.diff()).flatten()
+    bought = torch.zeros_like(savings, dtype=torch.int32)
+    bought[savings.argsort(descending=True, stable=True)[:bits]] = 1
+    return bought.view(*costs.shape, MAX_WIDTH).sum(-1, dtype=torch.int32)
+
+
+def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
+    """`bits` a value, with scales and a block's padding."""
+    parts, width = 2 * found.layers, found.heads.width
+    record_bytes = int(bits * PAGE * parts * width / 8) // 256 * 256
+    budget = max(record_bytes - parts * SCALE_BYTES, 0) * 8 // PAGE
+    costs = torch.zeros(parts, width, dtype=torch.float64, device=found.device)
+    widths: Tensor | None = None
+
+    def coder(part: int, residual: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        fisher = found.fisher.flatten(0, 1)[part].double()
+        costs[part], analyse, synthesize = components(_damped(_moment(residual, residual)), fisher)
+        if widths is None:
+            return None
+        kept = int(widths[part].count_nonzero())
+        return analyse[:, :kept], synthesize[:kept], widths[part, :kept]
+
+    grids = grid_table(1, set(range(1, MAX_WIDTH + 1)))
+    with tqdm(desc="Fitting codes", total=PASSES * found.layers, unit=" layers") as progress:
+        for _ in range(PASSES):
+            codes = _chain(found, coder, grids, progress)
+            widths = allocate(costs, budget)
+    return codes
+
+
+def _rotation(size: int, rng: torch.Generator) -> Tensor:
+    """Random signs, then a Hadamard matrix. The odd factor of `size` gets a random orthogonal one."""
+    odd = size // (size & -size)
+    matrix = torch.linalg.qr(torch.randn(odd, odd, generator=rng)).Q.contiguous()
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), matrix)
+    return matrix * (2 * torch.randint(2, (size, 1), generator=rng) - 1)
+
+
+def fit_paper(found: Capture, bits: float, *, predict: bool = True) -> list[LayerCode]:
+    """The nearest of 2, 3 and 4 bits a value, before scales. Without `predict` it is plain HIGGS, for comparison."""
+    width, rng, usual = found.heads.width, torch.Generator().manual_seed(0), 2 * min(max(round(bits), 2), 4)
+
+    def coder(part: int, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rotation = _rotation(width, rng).to(found.device)
+        widths = torch.full((width // 2,), MAX_WIDTH if part < 2 else usual, dtype=torch.int32, device=found.device)
+        return rotation, rotation.T, widths
+
+    with tqdm(desc="Fitting codes", total=found.layers, unit=" layers") as progress:
+        return _chain(found, coder, grid_table(2, {usual, MAX_WIDTH}), progress, predict=predict)
+
+
+def head_statistics(found: Capture, layer: int) -> tuple[HeadStatistics, HeadStatistics]:
+    def heads(matrix: Tensor) -> Tensor:
+        kv, size = found.heads.kv, found.heads.size
+        return matrix.view(kv, size, kv, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous().cpu()
+
+    keys, values = (
+        HeadStatistics(heads(x.T.cov(correction=0)), heads(fisher))
+        for x, fisher in zip(found.read(layer), found.fisher[layer], strict=True)
+    )
+    return keys, values

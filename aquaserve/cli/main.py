@@ -1,0 +1,38 @@
+"""The `aquaserve` command. Its parts import torch only when they run, so that `--help` answers at once."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from aquaserve import __version__
+from aquaserve.cli import calibrate, convert, evaluate, serve
+from aquaserve.errors import UserError
+
+COMMANDS = {"serve": serve, "calibrate": calibrate, "eval": evaluate, "convert": convert}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    description = "An OpenAI-compatible LLM server that keeps its KV cache at 2 bits a value."
+    parser = argparse.ArgumentParser("aquaserve", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"aquaserve {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("aquaserve").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a container's first process ignores it otherwise
+    try:
+        return COMMANDS[args.command].run(args)
+    except UserError as error:
+        print(f"aquaserve: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,84 @@
+"""The flags that several commands share, and the kinds of value that flags take."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from aquaserve.engine.config import DTYPES, KERNELS, ModelConfig
+from aquaserve.errors import UserError
+
+DEFAULT_METHOD, DEFAULT_BITS = "fisher", 2.0
+_DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+def number(kind: type, low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if low <= (value := kind(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
+
+    return parse
+
+
+def size(text: str) -> int:
+    """As in vLLM, 1k is 1,000 and 1K is 1,024. 1KB and 1KiB mean what they say."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B)?|B)?", text)
+    if found:
+        letter, unit = found[2] or " ", found[3]
+        base = 1024 if unit == "iB" or (not unit and letter.isupper()) else 1000
+        if value := int(float(found[1]) * base ** " kmgt".index(letter.lower())):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 67108864, 64M or 1.5GiB")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "--dtype",
+        type=lambda text: _DTYPE_NAMES.get(text, text),
+        choices=("auto", *DTYPES),
+        default="auto",
+        help="of the weights and the exact cache (default: the checkpoint's)",
+    )
+    parser.add_argument("--kernels", choices=KERNELS, default="auto", help="(default: triton on a GPU, else cpu)")
+
+
+def add_coding(parser: argparse.ArgumentParser, *, bundle: bool) -> None:
+    parser.add_argument(
+        "--kv-bits",
+        type=number(float, 1, 8),
+        metavar="BITS",
+        help=f"bits a value in a sealed page, scales included (default: {DEFAULT_BITS:g})",
+    )
+    parser.add_argument(
+        "--kv-method",
+        choices=("fisher", "paper"),
+        help="fisher (the default) spends bits where the model notices; paper takes 2, 3 or 4 bits, plus scales",
+    )
+    if bundle:
+        parser.add_argument(
+            "--kv-bundle", type=Path, metavar="PATH", help="from `aquaserve calibrate` (default: made once, and cached)"
+        )
+
+
+def model_config(args: argparse.Namespace) -> ModelConfig:
+    from aquaserve.models.families import read_spec
+    from aquaserve.models.hub import locate
+
+    folder = locate(args.model)
+    read_spec(folder)  # refuses a model that we can't run, before anything slow
+    return ModelConfig(folder, args.dtype, args.kernels)
+
+
+def coding(args: argparse.Namespace) -> tuple[str, float]:
+    """The method and the bits."""
+    method, bits = args.kv_method or DEFAULT_METHOD, args.kv_bits or DEFAULT_BITS
+    if method == "paper":
+        if not 2 <= bits < 4.5:
+            raise UserError(f"--kv-method paper has grids for 2, 3 and 4 bits, not for {bits:g}.")
+        bits = float(round(bits))
+    return method, bits
