@@ -1,7 +1,10 @@
 import pytest
+import tokenizers
 import torch
 import transformers
 
+from aquaserve.calibration.calibrate import calibrate_on
+from aquaserve.engine.config import ModelConfig
 from aquaserve.models.hub import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +43,40 @@ def make_model(tmp_path_factory):
             weight.copy_(scaled.to(dtype))
         folder = tmp_path_factory.mktemp(family)
         model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-        return folder, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return folder, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
+            False
+        )
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny(make_model):
+    """A tiny Llama with a byte-level tokenizer: its folder, and transformers' copy of it."""
+    folder, model = make_model(num_hidden_layers=3)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocab = {token: i for i, token in enumerate(["<pad>", "<s>", "</s>", *alphabet])}
+    vocab |= {f"<{i}>": i for i in range(len(vocab), TINY["vocab_size"])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    return folder, model
+
+
+@pytest.fixture(scope="session")
+def calibrate_tiny():
+    """Calibrates the model in a folder on random tokens."""
+
+    def calibrate(folder, method="fisher", bits=4.0):
+        rows = torch.randint(TINY["vocab_size"], (7, 512), generator=torch.Generator().manual_seed(0))
+        return calibrate_on(ModelConfig(folder), "tiny", rows.int(), method, bits)
+
+    return calibrate
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny, calibrate_tiny):
+    return calibrate_tiny(tiny[0])

@@ -1,0 +1,21 @@
+import torch
+
+from aquaserve.calibration import capture as module
+from aquaserve.paging import PAGE, SINKS
+
+
+def test_keys_and_values_are_transformers_own_before_rope(tiny, monkeypatch):
+    monkeypatch.setattr(module, "fastest_dtype", lambda _: torch.float32)
+    folder, model = tiny
+    rows = torch.randint(301, (2, 2 * PAGE), generator=torch.Generator().manual_seed(0))
+    layer, x = model.model.layers[2], model(rows, output_hidden_states=True).hidden_states[2]
+    with module.capture(folder, rows.int()) as found:
+        for got, projection in zip(found.read(2), (layer.self_attn.k_proj, layer.self_attn.v_proj), strict=True):
+            want = projection(layer.input_layernorm(x))[:, SINKS:].flatten(0, 1)
+            assert torch.allclose(got.cpu(), want, atol=1e-4)
+        assert (found.fisher.diagonal(dim1=2, dim2=3) > 0).all()
+
+
+def test_errors_in_a_page_that_nothing_reads_back_have_no_cost(tiny):
+    with module.capture(tiny[0], torch.ones(1, PAGE, dtype=torch.int32)) as found:
+        assert not found.fisher.any()

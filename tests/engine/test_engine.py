@@ -1,0 +1,156 @@
+from collections import defaultdict
+
+import pytest
+import torch
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import load_model
+from aquaserve.engine.request import InvalidRequest, Request, SamplingParams
+from aquaserve.paging import PAGE
+
+
+def prompt(length, seed=0):
+    return tuple(torch.randint(3, 301, (length,), generator=torch.Generator().manual_seed(seed)).tolist())
+
+
+def greedy(tokens, **params):
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, **params)
+
+
+def run(engine, *work):
+    outputs = defaultdict(list)
+    for output in engine.run(Request(id, *item) for id, item in enumerate(work)):
+        outputs[output.id].append(output)
+    assert all([o.finish is not None for o in own] == [False] * (len(own) - 1) + [True] for own in outputs.values())
+    assert engine.stats().cache_usage == 0
+    return [outputs[id] for id in range(len(work))]
+
+
+def tokens(outputs):
+    return [output.token for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return load_model(ModelConfig(tiny[0]))
+
+
+def poisoned(model, bundle=None, **config):
+    engine = Engine(model, EngineConfig(**{"cache_bytes": 2**24} | config), bundle)
+    engine.runner.cache.arena.fill_(255)
+    return engine
+
+
+def test_batched_chunked_and_preempted_requests_generate_what_transformers_does(tiny, model):
+    engine = poisoned(model, cache_bytes=6 * PAGE * 3 * 2 * 128 * 4, max_num_batched_tokens=50)
+    prompts = [prompt(length, length) for length in (100, 120, 1, 127)]
+    results = run(engine, *[(ids, greedy(170, prompt_logprobs=0)) for ids in prompts])
+    assert engine.stats().preemptions > 0
+    for ids, outputs in zip(prompts, results, strict=True):
+        whole = torch.tensor([*ids, *tokens(outputs)])
+        want = tiny[1](whole[None]).logits[0].log_softmax(1)
+        assert tokens(outputs) == want[len(ids) - 1 : -1].argmax(1).tolist()
+        scores = want[range(len(ids) - 1), whole[1 : len(ids)]].tolist()
+        assert [logprob.value for logprob in outputs[0].prompt_logprobs] == pytest.approx(scores, abs=1e-4)
+        assert all(output.prompt_logprobs is None for output in outputs[1:])
+
+
+def logprobs_of(engine, ids):
+    return torch.tensor([p.value for p in run(engine, (ids, greedy(0, prompt_logprobs=0)))[0][0].prompt_logprobs])
+
+
+def test_position_alone_decides_what_is_compressed(model, tiny_bundle):
+    ids = prompt(4 * PAGE + 9)
+    exact = logprobs_of(poisoned(model), ids)
+    whole, *others = (
+        logprobs_of(poisoned(model, tiny_bundle, max_num_batched_tokens=n), ids) for n in (999, 200, 37, 1)
+    )
+    assert torch.allclose(whole[:PAGE], exact[:PAGE], atol=1e-4)
+    loss = (whole - exact)[PAGE:].norm()
+    assert 0 < loss < 0.05 * exact[PAGE:].norm()
+    assert all((other - whole).norm() < 0.3 * loss for other in others)
+
+
+def test_the_reference_kernels_serve_the_same_records(tiny, model, tiny_bundle):
+    ids, reference = prompt(3 * PAGE + 9), load_model(ModelConfig(tiny[0], kernels="reference"))
+    exact, ours, theirs = (
+        logprobs_of(poisoned(m, b), ids) for m, b in ((model, None), (model, tiny_bundle), (reference, tiny_bundle))
+    )
+    assert (ours - theirs).norm() < 0.3 * (ours - exact).norm()
+
+
+def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(model, tiny_bundle):
+    roomy = poisoned(model, tiny_bundle)
+    tight = poisoned(model, tiny_bundle, cache_bytes=2_500_000, max_model_len=4 * PAGE, max_num_batched_tokens=200)
+    prompts = [prompt(length, length) for length in (250, 120, PAGE, 1, 2 * PAGE - 1)]
+    results = run(tight, *[(ids, greedy(250, logprobs=0)) for ids in prompts])
+    assert tight.stats().preemptions > 0
+    for ids, outputs in zip(prompts, results, strict=True):
+        whole, got = (*ids, *tokens(outputs)), torch.tensor([output.logprob.value for output in outputs])
+        alone, exact = (logprobs_of(engine, whole)[len(ids) - 1 :] for engine in (roomy, poisoned(model)))
+        assert (got - alone).norm() < 0.3 * (alone - exact).norm()
+
+
+@pytest.mark.parametrize(("family", "method"), [("mixtral", "fisher"), ("granitemoe", "paper")])
+def test_models_with_experts_calibrate_and_count_their_loads(make_model, calibrate_tiny, family, method):
+    folder, _ = make_model(family, **({"attention_multiplier": 0.125} if family == "granitemoe" else {}))
+    bundle = calibrate_tiny(folder, method)
+    assert 0 < bundle.losses["aqua"].kl < calibrate_tiny(folder, method, 2.0).losses["aqua"].kl / 2
+    engine = poisoned(load_model(ModelConfig(folder)), bundle)
+    run(engine, (prompt(200), greedy(5)))
+    assert [(len(layer), sum(layer)) for layer in engine.stats().expert_load] == [(8, 2 * 204)] * 2
+
+
+def test_a_seed_repeats_itself_and_other_seeds_differ(model):
+    work = [(prompt(9), SamplingParams(20, seed=seed, ignore_eos=True)) for seed in (5, 5, 6, None, None)]
+    texts = [tuple(tokens(outputs)) for outputs in run(poisoned(model), *work)]
+    assert texts[0] == texts[1]
+    assert len(set(texts)) == 4
+
+
+def test_an_end_of_text_stops_a_request_unless_it_is_ignored_or_early(model):
+    settings = [{}, {"ignore_eos": True}, {"min_tokens": 3}, {"ignore_eos": True, "stop_token_ids": frozenset({2})}]
+    results = run(poisoned(model), *[(prompt(9), SamplingParams(6, logit_bias={2: 100}, **s)) for s in settings])
+    assert [(len(r), r[-1].finish) for r in results] == [(1, "stop"), (6, "length"), (4, "stop"), (1, "stop")]
+
+
+def test_an_abort_frees_its_pages_at_once(model):
+    engine = poisoned(model, max_num_seqs=1)
+    for id in (0, 1):
+        engine.add(Request(id, prompt(300), greedy(50)))
+    engine.step()
+    assert (engine.stats().running, engine.stats().waiting) == (1, 1)
+    for id in (1, 0, 7):
+        engine.abort(id)
+    assert not engine.busy
+    assert engine.stats().cache_usage == 0
+
+
+def test_a_request_that_could_never_fit_is_refused_and_the_longest_that_can_finishes(model, tiny_bundle):
+    engine = poisoned(model, tiny_bundle, cache_bytes=1_500_000)
+    longest = engine.info.max_model_len
+    assert longest < 1024
+    assert "don't fit" in engine.info.summary[-1]
+    with pytest.raises(InvalidRequest, match="maximum context length"):
+        engine.add(Request(0, prompt(longest), greedy(1)))
+    results = run(engine, (prompt(longest - 3), greedy(3)), (prompt(longest), greedy(0)))
+    assert [outputs[-1].finish for outputs in results] == ["length", "length"]
+
+
+def test_a_failed_step_fails_its_requests_and_not_the_engine(model):
+    engine = poisoned(model)
+    engine.runner.observer = lambda *_: 1 / 0
+    engine.add(Request(0, prompt(9), greedy(5)))
+    assert [output.finish for output in engine.step()] == ["error"]
+    engine.runner.observer = None
+    assert len(run(engine, (prompt(9), greedy(5)))[0]) == 5
+
+
+def test_a_request_that_overflows_harms_no_other(model):
+    engine = poisoned(model)
+    alone = tokens(run(engine, (prompt(9), greedy(5)))[0])
+    engine.runner.observer = lambda chunk, states: chunk.sequence.id == 0 and states.fill_(torch.nan)
+    spoiled, sound = run(engine, (prompt(7), greedy(5)), (prompt(9), greedy(5)))
+    assert "not finite" in spoiled[-1].error
+    assert tokens(sound) == alone

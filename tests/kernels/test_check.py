@@ -1,0 +1,52 @@
+"""The checks must be able to fail: each of these back ends has one small fault."""
+
+import pytest
+import torch
+
+from aquaserve.kernels.check.cache import Case, check_exact, check_records
+from aquaserve.kernels.check.dense import check_dense
+from aquaserve.kernels.check.experts import ExpertCase, check_experts
+from aquaserve.kernels.layout import Heads, Selector
+from aquaserve.kernels.reference.backend import ReferenceBackend
+
+CASE = Case(Heads(2, 1, 64, 0.125, torch.float32))
+
+
+def findings(backend):
+    experts = ExpertCase(Selector(8, 2, by_norm=True, renormalize=True), torch.float32)
+    return [
+        *check_dense(backend, torch.float32),
+        *check_experts(backend, experts),
+        *check_exact(backend, CASE),
+        *check_records(backend, CASE),
+    ]
+
+
+def spoil_result(result, *args):
+    result.mul_(1.001)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "spoil"),
+    [
+        *[(name, spoil_result) for name in ("embed", "rms_norm", "linear", "rotate", "grouped_linear", "combine")],
+        ("select", lambda choice, *_: choice.shares.mul_(1.001)),
+        ("dispatch", lambda _, choice, load: load.add_(1)),
+        ("store", lambda _, k, v, pages, *rest: pages.arena[pages.table[0, 0], 0].add_(1)),
+        ("attend_exact", lambda _, *args: args[-1].lse.add_(0.001)),
+        ("attend_records", lambda _, *args: args[-1].out.mul_(1.001)),
+        ("rebuild", lambda _, records, *rest: records.scratch.mul_(1.05)),
+        ("encode", lambda _, records, *rest: records.scratch.mul_(1.05)),
+    ],
+)
+def test_a_faulty_kernel_is_named(kernel, spoil):
+    backend = ReferenceBackend(torch.device("cpu"))
+    sound = getattr(backend, kernel)
+
+    def faulty(*args):
+        result = sound(*args)
+        spoil(result, *args)
+        return result
+
+    setattr(backend, kernel, faulty)
+    assert any(finding.kernel.startswith(kernel) and not finding.passed for finding in findings(backend))

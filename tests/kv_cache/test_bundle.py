@@ -1,0 +1,105 @@
+import hashlib
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from aquaserve.errors import UserError
+from aquaserve.kv_cache import bundle as module
+from aquaserve.kv_cache.bundle import Loss, load_bundle, save_bundle
+from aquaserve.models.checkpoint import Checkpoint
+
+
+@pytest.fixture
+def path(tiny_bundle, tmp_path):
+    save_bundle(tiny_bundle, tmp_path / "bundle")
+    return tmp_path / "bundle"
+
+
+@pytest.fixture
+def load(tiny_bundle):
+    return lambda path: load_bundle(path, tiny_bundle.fingerprint, 3, 128)
+
+
+def test_a_bundle_comes_back_whole(tiny_bundle, path, load):
+    found = load(path)
+    assert replace(found, codes=(), statistics=()) == replace(tiny_bundle, codes=(), statistics=())
+    for bundle in (found, tiny_bundle):
+        assert len(bundle.codes) == len(bundle.statistics) == 3
+    for got, want, got_heads, want_heads in zip(
+        found.codes, tiny_bundle.codes, found.statistics, tiny_bundle.statistics, strict=True
+    ):
+        for a, b in zip((got.keys, got.values, *got_heads), (want.keys, want.values, *want_heads), strict=True):
+            torch.testing.assert_close(vars(a), vars(b), rtol=0, atol=0)
+
+
+def test_format_version_1_opens(tmp_path):
+    """Spelled out, since every later release must read it, and must know its model again."""
+    save_file({"b": torch.arange(600.0).view(2, 300).bfloat16(), "a": torch.ones(3)}, tmp_path / "model.safetensors")
+    fingerprint = "e4de5bcc745dc02e550dcce97b6e8a794cc1f5529ccfe4ce8e24a52a232c5943"
+    tensors = {"grids": torch.zeros(512, 1).half()}
+    for half, inputs in (("keys", 0), ("values", 64)):
+        shapes = {"predict": (inputs, 64), "analyse": (64, 2), "synthesize": (2, 64)}
+        parts = {name: torch.ones(shape).half() for name, shape in shapes.items()}
+        parts |= {"mean": torch.ones(64), "widths": torch.tensor([3, 1]).int()}
+        parts |= {"covariance": torch.ones(1, 64, 64), "fisher": torch.zeros(1, 64, 64)}
+        tensors |= {f"layers.0.{half}.{name}": tensor for name, tensor in parts.items()}
+    losses = {"aqua": {"kl": 0.5, "perplexity_rise": 0.25, "tokens": 9, "context": 8}}
+    fields = {"version": 1, "model": "m", "fingerprint": fingerprint, "method": "fisher", "bits": 2.0, "layers": 1}
+    description = json.dumps(fields | {"losses": losses})
+    parts = (f"{name} {list(t.shape)}".encode() + t.numpy().tobytes() for name, t in sorted(tensors.items()))
+    checksum = hashlib.sha256(description.encode() + b"".join(parts)).hexdigest()
+    save_file(tensors, tmp_path / "bundle", {"aquaserve_bundle": description, "sha256": checksum})
+
+    found = load_bundle(tmp_path / "bundle", Checkpoint(tmp_path).fingerprint(), 1, 64)
+    assert found.losses == {"aqua": Loss(0.5, 0.25, 9, 8)}
+    assert found.codes[0].values.offset == 256 + 4 * 16
+    assert found.statistics[0][1].covariance.all()
+
+
+@pytest.mark.parametrize("keep", [0, 5, 100, 0.5, -1])
+def test_a_bundle_that_is_cut_short_says_so(path, load, keep):
+    data = path.read_bytes()
+    path.write_bytes(data[: int(keep * len(data)) if 0 < keep < 1 else keep])
+    with pytest.raises(UserError, match="cut short"):
+        load(path)
+
+
+def test_a_flipped_bit_anywhere_is_noticed(path, load):
+    data = path.read_bytes()
+    for at in [*range(0, 6000, 97), *range(6000, len(data), len(data) // 9), data.index(b"tiny")]:
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        with pytest.raises(UserError):
+            load(path)
+
+
+def test_a_newer_bundle_asks_for_an_upgrade(tiny_bundle, path, load, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "FORMAT_VERSION", module.FORMAT_VERSION + 1)
+        save_bundle(tiny_bundle, path)
+    with pytest.raises(UserError, match="Upgrade aquaserve"):
+        load(path)
+
+
+def test_the_wrong_file_is_named_for_what_it_is(tiny, tiny_bundle, path, load):
+    with pytest.raises(UserError, match=r"another model's weights \(tiny\)"):
+        load_bundle(path, "other", 3, 128)
+    with pytest.raises(UserError, match="shapes"):
+        load_bundle(path, tiny_bundle.fingerprint, 3, 64)
+    for other, message in (("model.safetensors", "not a calibration bundle"), ("none", "not exist"), (".", "folder")):
+        with pytest.raises(UserError, match=message):
+            load(tiny[0] / other)
+
+
+def test_a_failed_write_leaves_the_old_bundle_and_nothing_else(tiny_bundle, path, load, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UserError, match="No space left"):
+        save_bundle(replace(tiny_bundle, model="new"), path)
+    assert load(path).model == "tiny"
+    assert list(path.parent.iterdir()) == [path]
