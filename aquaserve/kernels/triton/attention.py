@@ -5,9 +5,9 @@ load of keys and values, whatever the group's size. Segments whose pairs fit the
 are *short*, and have a launch of their own with that tile.
 
 When there are too few tiles to fill the GPU, the pages that a segment sees whole are divided among *splits*. Split 0
-starts from the segment's own page, under the causal mask, or for records from the attention already in `into`, and
-writes to `into`. The others start from nothing and write to a workspace, which a second kernel merges in. The host
-only tunes that division: the kernels are right for any lengths, so a launch can be replayed as contexts grow.
+also takes the segment's own page, under the causal mask, or for records the attention already in `into`, and it writes
+to `into`. The others write to a workspace, which a second kernel merges in. The host only tunes that division: the
+kernels are right for any lengths, so a launch can be replayed as contexts grow.
 
 Softmaxes run in base 2, as (peak, mass, total): the highest score, Σ 2^(score − peak), and that sum weighting values.
 """
@@ -85,18 +85,10 @@ def _attend(
         mass = resumed.to(tl.float32)
         total = tl.load(out + before[:, None] * D + d[None, :], resumed[:, None], 0.0)
     else:
-        first, past = tl.load(segment + 4), tl.load(segment + 2) % PAGE
+        first = tl.load(segment + 4)
         peak = tl.full([PAIRS], float("-inf"), tl.float32)
         mass = tl.full([PAIRS], 0.0, tl.float32)
         total = tl.full([PAIRS, D], 0.0, tl.float32)
-        own = find_slab(table, first + pages, layer * J + head, D, BLOCK, PARTS)
-        seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tile + 1) * PAIRS, GROUP), size), 0)
-        for start in tl.range(0, seen, KEYS, num_stages=1):
-            # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
-            scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
-            scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
-            v = tl.load(values + own + start * D + v_tile, start + n[:, None] < seen, 0.0)
-            peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
 
     for key in range(split * span * PAGE, tl.minimum((split + 1) * span, pages) * PAGE, KEYS):
         page = key // PAGE
@@ -108,6 +100,17 @@ def _attend(
         scores = dot(queries, tl.load(keys + slab + within + k_tile), zeros)
         v = tl.load(values + slab + within * D + v_tile)
         peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
+
+    if not RECORDS:  # last, or ptxas would serialize the products of the loop above on sm_90
+        past = tl.load(segment + 2) % PAGE
+        own = find_slab(table, first + pages, layer * J + head, D, BLOCK, PARTS)
+        seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tile + 1) * PAIRS, GROUP), size), 0)
+        for start in tl.range(0, seen, KEYS, num_stages=1):
+            # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
+            scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
+            scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
+            v = tl.load(values + own + start * D + v_tile, start + n[:, None] < seen, 0.0)
+            peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
 
     if split > 0:
         out, lse = split_out, split_lse
@@ -208,5 +211,7 @@ def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) 
 
 
 def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+    if not len(segments):
+        return
     heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
     attend(q, KeysAndValues(heads, arena, arena[:, heads.size * paging.PAGE :], pages.table, layer), segments, into)

@@ -75,8 +75,8 @@ def _gate(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = (token < tokens) & (column < WIDTH)
     source = x + token * (2 * WIDTH) + column
-    gate, up = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + WIDTH, live, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, silu(gate) * up, live)
+    gates, others = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + WIDTH, live, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, silu(gates) * others, live)
 
 
 def row_tiles(out: Tensor) -> tuple[tuple[int, int], int, int]:
@@ -86,12 +86,18 @@ def row_tiles(out: Tensor) -> tuple[tuple[int, int], int, int]:
     return (triton.cdiv(len(out), rows), triton.cdiv(out.shape[1], columns)), rows, columns
 
 
+def gate(x: Tensor) -> Tensor:
+    """SiLU of the first half of each row, times the second. `x` is contiguous."""
+    out = x.new_empty(len(x), x.shape[1] // 2)
+    grid, *tile = row_tiles(out)
+    _gate[grid](x, out, len(x), out.shape[1], *tile)
+    return out
+
+
 def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     y = F.linear(x, matrix.data, matrix.bias)
     if matrix.gated:
-        both, y = y, y.new_empty(len(x), matrix.outputs)
-        grid, *tile = row_tiles(y)
-        _gate[grid](both, y, len(x), matrix.outputs, *tile)
+        y = gate(y)
     if residual is not None:
         return torch.add(residual, y, alpha=scale)
     return y if scale == 1 else y.mul_(scale)

@@ -131,6 +131,8 @@ def _quantize(
 
 
 def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
+    if not len(work):
+        return
     heads, scratch = records.heads, records.scratch
     pages, arena = source.arena.view(heads.dtype), records.arena.view(heads.dtype)
     rows = tile_rows(heads.width)

@@ -77,11 +77,13 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _tile(pairs_an_expert: float, itemsize: int) -> _Tile:
+def _tile(pairs_an_expert: float, itemsize: int, *, aligned: bool) -> _Tile:
     if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
         return _Tile(16 if pairs_an_expert <= 8 else 64, 64, 32, 4, 3)
     if pairs_an_expert <= 8:  # reading the weights is all the work: many programs, each with many loads in flight
         return _Tile(16, 64, 128, 4, 4)
+    if not aligned:  # activations move one number at a time, each with registers for its address
+        return _Tile(64, 128, 64, 8, 3)
     return _Tile(64, 128, 64, 4, 3) if pairs_an_expert <= 64 else _Tile(128, 128, 64, 8, 3)
 
 
@@ -94,7 +96,7 @@ def align(weights: Tensor) -> Tensor:
 def grouped_linear(x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None) -> Tensor:
     experts, pairs, active = len(matrix.data), dispatch.pairs.numel(), dispatch.pairs.shape[1]
     out, matrices = x.new_empty(len(x), active * matrix.outputs), 1 + matrix.gated
-    tile = _tile(pairs / experts, x.itemsize)
+    tile = _tile(pairs / experts, x.itemsize, aligned=matrix.inputs % 16 == matrix.outputs % 16 == 0)
     down = (pairs + min(experts, pairs) * (tile.pairs - 1)) // tile.pairs  # each expert in use may end in a tile of one
     _grouped_linear[(down * triton.cdiv(matrices * matrix.outputs, tile.columns),)](
         x, matrix.data, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),

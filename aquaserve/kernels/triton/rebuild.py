@@ -70,6 +70,8 @@ def advance(records: Records, work: Worklist, kind: type[Rebuild | Seal], stage:
 
 
 def rebuild(records: Records, work: Worklist, code: LayerCode) -> None:
+    if not len(work):
+        return
     for stage in stages_of(code):
         group = stage.grids.shape[1]
         _unpack[(len(work), stage.coded * STRIP.value // (group * _GROUPS))](

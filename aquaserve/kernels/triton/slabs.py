@@ -37,6 +37,8 @@ def _store(
 
 
 def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
+    if not len(segments):
+        return
     heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
     _store[(len(segments), heads.kv)](
         k, v, arena, pages.table, segments.data, k.stride(0), v.stride(0), layer,

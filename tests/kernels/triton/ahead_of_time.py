@@ -5,10 +5,12 @@ specialized by Triton itself, on the arguments that the back end really passes.
 """
 
 import importlib
+import os
 import pkgutil
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -39,6 +41,7 @@ class Compiled(NamedTuple):
     spilled: int  # bytes of stack a thread
     shared: int
     ptx: str
+    serialized: bool  # ptxas gave up on sm_90's asynchronous products, and waits for each instruction of them
 
 
 def empty(*shape, dtype):
@@ -49,9 +52,8 @@ def work(*rows):
     return Worklist(type(rows[0]), len(rows), META).fill(rows)
 
 
-def llama_8b(backend, dtype, groups=(1, 2)):
-    heads = Heads(32, 8, 128, 128**-0.5, dtype)
-    hidden, ffn, width, tokens = 4096, 14336, heads.width, PAGE + 1
+def dense_layer(backend, heads, ffn, groups):
+    dtype, hidden, width, tokens = heads.dtype, heads.queries * heads.size, heads.width, PAGE + 1
     x = backend.rms_norm(empty(tokens, hidden, dtype=dtype), empty(hidden, dtype=dtype), 1e-5)
     backend.linear(x, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
     q, k, v = empty(tokens, hidden + 2 * width, dtype=dtype).split([hidden, width, width], 1)
@@ -66,12 +68,12 @@ def llama_8b(backend, dtype, groups=(1, 2)):
 
     records = Records(heads, arena, backend.scratch(1024, heads, META), rope)
     for group in groups:
-        shapes = ((width, 700), (700, width))
+        shapes = ((width, width - 70), (width - 70, width))
         keys, values = (
             Code(
                 torch.zeros(width),
                 *(torch.ones(shape).half() for shape in ((inputs, width), *shapes)),
-                torch.full((700 // group,), 4, dtype=torch.int32),
+                torch.full(((width - 70) // group,), 4, dtype=torch.int32),
                 torch.zeros(512, group).half(),
                 offset=0,
             )
@@ -99,20 +101,25 @@ def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
             y = backend.grouped_linear(x, matrix(wide, hidden), dispatch, Source.TOKEN, gate)
         else:
             y = backend.grouped_linear(x, matrix(wide, hidden, gated=True), dispatch, Source.TOKEN)
-            y = backend.grouped_linear(y, matrix(hidden, wide), dispatch, Source.PAIR)
-            backend.combine(y, choice, x, 1.0)
+        backend.combine(backend.grouped_linear(y, matrix(hidden, wide), dispatch, Source.PAIR), choice, x, 1.0)
 
 
 def in_bf16(backend):
-    """Llama-3.1-8B, Qwen3-30B-A3B's routed layer, and Granite's as AoE, at a number of tokens for every tile."""
-    llama_8b(backend, torch.bfloat16)
+    """Llama-3.1-8B, Qwen3-30B-A3B's routed layer, and Granite's as AoE, at numbers of tokens that use every tile."""
+    dense_layer(backend, Heads(32, 8, 128, 0.1, torch.bfloat16), 14336, groups=(1, 2))
     expert_layer(backend, torch.bfloat16, Selector(128, 8, False, True), 2048, 768, 1, (1, 512, 8192))
-    expert_layer(backend, torch.bfloat16, Selector(32, 8, True, True), 1024, 512, 341, (1, 128, 8192))
+    expert_layer(backend, torch.bfloat16, Selector(32, 8, True, True), 1024, 512, 341, (1, 8192))
 
 
 def in_fp32(backend):
-    llama_8b(backend, torch.float32, groups=(1,))
+    dense_layer(backend, Heads(32, 8, 128, 0.1, torch.float32), 14336, groups=(1,))
     expert_layer(backend, torch.float32, Selector(8, 2, False, True), 4096, 14336, 1, (1, 8192))
+
+
+def in_fp16(backend):
+    """SmolLM2-135M, and Granite as AoE with d_low 256, whose experts are 569 wide."""
+    dense_layer(backend, Heads(9, 3, 64, 0.1, torch.float16), 1536, groups=(1,))
+    expert_layer(backend, torch.float16, Selector(32, 8, True, True), 1024, 569, 256, (1, 8192))
 
 
 def compile_for(backend, workload, capability):
@@ -138,16 +145,19 @@ def compile_for(backend, workload, capability):
 
     triton.JITFunction.__getitem__ = launcher
     workload(backend)
-    return [measure(kernel, triton.knobs.nvidia.cuobjdump.path) for kernel in kernels.values()]
+    return [measure(kernel, Path(triton.knobs.nvidia.cuobjdump.path)) for kernel in kernels.values()]
 
 
 def measure(kernel, cuobjdump):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", file.name], text=True)
+        flags = ["--dump-resource-usage", *["--dump-sass"] * ("wgmma" in kernel.asm["ptx"])]
+        env = {**os.environ, "PATH": str(cuobjdump.parent)}  # where it finds its disassembler
+        usage = subprocess.check_output([cuobjdump, *flags, file.name], text=True, env=env)
+    serialized = 0 < usage.count("HGMMA") <= usage.count("WARPGROUP.DEPBAR")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, kernel.asm["ptx"])
+    return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, kernel.asm["ptx"], serialized)
 
 
 def uncovered(backend, launched):

@@ -1,10 +1,10 @@
 import pytest
 
-from tests.kernels.triton.ahead_of_time import compile_for, in_bf16, in_fp32, uncovered
+from tests.kernels.triton.ahead_of_time import compile_for, in_bf16, in_fp16, in_fp32, uncovered
 from tests.kernels.triton.worker import Worker
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227}  # the most that one program may have. sm_89 has what sm_86 has.
-MOST_SPILLED = 16  # bytes a thread. Triton 3.9 spills none; 3.6 spills 8 in two kernels on sm_80.
+MOST_SPILLED = 16  # bytes a thread. Triton 3.9 spills none, and 3.6 spills 8 in one kernel.
 PRODUCTS = {"_attend", "_advance", "_subtract", "_analyse", "_grouped_linear"}
 
 
@@ -16,7 +16,7 @@ def compilers():
 
 @pytest.fixture(scope="module")
 def builds(compilers):
-    jobs = [*((in_bf16, capability) for capability in SHARED_KIB), (in_fp32, 86)]
+    jobs = [(in_fp32, 86), *((in_bf16, capability) for capability in SHARED_KIB), (in_fp16, 90)]
     return {job: compilers[i % 2].start(compile_for, *job) for i, job in enumerate(jobs)}
 
 
@@ -47,6 +47,18 @@ def test_no_kernel_spills_registers(kernels):
 def test_matrix_products_use_tensor_cores_and_load_ahead(kernels):
     assert {k.kernel for k in kernels if "mma.sync" in k.ptx or "wgmma.mma" in k.ptx} == PRODUCTS
     assert [k.kernel for k in kernels if k.kernel in PRODUCTS and "cp.async.cg" not in k.ptx] == []
+
+
+def test_products_overlap_on_sm_90(builds):
+    kernels = builds[in_bf16, 90].result() + builds[in_fp16, 90].result()
+    assert {k.kernel for k in kernels if "wgmma.mma_async" in k.ptx} == PRODUCTS
+    assert [k.kernel for k in kernels if k.serialized] == []
+
+
+def test_odd_shapes_compile_in_fp16(builds):
+    kernels = builds[in_fp16, 90].result()
+    assert {k.kernel for k in kernels} >= PRODUCTS
+    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[90] << 10 or k.spilled > MOST_SPILLED] == []
 
 
 def test_fp32_fits_the_smallest_gpu_and_never_uses_tf32(builds):
