@@ -1,0 +1,110 @@
+"""Times the cache's kernels on one layer, beside PyTorch on contiguous keys and values."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aquaserve.kernels.check.cache import random_codes, random_rope
+from aquaserve.kernels.layout import ExactPages, Rebuild, Records, RecordSegment, Seal, Segment, Worklist
+from aquaserve.paging import PAGE
+from gpu.jobs import Jobs
+from gpu.scale import Scale
+from gpu.table import Row
+from gpu.timer import race
+
+
+class _Bench:
+    """Sequences of `context` tokens, stored in shuffled blocks. Page p of sequence s is entry s · `length` + p."""
+
+    def __init__(self, scale: Scale, sequences: int, context: int) -> None:
+        self.scale, self.ops, self.heads = scale, scale.backend(), scale.heads
+        self.sequences, self.length = sequences, context // PAGE
+        self.count = count = sequences * self.length
+        arena = torch.empty(count, self.heads.kv * self.heads.slab_bytes, dtype=torch.uint8, device=scale.device)
+        self.pages = ExactPages(self.heads, arena, torch.randperm(count, device=scale.device).int()[:, None])
+        self.k, self.v = (scale.random(count * PAGE, self.heads.width) for _ in "kv")
+        self.whole = self.work(
+            [Segment(e * PAGE, PAGE, e % self.length * PAGE, 0, self.first(e)) for e in range(count)]
+        )
+        self.store()
+        self.plain = [self.by_head(x).clone(memory_format=torch.contiguous_format) for x in (self.k, self.v)]
+
+    def first(self, entry: int) -> int:
+        return entry - entry % self.length
+
+    def work(self, rows: list) -> Worklist:
+        return Worklist(type(rows[0]), len(rows), self.ops.device).fill(rows)
+
+    def by_head(self, x: Tensor) -> Tensor:
+        return x.view(self.sequences, -1, x.shape[1] // self.heads.size, self.heads.size).transpose(1, 2)
+
+    def store(self) -> None:
+        self.ops.store(self.k, self.v, self.pages, self.whole, 0)
+
+    def sdpa(self, q: Tensor, *, causal: bool) -> Tensor:
+        k, v = self.plain
+        return F.scaled_dot_product_attention(self.by_head(q), k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+
+    def attend(self, name: str, q: Tensor, segments: Worklist, *, causal: bool) -> Row:
+        into = self.ops.partial(q, self.heads)
+
+        def ours() -> Tensor:
+            self.ops.attend_exact(q, self.pages, segments, 0, into)
+            return into.out
+
+        nbytes, flops = (0, 2 * q.numel() * self.length * PAGE) if causal else (2 * self.k.nbytes, 0)
+        return race(name, ours, lambda: self.sdpa(q, causal=causal), nbytes=nbytes, flops=flops)
+
+
+def _prefill(scale: Scale) -> Iterator[Row]:
+    tokens = max(scale.tokens)
+    bench = _Bench(scale, 1, tokens)
+    at = torch.arange(tokens, device=scale.device)
+
+    def scatter() -> Tensor:
+        bench.plain[0].index_copy_(2, at, bench.by_head(bench.k))
+        return bench.plain[1].index_copy_(2, at, bench.by_head(bench.v))
+
+    yield race(f"store, T={tokens}", bench.store, scatter, nbytes=4 * bench.k.nbytes)
+    yield bench.attend(
+        f"attend_exact, prefill of {tokens}", scale.random(tokens, scale.hidden), bench.whole, causal=True
+    )
+
+
+def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
+    bench, shape = _Bench(scale, sequences, context), f"{sequences} × {context} tokens"
+    ops, heads, count, q = bench.ops, bench.heads, bench.count, scale.random(sequences, scale.hidden)
+    last = bench.work([Segment(s, 1, context - 1, 0, s * bench.length) for s in range(sequences)])
+    yield bench.attend(f"attend_exact, decode on {shape}", q, last, causal=False)
+
+    codes = random_codes(2, heads.width, 1, torch.Generator().manual_seed(0))
+    code, block = ops.load(codes[1]), -(-(codes[1].values.offset + codes[1].values.nbytes) // 256) * 256
+    arena = torch.zeros(count + sequences, block, dtype=torch.uint8, device=scale.device)
+    rope = random_rope(bench.length, heads.size).to(scale.device)
+    records = Records(heads, arena, ops.scratch(count, heads, ops.device).normal_(), rope)
+    seals = bench.work([Seal(e, e % bench.length, e, e, count + e // bench.length) for e in range(count)])
+    rebuilds = bench.work([Rebuild(e, e) for e in range(count)])
+
+    def products(name: str, kernel: partial[None], depth: int) -> Row:
+        """PyTorch has no such operation. One product of as many multiply-adds is a floor for any that it could have."""
+        x, matrix = scale.random(count * PAGE, depth * heads.width), scale.random(depth * heads.width, heads.width)
+        flops = 2 * x.numel() * heads.width
+        return race(
+            f"{name}, {shape}", kernel, lambda: x @ matrix, flops=flops, note="beside its matrix products alone"
+        )
+
+    yield products("encode", partial(ops.encode, records, seals, code, bench.pages, 0), 10)
+    yield products("rebuild", partial(ops.rebuild, records, rebuilds, code), 5)
+    earlier = bench.work([RecordSegment(s, 1, bench.length, s * bench.length, count + s) for s in range(sequences)])
+    into = ops.partial(q, heads)
+    ops.attend_exact(q, bench.pages, last, 0, into)
+    ours = partial(ops.attend_records, q, records, earlier, code, into)
+    yield race(f"attend_records, decode on {shape}", ours, lambda: bench.sdpa(q, causal=False))
+
+
+def jobs(scale: Scale) -> Jobs:
+    decodes: Jobs = [(f"timing a decode on {s} × {n} tokens", partial(_decode, scale, s, n)) for s, n in scale.decodes]
+    return [("timing a prefill", partial(_prefill, scale)), *decodes]

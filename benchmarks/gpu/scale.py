@@ -1,0 +1,123 @@
+"""Every size that differs between a run on a GPU and a rehearsal."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from aquaserve.kernels.check.cache import Case
+from aquaserve.kernels.check.experts import ExpertCase
+from aquaserve.kernels.layout import Heads, Selector
+from aquaserve.kernels.triton.backend import TritonBackend
+from aquaserve.paging import PAGE
+
+BF16 = torch.bfloat16
+
+
+class ExpertLayer(NamedTuple):
+    name: str
+    selector: Selector
+    hidden: int
+    wide: int
+    low: int = 1  # d_low, if the experts select themselves
+
+
+@dataclass(frozen=True)
+class Scale:
+    device: str
+    heads: Heads  # these four are the dense model's
+    ffn: int
+    vocab: int
+    layers: int
+    cache_cases: dict[str, Case]
+    expert_cases: dict[str, ExpertCase]
+    tokens: tuple[int, ...]  # in a step. The most are also the length of a prefill.
+    decodes: tuple[tuple[int, int], ...]  # (sequences, context)
+    expert_layers: tuple[ExpertLayer, ...]
+    depths: tuple[int, int]  # the layers of the two models that are built
+    positions: int  # that those models have
+    calibration_tokens: int | None  # None for as many as calibration asks for
+    writer: str  # the kernels with which the model writes those tokens
+    prompts: tuple[int, ...]  # the lengths with which the engine is checked
+    new_tokens: int
+    cache_bytes: int
+
+    @property
+    def hidden(self) -> int:
+        return self.heads.queries * self.heads.size
+
+    def backend(self) -> TritonBackend:
+        return TritonBackend(torch.device(self.device))
+
+    def random(self, *shape: int, std: float = 1.0) -> torch.Tensor:
+        return torch.empty(shape, dtype=BF16, device=self.device).normal_(std=std)
+
+
+def _heads(queries: int, kv: int, size: int, dtype: torch.dtype = BF16) -> Heads:
+    return Heads(queries, kv, size, size**-0.5, dtype)
+
+
+_LLAMA = _heads(32, 8, 128)
+_SPANS = (0, 5), (PAGE - 3, 3 * PAGE), (PAGE, 1), (9 * PAGE + 100, 50), (40 * PAGE + 17, 1)
+_QWEN3 = ExpertLayer("Qwen3-30B-A3B", Selector(128, 8, False, True), 2048, 768)
+_GRANITE = ExpertLayer("Granite-1B as AoE", Selector(32, 8, True, True), 1024, 512, 341)
+
+FULL = Scale(
+    device="cuda",
+    heads=_LLAMA,
+    ffn=14336,
+    vocab=128256,
+    layers=32,
+    cache_cases={
+        "Llama-3.1-8B": Case(_LLAMA, _SPANS),
+        "Qwen2.5-7B, HIGGS": Case(_heads(28, 4, 128), _SPANS, group=2),
+        "SmolLM2, 30 layers": Case(_heads(9, 3, 64), layers=30),
+        "4,096 channels": Case(_heads(32, 32, 128)),
+        "fp16": Case(_heads(8, 2, 64, torch.float16), _SPANS),
+        "fp32": Case(_heads(8, 2, 128, torch.float32), _SPANS),
+    },
+    expert_cases={
+        "128 experts, 1 token": ExpertCase(_QWEN3.selector, BF16, 1, 512, 256),
+        "128 experts, 8,192 tokens": ExpertCase(_QWEN3.selector, BF16, 8192, 192, 256),
+        "AoE": ExpertCase(_GRANITE.selector, BF16, 100, 341, 512),
+        "tied norms": ExpertCase(Selector(13, 3, True, False), BF16, 8191, scores="tied"),
+        "all on one expert": ExpertCase(Selector(8, 1, False, False), BF16, 1000, scores="crowded"),
+        "fp32": ExpertCase(Selector(8, 2, False, True), torch.float32, 300),
+    },
+    tokens=(1, 256, 8192),
+    decodes=((1, 8192), (32, 2048), (1, 1023 * PAGE)),
+    expert_layers=(ExpertLayer("Mixtral-8x7B", Selector(8, 2, False, True), 4096, 14336), _QWEN3, _GRANITE),
+    depths=(2, 6),
+    positions=1024 * PAGE,
+    calibration_tokens=None,
+    writer="triton",
+    prompts=(5, PAGE - 2, 7 * PAGE - 4, 9 * PAGE + 50),
+    new_tokens=16,
+    cache_bytes=8 << 30,
+)
+
+_TINY = _heads(2, 1, 64)
+
+REHEARSAL = replace(
+    FULL,
+    device="cpu",
+    heads=_TINY,
+    ffn=96,
+    vocab=256,
+    layers=2,
+    cache_cases={"tiny": Case(_TINY, ((PAGE, 1),), layers=1)},
+    expert_cases={"tiny": ExpertCase(Selector(4, 2, True, True), BF16, 3)},
+    tokens=(PAGE,),
+    decodes=((1, PAGE),),
+    expert_layers=(
+        ExpertLayer("routed", Selector(4, 2, False, True), 64, 32),
+        ExpertLayer("AoE", Selector(4, 2, True, True), 64, 32, 21),
+    ),
+    depths=(1, 2),
+    positions=PAGE + 16,
+    calibration_tokens=16 * (PAGE + 16),
+    writer="reference",
+    prompts=(PAGE - 1, PAGE + 8),
+    new_tokens=3,
+    cache_bytes=32 << 20,
+)
