@@ -9,11 +9,6 @@ from aquaserve.errors import UserError
 FORMAT_VERSION = 1
 
 
-def equal_width(hidden: int, ffn: int, d_low: int) -> int:
-    """The d_wide at which an AoE expert has as many parameters as a gated one of width `ffn`, to the nearest."""
-    return round((3 * hidden * ffn - d_low * hidden) / (d_low + 2 * hidden))
-
-
 class AoEConfig(PreTrainedConfig):
     """A Llama-like decoder with self-selecting experts. Fields named as in transformers mean what they do there."""
 

@@ -1,0 +1,44 @@
+"""Turns one routed layer into an AoE layer that imitates it on a sample of its inputs."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aquaserve.models.feed_forward import Routed
+from aquaserve.moe.factorize import Expert, factorize
+from aquaserve.moe.parallel import side_by_side
+from aquaserve.moe.seed import seed_columns
+
+LEAST_TOKENS = 4096  # an expert that fewer chose also learns from those that came closest to choosing it
+QUIET = 1 / 32  # the other columns' norm, over the seed column's. They then move the whole norm by 0.05%.
+
+
+def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
+    """All the layer's experts, stacked, in x's dtype."""
+    selector, ffn = routed.selector, routed.gate_up.outputs
+    seeds = seed_columns(routed.router.data, x, selector)
+    logits = F.linear(x, routed.router.data).float()
+    top = logits.topk(selector.active).values
+    margins = logits - top[:, -1:]
+    log_shares = logits - (top if selector.renormalize else logits).logsumexp(1, keepdim=True)
+
+    def fit(e: int) -> Expert:
+        count = max(int((margins[:, e] >= 0).sum()), LEAST_TOKENS)
+        mine = margins[:, e].topk(min(-(-count // 512) * 512, len(x))).indices.sort().values
+        weights = log_shares[mine, e].softmax(0) * len(mine)
+        expert = factorize(routed.gate_up.data[e], routed.down.data[e], seeds[e], x[mine], weights, d_low)
+        return Expert(*(matrix.to(x.dtype) for matrix in _quieten(expert, x[mine[:: -(-len(mine) // 256)]])))
+
+    size = 4 * (8 * (ffn + x.shape[1]) ** 2 + x.numel())
+    return Expert(*map(torch.stack, zip(*side_by_side(fit, range(selector.experts), x.device, size), strict=True)))
+
+
+def _quieten(expert: Expert, x: Tensor) -> Expert:
+    """Scales the rest of W_down down, and W_up up to match: the gate is unchanged, and the norm is the seed column."""
+    low = x.float() @ expert.w_down.T
+    ratio = float(low[:, 1:].norm() / low[:, 0].norm().clamp(min=1e-6))
+    scale = torch.full_like(low[0], 2.0 ** -math.ceil(math.log2(max(ratio / QUIET, 1))))
+    scale[0] = 1
+    return expert._replace(w_down=expert.w_down * scale[:, None], w_up=expert.w_up / scale)

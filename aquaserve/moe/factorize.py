@@ -1,0 +1,53 @@
+"""Replaces one expert's gate G by W_up W_down, of lower rank, where that changes its output least.
+
+An error Δ in the gate changes the expert's output by about W_o (a ⊙ Δx), where a = SiLU′(Gx) ⊙ W_p x. Taking a and x
+as independent, the mean square of that is tr(M Δ C Δᵀ), with C = E[x xᵀ] and M = W_oᵀW_o ⊙ E[a aᵀ]. Its minimum
+keeps the largest singular values of M^½ G C^½. The seed column is given, so the others fit what it leaves of G.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aquaserve.moe.moments import damped, second_moment
+
+INPUT_DAMPING, OUTPUT_DAMPING = 0.1, 0.1
+SLOPE_TOKENS = 4096  # about as many as M needs
+
+
+class Expert(NamedTuple):
+    """Each matrix is [outputs, inputs]."""
+
+    w_down: Tensor
+    w_up: Tensor
+    w_p: Tensor
+    w_o: Tensor
+
+
+def factorize(gate_up: Tensor, out: Tensor, seed: Tensor, x: Tensor, weights: Tensor, d_low: int) -> Expert:
+    """In fp32. `x` are the expert's inputs, and `weights` [T], whose mean is 1, say how much each matters."""
+    roots = weights.sqrt().to(x.dtype)[:, None]
+    inputs = damped(second_moment(x * roots), INPUT_DAMPING)
+    step = max(len(x) // SLOPE_TOKENS, 1)
+    g, u = F.linear(x[::step], gate_up).chunk(2, 1)
+    slopes = torch.ops.aten.silu_backward(u * roots[::step], g)
+    cost = second_moment(out) * second_moment(slopes)
+    root = torch.linalg.cholesky(damped(cost / cost.diagonal().mean().clamp(min=1e-30), OUTPUT_DAMPING), upper=True)
+
+    gate, w_p = gate_up.float().chunk(2)
+    towards = inputs @ seed
+    from_seed = gate @ towards / (seed @ towards).clamp(min=1e-30)
+    rest = root @ (gate - from_seed[:, None] * seed)
+    basis = _main_outputs(rest, inputs, d_low - 1)
+    w_up = torch.linalg.solve_triangular(root, basis, upper=True)
+    return Expert(torch.cat([seed[None], basis.T @ rest]), torch.cat([from_seed[:, None], w_up], 1), w_p, out.float())
+
+
+def _main_outputs(matrix: Tensor, inputs: Tensor, rank: int) -> Tensor:
+    """The first `rank` left singular vectors of matrix · inputs^½, from the smaller of its two Gram matrices."""
+    if len(matrix) <= len(inputs):
+        return torch.linalg.eigh(matrix @ inputs @ matrix.T).eigenvectors.flip(1)[:, :rank]
+    whitened = matrix @ torch.linalg.cholesky(inputs)
+    return torch.linalg.qr(whitened @ torch.linalg.eigh(whitened.T @ whitened).eigenvectors.flip(1)[:, :rank]).Q

@@ -1,0 +1,52 @@
+"""A model that is read from disk a layer at a time, so that its size doesn't matter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from aquaserve.kernels.choose import best_device, fastest_dtype
+from aquaserve.kernels.reference.backend import ReferenceBackend
+from aquaserve.models.attention import WholeAttention
+from aquaserve.models.decoder import Decoder, Layer
+from aquaserve.models.spec import Spec
+from aquaserve.models.weights import Weights
+from aquaserve.moe.parallel import Item, Result, side_by_side
+
+LAYERS = "model.layers."
+
+
+class StreamedModel:
+    """Text goes through it as a list of residual streams, [length, hidden], one for each row of tokens."""
+
+    def __init__(self, spec: Spec, tensors: Mapping[str, Tensor], length: int) -> None:
+        self.spec, self.tensors, self.length, self.device = spec, tensors, length, best_device()
+        self.dtype = fastest_dtype(self.device)
+        self.ops = ReferenceBackend(self.device, self.dtype)
+        self.attention = WholeAttention(spec, length, self.device)
+
+    def layer(self, index: int) -> Layer:
+        return Layer(index, self.spec, Weights(self.tensors, self.ops, self.dtype))
+
+    def ends(self) -> Decoder:
+        """The embedding and the head: a decoder with no layers."""
+        spec = replace(self.spec, layers=0, heads=replace(self.spec.heads, dtype=self.dtype))
+        return Decoder(spec, {name: self.tensors[name] for name in self.tensors if LAYERS not in name}, self.ops)
+
+    def embed(self, rows: Tensor) -> list[Tensor]:
+        return list(map(self.ends().embed, rows.to(self.device)))
+
+    def advance(self, layer: Layer, streams: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """For each row, the feed-forward's input and the stream after the layer."""
+
+        def one(stream: Tensor) -> tuple[Tensor, Tensor]:
+            x, residual = layer.attend(stream, self.attention)
+            return x, layer.feed_forward(x, residual, self.spec.residual_scale)
+
+        both = self.each_row(one, streams)
+        return [x for x, _ in both], [stream for _, stream in both]
+
+    def each_row(self, work: Callable[[Item], Result], rows: Sequence[Item]) -> list[Result]:
+        # An expert layer keeps a few activations for each of a token's experts, a few times as wide as the stream.
+        active = self.spec.selector.active if self.spec.selector else 1
+        return side_by_side(work, rows, self.device, 64 * active * self.length * self.spec.hidden)

@@ -1,0 +1,73 @@
+"""What converting a model cost: perplexity, and KL divergence from the source, through the engine that serves.
+
+python benchmarks/conversion.py SOURCE CONVERTED... --text FILE...
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aquaserve.calibration.text import file_rows
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import Model, load_model
+from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.models.hub import locate
+
+LOGIT_ROWS = 256
+
+
+def final_streams(model: Model, rows: list[list[int]]) -> Tensor:
+    """At every position that has a next token. The cache is exact."""
+    engine, streams = Engine(model, EngineConfig(max_model_len=len(rows[0]), max_num_seqs=1)), []
+    parts: list[Tensor] = []
+    engine.runner.observer = lambda chunk, states: parts.append(states.clone())
+    for row in rows:
+        list(engine.run([Request(0, tuple(row), SamplingParams(max_tokens=0))]))
+        streams.append(torch.cat(parts)[:-1])
+        parts.clear()
+    return torch.cat(streams)
+
+
+def score(models: list[Model], rows: list[list[int]]) -> list[list[float]]:
+    """For each model, its mean surprise, its KL divergence from the first, and how often they favour the same token."""
+    streams = [final_streams(model, rows).split(LOGIT_ROWS) for model in models]
+    targets = torch.tensor([token for row in rows for token in row[1:]], device=models[0].decoder.ops.device)
+    sums = torch.zeros(len(models), 3, dtype=torch.float64)
+    for wanted, *parts in zip(targets[:, None].split(LOGIT_ROWS), *streams, strict=True):
+        found = [model.decoder.logits(x).float().log_softmax(1) for model, x in zip(models, parts, strict=True)]
+        for total, logprobs in zip(sums, found, strict=True):
+            kl = (found[0].exp() * (found[0] - logprobs)).sum()
+            same = (logprobs.argmax(1) == found[0].argmax(1)).sum()
+            total += torch.stack([-logprobs.gather(1, wanted).sum(), kl, same]).cpu()
+    return (sums / len(targets)).tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", help="a name on the hub, or a folder")
+    parser.add_argument("converted", nargs="+")
+    parser.add_argument("--text", type=Path, nargs="+", required=True, metavar="FILE")
+    parser.add_argument("--tokens", type=int, default=8192, help="from the start of each file (default: 8192)")
+    parser.add_argument("--context", type=int, default=2048, help="(default: 2048)")
+    args = parser.parse_args()
+
+    names = [args.source, *args.converted]
+    folders = [locate(name) for name in names]
+    models = [load_model(ModelConfig(folder)) for folder in folders]
+    print("| text | tokens | model | perplexity | rise | KL | same top token |\n|---|---|---|---|---|---|---|")
+    for text in args.text:
+        rows, *others = (file_rows(text, folder, args.context, args.tokens) for folder in folders)
+        if any(other != rows for other in others):
+            parser.error(f"The models tokenize {text} differently.")
+        scores = score(models, rows)
+        for name, (surprise, kl, same) in zip(names, scores, strict=True):
+            figures = f"{math.exp(surprise):.3f} | {math.expm1(surprise - scores[0][0]):+.2%} | {kl:.4f} | {same:.1%}"
+            print(f"| {text.name} | {sum(map(len, rows)):,} | {Path(name).name} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
