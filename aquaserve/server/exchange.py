@@ -61,6 +61,7 @@ class Exchange(Response):
         self._last_token: dict[int, float] = {}  # when each choice's latest token came
         self._first_token: float | None = None
         self._prompt_tokens = 0
+        self._cached = 0  # of the prompt tokens
         self._generated = 0
         self._finished = 0
         self._streaming = False
@@ -118,17 +119,17 @@ class Exchange(Response):
         while self._finished < len(self._choices):
             deltas += await self._read(plan, job)
         if plan.echo or self._generated > _LONG_REPLY:
-            return await asyncio.to_thread(reply.whole, deltas, self._generated)
-        return reply.whole(deltas, self._generated)
+            return await asyncio.to_thread(reply.whole, deltas, self._generated, self._cached)
+        return reply.whole(deltas, self._generated, self._cached)
 
     async def _stream(self, plan: Plan, job: Job, reply: Reply, headers: dict[str, str], send: Send) -> None:
         while self._finished < len(self._choices):
             generated = self._generated
             deltas = await self._read(plan, job)
             if plan.echo and any(delta.first for delta in deltas):
-                body = await asyncio.to_thread(reply.chunks, deltas, generated)
+                body = await asyncio.to_thread(reply.chunks, deltas, generated, self._cached)
             else:
-                body = reply.chunks(deltas, generated)
+                body = reply.chunks(deltas, generated, self._cached)
             # The stream opens with its first token, so that any failure before then is a plain HTTP error.
             if not self._streaming:
                 self._streaming = True
@@ -136,7 +137,7 @@ class Exchange(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": raw})
             with job.waiting_on_client():
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-        await send({"type": "http.response.body", "body": reply.end_of_stream(self._generated)})
+        await send({"type": "http.response.body", "body": reply.end_of_stream(self._generated, self._cached)})
 
     async def _read(self, plan: Plan, job: Job) -> list[Delta]:
         """Waits for the engine's next outputs, and gives what they add to the answer."""
@@ -151,6 +152,8 @@ class Exchange(Response):
                 delta = await asyncio.to_thread(choice.push, output)  # decodes the whole prompt
             else:
                 delta = choice.push(output)
+            if delta.first and delta.index % plan.n == 0:  # usage counts a prompt once, as its first choice found it
+                self._cached += output.cached_tokens
             if delta.finish:
                 self._service.engine.abort([output.id])
             self._count(plan, delta, arrival)
@@ -176,11 +179,12 @@ class Exchange(Response):
     def _record(self, path: str, status: int) -> None:
         self._service.metrics.finished["error" if status >= 500 else "abort"].inc(len(self._choices) - self._finished)
         logger.info(
-            "%s %s status=%d prompt_tokens=%d output_tokens=%d cache=%s first_token=%s total=%.3fs",
+            "%s %s status=%d prompt_tokens=%d cached_tokens=%d output_tokens=%d cache=%s first_token=%s total=%.3fs",
             self._id,
             path,
             status,
             self._prompt_tokens,
+            self._cached,
             self._generated,
             self._service.planner.info.cache_form,
             f"{self._first_token - self._arrival:.3f}s" if self._first_token else "-",

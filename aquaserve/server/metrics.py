@@ -52,6 +52,9 @@ class Metrics(Collector):
             (GaugeMetricFamily, "vllm:num_requests_waiting", "Choices queued.", waiting),
             (GaugeMetricFamily, "vllm:kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage),
             (CounterMetricFamily, "vllm:num_preemptions", "Choices set back for lack of cache.", stats.preemptions),
+            (CounterMetricFamily, "vllm:prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries),
+            (CounterMetricFamily, "vllm:prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits),
+            (CounterMetricFamily, "aquaserve:kv_rebuilds", "Hot copies made from records.", stats.rebuilds),
             (GaugeMetricFamily, "aquaserve:kv_cache_bytes", "The cache's size.", info.cache_bytes),
             (GaugeMetricFamily, "aquaserve:kv_cache_bits_per_value", "Bits a cached value.", info.bits_per_value),
         ):
@@ -66,6 +69,24 @@ class Metrics(Collector):
         )
         cache.add_metric([self._name, str(info.block_size), str(info.num_blocks), info.cache_form], 1)
         yield cache
+
+        labels = ["model_name", "form", "tier"]
+        pages = GaugeMetricFamily("aquaserve:kv_pages", "Pages held, in use or only cached.", labels=labels)
+        sizes = GaugeMetricFamily("aquaserve:kv_bytes", "Bytes held, in use or only cached.", labels=labels)
+        for holding in stats.holdings:
+            pages.add_metric([self._name, holding.form, holding.tier], holding.pages)
+            sizes.add_metric([self._name, holding.form, holding.tier], holding.bytes)
+        yield from (pages, sizes)
+
+        labels = ["model_name", "path", "context"]
+        kl = GaugeMetricFamily("aquaserve:kv_loss_kl", "Measured KL divergence from an exact cache.", labels=labels)
+        rise = GaugeMetricFamily(
+            "aquaserve:kv_loss_perplexity_rise", "Measured rise over an exact cache; 0.01 is 1%.", labels=labels
+        )
+        for loss in info.losses:
+            kl.add_metric([self._name, loss.path, str(loss.context)], loss.kl)
+            rise.add_metric([self._name, loss.path, str(loss.context)], loss.perplexity_rise)
+        yield from (kl, rise)
 
         if stats.expert_load:
             experts = CounterMetricFamily(

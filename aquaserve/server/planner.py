@@ -20,6 +20,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the conte
 class Plan:
     chat: bool
     choices: tuple[tuple[Prompt, SamplingParams], ...]  # n for each prompt, in prompt order
+    n: int
     prompt_tokens: int  # each prompt counts once, whatever n is
     stops: tuple[str, ...]
     echo: bool
@@ -99,6 +100,7 @@ class Planner:
             ignore_eos=body.ignore_eos,
             logprobs=logprobs,
             prompt_logprobs=logprobs if body.echo else None,
+            cache_salt=body.cache_salt,
         )
         shared = replace(shared, top_k=min(shared.top_k, self.info.vocab_size))
         asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -112,6 +114,7 @@ class Planner:
         return Plan(
             chat=isinstance(body, ChatBody),
             choices=tuple(choices),
+            n=body.n,
             prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
             stops=tuple(stop for stop in body.stop if stop),
             echo=body.echo,

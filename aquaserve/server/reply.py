@@ -28,23 +28,23 @@ class Reply:
         kind = ("chat.completion.chunk" if plan.stream else "chat.completion") if plan.chat else "text_completion"
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
-    def chunks(self, deltas: list[Delta], generated: int) -> bytes:
+    def chunks(self, deltas: list[Delta], generated: int, cached: int) -> bytes:
         """An event for each delta. `generated` counts the tokens that came before them."""
         events = []
         for delta in deltas:
             generated += delta.generated
             chunk = {**self._head, "choices": [self._choice(delta)]}
             if self._plan.final_usage:
-                chunk["usage"] = self._usage(generated) if self._plan.running_usage else None
+                chunk["usage"] = self._usage(generated, cached) if self._plan.running_usage else None
             events.append(event(to_json(chunk)))
         return b"".join(events)
 
-    def end_of_stream(self, generated: int) -> bytes:
+    def end_of_stream(self, generated: int, cached: int) -> bytes:
         if not self._plan.final_usage:
             return DONE
-        return event(to_json({**self._head, "choices": [], "usage": self._usage(generated)})) + DONE
+        return event(to_json({**self._head, "choices": [], "usage": self._usage(generated, cached)})) + DONE
 
-    def whole(self, deltas: list[Delta], generated: int) -> bytes:
+    def whole(self, deltas: list[Delta], generated: int, cached: int) -> bytes:
         """The unstreamed answer is the stream, joined, so the two can't differ."""
         runs: list[list[Delta]] = [[] for _ in self._plan.choices]
         for delta in deltas:
@@ -55,14 +55,14 @@ class Reply:
             text = "".join(delta.text for delta in run)
             tokens = sum(delta.generated for delta in run)
             choices.append(self._choice(Delta(index, True, tokens, text, scores, run[-1].finish)))
-        return to_json({**self._head, "choices": choices, "usage": self._usage(generated)})
+        return to_json({**self._head, "choices": choices, "usage": self._usage(generated, cached)})
 
-    def _usage(self, generated: int) -> dict[str, Any]:
+    def _usage(self, generated: int, cached: int) -> dict[str, Any]:
         return {
             "prompt_tokens": self._plan.prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": self._plan.prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     def _choice(self, delta: Delta) -> dict[str, Any]:

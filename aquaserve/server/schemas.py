@@ -14,6 +14,7 @@ MAX_CHOICES = 1024  # prompts × n
 MAX_MESSAGES = 8192
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids, which the engine applies on every step
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the values that ask for nothing.
@@ -95,7 +96,8 @@ class Body(_Object):
     skip_special_tokens: bool = True
     echo: bool = False
     add_special_tokens: bool | None = None
-    cache_salt: str = ""  # nothing is shared between requests, so every salt is honoured
+    # An empty one is refused: it would share with every unsalted request, which its sender meant to avoid.
+    cache_salt: str = Field("", min_length=1, max_length=MAX_SALT_LENGTH)
 
     @field_validator("stop", mode="before")
     @classmethod

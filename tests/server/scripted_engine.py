@@ -1,4 +1,7 @@
-"""An engine that says its prompt back and then EOS. A request picks a fault by its seed."""
+"""An engine that says its prompt back and then EOS. A request picks a fault by its seed.
+
+A salted prompt that it has seen with the same salt is cached, all but its last token.
+"""
 
 import itertools
 import logging
@@ -6,7 +9,7 @@ import os
 import signal
 import time
 
-from aquaserve.engine.request import EngineInfo, EngineStats, InvalidRequest, Logprob, Output
+from aquaserve.engine.request import EngineInfo, EngineStats, Holding, InvalidRequest, Logprob, Output, PathLoss
 from aquaserve.errors import UserError
 
 EOS = 2
@@ -20,7 +23,9 @@ INFO = EngineInfo(
     cache_bytes=1 << 20,
     bits_per_value=16.0,
     summary=("A scripted engine",),
+    losses=(PathLoss("record", 0.004, 0.006, 2048), PathLoss("hot", 0.001, -0.002, 512)),
 )
+HOLDINGS = (Holding("hot", "device", 2, 900), Holding("record", "device", 5, 1000), Holding("record", "disk", 8, 1600))
 
 SLOW, STUCK, REFUSED, BREAKS_ADD, FAILS, FAILS_LATE, BREAKS_STEP, FREEZES, WARNS = range(9001, 9010)
 
@@ -30,7 +35,8 @@ class ScriptedEngine:
 
     def __init__(self):
         self._running = {}
-        self._generated = 0
+        self._generated = self._queries = self._hits = 0
+        self._seen = set()
 
     @property
     def busy(self):
@@ -41,7 +47,12 @@ class ScriptedEngine:
             raise InvalidRequest("The request can never fit the cache.", "prompt")
         if request.params.seed == BREAKS_ADD:
             raise KeyError("a bug")
-        self._running[request.id] = self._outputs(request)
+        salt = request.params.cache_salt
+        cached = len(request.prompt) - 1 if salt and (salt, request.prompt) in self._seen else 0
+        self._seen.add((salt, request.prompt))
+        self._queries += len(request.prompt)
+        self._hits += cached
+        self._running[request.id] = self._outputs(request, cached)
 
     def abort(self, id):
         self._running.pop(id, None)
@@ -56,9 +67,18 @@ class ScriptedEngine:
 
     def stats(self):
         running = len(self._running)
-        return EngineStats(running, 0, min(1, running / 64), 3, expert_load=((self._generated, 0), (0, 7)))
+        return EngineStats(
+            running=running,
+            cache_usage=min(1, running / 64),
+            holdings=HOLDINGS,
+            preemptions=3,
+            prefix_queries=self._queries,
+            prefix_hits=self._hits,
+            rebuilds=11,
+            expert_load=((self._generated, 0), (0, 7)),
+        )
 
-    def _outputs(self, request):
+    def _outputs(self, request, cached):
         params = request.params
         if params.seed == BREAKS_STEP:
             raise RuntimeError("a kernel failed")
@@ -73,7 +93,7 @@ class ScriptedEngine:
         if params.prompt_logprobs is not None:
             scores = tuple(_score(token, params.prompt_logprobs) for token in request.prompt[1:])
         if params.max_tokens == 0:
-            yield Output(request.id, prompt_logprobs=scores, finish="length")
+            yield Output(request.id, prompt_logprobs=scores, finish="length", cached_tokens=cached)
         said = (*(token for token in request.prompt if token != EOS), EOS)
         for count, token in enumerate(itertools.cycle(said), 1):
             if params.seed == SLOW:
@@ -85,7 +105,8 @@ class ScriptedEngine:
             stop = token in params.stop_token_ids or (token == EOS and not params.ignore_eos)
             finish = "stop" if stop else "length" if count == params.max_tokens else None
             logprob = None if params.logprobs is None else _score(token, params.logprobs)
-            yield Output(request.id, token, logprob, scores if count == 1 else None, finish)
+            yield Output(request.id, token, logprob, scores, finish, cached_tokens=cached)
+            scores, cached = None, 0
 
 
 def _score(token, alternatives):

@@ -96,6 +96,29 @@ def test_choices_are_numbered_in_prompt_order_and_a_prompt_is_counted_once(serve
     assert server.complete([68, 69]).choices[0].text == "ab"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_cached_tokens_sum_over_prompts_as_each_ones_first_choice_found_them(server, stream, max_tokens):
+    def cached(prompts, salt):
+        body = {"prompt": prompts, "n": 3, "max_tokens": max_tokens, "cache_salt": f"{salt} {stream} {max_tokens}"}
+        options = {"stream": stream, "stream_options": {"include_usage": True}}
+        response = server.http.post("/v1/completions", json=body | options)
+        answer = events(response)[-1] if stream else response.json()
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached([[68] * 5, [69] * 11], "ann") == 0  # though each prompt's later choices hit
+    assert cached([[68] * 5, [70] * 7, [69] * 11], "ann") == 4 + 10
+    assert cached([[68] * 5], "bob") == 0
+
+
+def test_a_chat_reports_its_cached_tokens_from_the_first_chunk_on(server):
+    fields = {"max_tokens": 3, "extra_body": {"cache_salt": "chat"}}
+    prompt_tokens = server.chat("hello", **fields).usage.prompt_tokens
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.chat("hello", stream=True, stream_options=options, **fields)
+    assert [chunk.usage.prompt_tokens_details.cached_tokens for chunk in chunks] == [prompt_tokens - 1] * 4
+
+
 def test_a_stop_string_ends_the_choice_and_frees_the_engine(server):
     answer = server.complete([68, 69, 70], stop="ca", max_tokens=300_000, seed=SLOW, extra_body={"ignore_eos": True})
     assert (answer.choices[0].text, answer.choices[0].finish_reason, answer.usage.completion_tokens) == (
@@ -169,17 +192,21 @@ def test_a_clients_request_id_is_only_echoed(server):
     assert theirs.json()["id"].removeprefix("cmpl-").isalnum()
 
 
-def test_a_request_logs_one_line_without_its_prompt(server, caplog):
+def test_a_request_logs_one_line_without_its_prompt_or_its_salt(server, caplog):
     with caplog.at_level(logging.INFO, "aquaserve"):
-        answer = server.complete("a secret", max_tokens=3)
+        for _ in range(2):
+            answer = server.complete("a secret", max_tokens=3, extra_body={"cache_salt": "secret salt"})
         (line,) = eventually(lambda: [line for line in caplog.messages if answer.id in line])
-    assert f"status=200 prompt_tokens={answer.usage.prompt_tokens} output_tokens=3 cache=exact" in line
+    tokens = answer.usage.prompt_tokens
+    assert f"status=200 prompt_tokens={tokens} cached_tokens={tokens - 1} output_tokens=3 cache=exact" in line
     assert "secret" not in caplog.text
 
 
 def test_metrics_count_what_was_served_under_vllms_names(server):
     expected = {
         "vllm:prompt_tokens_total": 6,
+        "vllm:prefix_cache_queries_total": 6,
+        "vllm:prefix_cache_hits_total": 2,
         "vllm:generation_tokens_total": 8,
         "vllm:time_to_first_token_seconds_count": 2,
         "vllm:inter_token_latency_seconds_count": 6,
@@ -188,7 +215,7 @@ def test_metrics_count_what_was_served_under_vllms_names(server):
     before = {name: server.metric(name) for name in expected}
     stops = server.metric("vllm:request_success_total", finished_reason="stop")
     routed = server.metric("aquaserve:expert_tokens_total", layer="0", expert="0")
-    server.complete([68, 69, 70], n=2)
+    server.complete([68, 69, 70], n=2, extra_body={"cache_salt": "metrics"})
     assert {name: server.metric(name) - before[name] for name in expected} == expected
     assert server.metric("vllm:request_success_total", finished_reason="stop") == stops + 2
     assert server.metric("aquaserve:expert_tokens_total", layer="0", expert="0") == routed + 8
@@ -196,3 +223,17 @@ def test_metrics_count_what_was_served_under_vllms_names(server):
     assert server.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks="25000") == 1
     assert (server.metric("vllm:kv_cache_usage_perc"), server.metric("vllm:num_preemptions_total")) == (0, 3)
     assert {sample.labels["model_name"] for sample in server.samples()} == {NAME}
+
+
+def test_metrics_give_the_cache_by_form_and_tier_and_its_loss_by_path_and_context(server):
+    def by(name, *labels):
+        return {tuple(map(one.labels.get, labels)): one.value for one in server.samples() if one.name == name}
+
+    server.complete("x")
+    places = [("hot", "device"), ("record", "device"), ("record", "disk")]
+    assert by("aquaserve:kv_pages", "form", "tier") == dict(zip(places, [2, 5, 8], strict=True))
+    assert by("aquaserve:kv_bytes", "form", "tier") == dict(zip(places, [900, 1000, 1600], strict=True))
+    record, hot = ("record", "2048"), ("hot", "512")
+    assert by("aquaserve:kv_loss_kl", "path", "context") == {record: 0.004, hot: 0.001}
+    assert by("aquaserve:kv_loss_perplexity_rise", "path", "context") == {record: 0.006, hot: -0.002}
+    assert server.metric("aquaserve:kv_rebuilds_total") == 11

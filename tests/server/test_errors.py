@@ -19,6 +19,7 @@ BAD_ON_BOTH = [
     ("logit_bias", dict.fromkeys(map(str, range(1025)), 1)),
     *[("stop", value) for value in (5, [5], ["x"] * 65, "x" * 1025)],
     *[("stop_token_ids", value) for value in ([512], [-1], [2**70], [0.5], [5] * 1025)],
+    *[("cache_salt", value) for value in ("", "x" * 1025, 5, ["x"])],
     ("top_p", 1.1),
     ("top_k", -2),
     ("min_p", -0.1),

@@ -32,6 +32,7 @@ def params_of(plan):
 def test_every_sampling_field_reaches_the_engine(plan):
     plain = {"max_tokens": 9, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "min_p": 0.1, "seed": 5, "min_tokens": 2}
     plain |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": -0.3, "ignore_eos": True}
+    plain |= {"cache_salt": "pepper"}
     (params,) = params_of(plan(prompt="x", logit_bias={"7": -100}, stop_token_ids=[8], logprobs=3, echo=True, **plain))
     assert params == SamplingParams(
         logit_bias={7: -100}, stop_token_ids=frozenset({8}), logprobs=3, prompt_logprobs=3, **plain
