@@ -194,16 +194,20 @@ class Exchange(Response):
 
 async def _read_body(request: Request) -> bytes:
     body = bytearray()
-    declared = int(request.headers.get("content-length", 0))
+    _check_size(int(request.headers.get("content-length", 0)))  # before a read, which would say "100 Continue"
     try:
         async with asyncio.timeout(IDLE_SECONDS):
             async for part in request.stream():
                 body += part
-                if max(declared, len(body)) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+                _check_size(len(body))
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {IDLE_SECONDS} seconds.") from None
     return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
 
 
 async def _fail_on_disconnect(receive: Receive, job: Job) -> None:

@@ -16,6 +16,7 @@ import uvloop
 from aquaserve.engine.process import EngineProcess
 from aquaserve.server.app import make_app
 from aquaserve.server.config import ServerConfig
+from aquaserve.server.connection import Connection
 from aquaserve.server.listener import IDLE_SECONDS, listen, url_of
 from aquaserve.server.planner import Planner, read_sampling_defaults
 from aquaserve.server.tokenizer import Tokenizer
@@ -46,7 +47,7 @@ class HttpServer:
         self._uvicorn = _Uvicorn(
             uvicorn.Config(
                 make_app(self._engine, planner, self._config),
-                http="h11",  # httptools loses the body of a request that offers HTTP/2, as Java's client does
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -9,7 +9,7 @@ from typing import Any
 from aquaserve.engine.request import EngineInfo, InvalidRequest, SamplingParams, validate
 from aquaserve.errors import UserError
 from aquaserve.server.errors import unknown_model
-from aquaserve.server.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody, unsupported
+from aquaserve.server.schemas import MAX_CHOICES, MAX_ECHOED, Body, ChatBody, CompletionBody, unsupported
 from aquaserve.server.tokenizer import Prompt, Tokenizer
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -66,7 +66,10 @@ class Planner:
             else Prompt(tuple(prompt))
             for prompt in body.prompt
         ]
-        return self._plan(body, prompts, body.logprobs, max(_COMPLETION_TOKENS, body.min_tokens))
+        plan = self._plan(body, prompts, body.logprobs, max(_COMPLETION_TOKENS, body.min_tokens))
+        if plan.echo and plan.prompt_tokens * plan.n * (1 + (body.logprobs or 0)) > MAX_ECHOED:
+            raise InvalidRequest(f"With echo, prompt tokens × n × (1 + logprobs) must be at most {MAX_ECHOED}.", "echo")
+        return plan
 
     def chat(self, raw: bytes) -> Plan:
         body = ChatBody.parse(raw)

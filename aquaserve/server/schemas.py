@@ -11,6 +11,7 @@ from aquaserve.engine.request import MAX_LOGPROBS, InvalidRequest
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts × n
+MAX_ECHOED = 1 << 22  # prompt tokens × n × (1 + logprobs), all of which the reply holds in memory at once
 MAX_MESSAGES = 8192
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

@@ -87,6 +87,13 @@ def test_a_bad_chat_gets_a_400_with_the_cause(server, fields, cause):
     assert cause in error_of(post(server, "/v1/chat/completions", **fields))["message"]
 
 
+def test_a_small_request_cannot_ask_for_a_huge_echo(server):
+    fields = {"prompt": [5] * 2000, "n": 128, "logprobs": 20, "max_tokens": 1, "seed": REFUSED}
+    assert error_of(post(server, "/v1/completions", echo=True, **fields))["param"] == "echo"
+    for fewer in ({"echo": False}, {"echo": True, "logprobs": 1}):
+        assert "never fit" in error_of(post(server, "/v1/completions", **fields | fewer))["message"]
+
+
 def test_an_overflow_says_maximum_context_length(server):
     with pytest.raises(openai.BadRequestError, match="maximum context length") as caught:
         server.complete([5] * 10, max_tokens=INFO.max_model_len - 9, stream=True)

@@ -64,6 +64,13 @@ def test_an_upload_that_stalls_gets_a_408(server, monkeypatch):
     connection.close()
 
 
+def test_a_body_declared_too_large_is_refused_before_it_is_sent(server):
+    connection = HTTPConnection(server.url.removeprefix("http://"), timeout=10)
+    connection.request("POST", "/v1/completions", None, {"Content-Length": str(9 << 20), "Expect": "100-continue"})
+    assert connection.getresponse().status == 413
+    connection.close()
+
+
 def test_a_client_that_stops_reading_is_aborted_and_told_so(server, monkeypatch):
     monkeypatch.setattr(process, "MAX_BACKLOG", 4000)
     connection = send(server, stream=True, logprobs=20)

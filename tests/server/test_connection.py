@@ -1,0 +1,44 @@
+import socket
+from http.client import HTTPResponse
+from urllib.parse import urlsplit
+
+import pytest
+
+from aquaserve.server import lifetime
+from tests.server.live_server import LiveServer
+from tests.server.scripted_engine import SLOW, ScriptedEngine
+
+
+@pytest.fixture(scope="module")
+def impatient(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lifetime, "IDLE_SECONDS", 0.5)
+        with LiveServer(ScriptedEngine, folder) as server:
+            yield server
+
+
+def connect(server):
+    url = urlsplit(server.url)
+    return socket.create_connection((url.hostname, url.port), timeout=10)
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\nHo"], ids=["nothing", "half a head"])
+def test_a_connection_that_falls_silent_before_its_request_is_closed(impatient, sent):
+    with connect(impatient) as connection:
+        connection.sendall(sent)
+        assert connection.recv(1) == b""
+
+
+def test_a_connection_that_falls_silent_in_a_refused_upload_is_closed(impatient):
+    with connect(impatient) as connection:
+        connection.sendall(b"POST /nowhere HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\n")
+        response = HTTPResponse(connection)
+        response.begin()
+        assert b"Not Found" in response.read()
+        connection.sendall(b"more")
+        assert connection.recv(1) == b""
+
+
+def test_a_connection_that_waits_for_its_answer_is_not_idle(impatient):
+    answer = impatient.complete("abc", max_tokens=100, seed=SLOW, extra_body={"ignore_eos": True})
+    assert answer.usage.completion_tokens == 100
