@@ -28,6 +28,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # report each output token's log-probability, and this many alternatives
     prompt_logprobs: int | None = None  # the same for the prompt, from its second token
+    cache_salt: str = ""  # only requests with the same one share cached prefixes
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,17 @@ class Output:
     prompt_logprobs: tuple[Logprob, ...] | None = None  # all len(prompt) − 1 of them, in the first output
     finish: FinishReason | None = None
     error: str | None = None
+    cached_tokens: int = 0  # of the prompt, which were not computed for this request; in the first output
+
+
+@dataclass(frozen=True)
+class PathLoss:
+    """What calibration measured for one way of reading the cache."""
+
+    path: str  # "record", "hot", or "rebuilt": a hot copy made from a record
+    kl: float
+    perplexity_rise: float
+    context: int
 
 
 @dataclass(frozen=True)
@@ -70,15 +82,30 @@ class EngineInfo:
     cache_bytes: int
     bits_per_value: float
     summary: tuple[str, ...]  # lines for the operator
+    losses: tuple[PathLoss, ...] = ()
+
+
+@dataclass(frozen=True)
+class Holding:
+    """How much of one form is in one tier, whether in use or only cached."""
+
+    form: str  # "exact", "hot" or "record"
+    tier: str  # "device", "host" or "disk"
+    pages: int
+    bytes: int
 
 
 @dataclass(frozen=True)
 class EngineStats:
     running: int = 0
     waiting: int = 0
-    cache_usage: float = 0.0  # 0 to 1
-    preemptions: int = 0  # since start-up
-    expert_load: tuple[tuple[int, ...], ...] = ()  # for each expert layer and expert, its tokens since start-up
+    cache_usage: float = 0.0  # 0 to 1. What could be evicted counts as free.
+    holdings: tuple[Holding, ...] = ()
+    preemptions: int = 0  # this and the rest count from start-up
+    prefix_queries: int = 0  # prompt tokens
+    prefix_hits: int = 0  # those that were cached
+    rebuilds: int = 0  # pages whose hot copy was made from their record
+    expert_load: tuple[tuple[int, ...], ...] = ()  # for each expert layer and expert, its tokens
 
 
 class InvalidRequest(UserError):

@@ -12,6 +12,8 @@ from aquaserve.kernels.layout import (
     Dispatch,
     ExactPages,
     Heads,
+    HotCode,
+    HotPages,
     LayerCode,
     Matrix,
     Partial,
@@ -96,6 +98,22 @@ class Backend(ABC):
     @abstractmethod
     def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
         """Writes this layer's part of each Seal's record, and advances its slot just as `rebuild` would."""
+
+    @abstractmethod
+    def expand(self, records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
+        """Writes the keys (after RoPE) and values in each Expand's slot into layer 0 of an exact page."""
+
+    @abstractmethod
+    def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
+        """Writes this layer's part of each Heat's hot copy. After `rebuild` and `expand`, that is from a record."""
+
+    @abstractmethod
+    def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
+        """Merges attention over hot copies and their sinks into each HotSegment's rows of `into`."""
+
+    @abstractmethod
+    def load_hot(self, code: HotCode) -> HotCode:
+        """As `load`."""
 
     @abstractmethod
     def load(self, code: LayerCode) -> LayerCode:

@@ -20,6 +20,7 @@ from aquaserve.paging import PAGE, SINKS
 
 MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
+HOT_STEPS = {2: 0.9957, 4: 0.3352, 8: 0.0308}  # the best uniform step for a standard normal variable, by width
 
 
 class Segment(NamedTuple):
@@ -57,6 +58,33 @@ class Seal(NamedTuple):
     block: int  # where the record goes
     slot: int  # where its reconstruction goes
     sinks: int  # where the sinks go; read only for page 0
+
+
+class HotSegment(NamedTuple):
+    """Queries that attend to the hot copies of their sequence's first `pages` pages, and to its sinks."""
+
+    row: int
+    size: int  # at most PAGE
+    pages: int  # at least 1
+    entry: int  # page p is row `entry + p` of the hot copies' block table
+    sinks: int
+
+
+class Heat(NamedTuple):
+    """A full exact page to make a hot copy of."""
+
+    entry: int  # its row in the exact pages' block table
+    page: int  # its index in its sequence
+    target: int  # its row in the hot copies' block table
+    sinks: int  # where page 0's sinks go, or −1 if they are not to be written
+
+
+class Expand(NamedTuple):
+    """A scratch slot to write out as an exact page."""
+
+    slot: int
+    page: int
+    entry: int
 
 
 class Worklist:
@@ -187,6 +215,62 @@ class Records:
     arena: Tensor  # as in ExactPages
     scratch: Tensor  # from Backend.scratch: the state of one page in each slot. It starts as anything, NaN included.
     rope: Tensor  # fp32 [pages, D, PAGE]: for each page, D/2 rows of cosines and then D/2 rows of sines
+
+
+@dataclass(frozen=True)
+class HotBasis:
+    """How one layer's keys (after RoPE), or its values, are coded in a hot copy. Each head stands alone:
+
+        z    = (x − mean) @ analyse
+        step = HOT_STEPS[width] · the root mean square of z, rounded to fp16
+        code = ⌊z / step⌋ + 2^(width − 1), clamped to 0 … 2^width − 1
+        x̂    = mean + step · (code − (2^width − 1) / 2) @ synthesize
+
+    Attention never forms x̂: the queries absorb the keys' `synthesize`, and the output takes the values'.
+    """
+
+    width: int  # a key of HOT_STEPS
+    analyse: Tensor  # fp16 [J, D, D]
+    synthesize: Tensor  # fp16 [J, D, D]
+
+
+@dataclass(frozen=True)
+class HotCode:
+    """A layer's two bases. `Backend.load_hot` may return a subclass that adds what its kernels need.
+
+    The keys' mean is each page's own. It can be huge, so its score is taken in fp32 from the query as it came.
+    Page 0's first SINKS tokens are left out of that mean, coded as if x were the mean, and never attended to.
+
+    A head's *hot slab* is the keys' mean, fp16 [D]; the keys' steps and then the values', fp16 [PAGE] each; the keys'
+    codes as int32 [D / n, PAGE]; and the values' as int32 [PAGE / n, D], with n = 32 / width. So a word holds n codes
+    that a dot product sums over. The i-th is at bit 16·(i mod 2) + width·⌊i / 2⌋, and one mask exposes two of them.
+    """
+
+    layer: int
+    keys: HotBasis
+    values: HotBasis
+    mean: Tensor  # fp32 [C]: the values'
+    places: Tensor  # int32 [J, 2]: which of a page's blocks holds each head's slab, and its first byte (128 divides it)
+
+    @property
+    def slab_bytes(self) -> int:
+        size = self.keys.analyse.shape[1]
+        return 2 * size + 2 * SCALE_BYTES + (self.keys.width + self.values.width) * size * PAGE // 8
+
+    def to(self, device: torch.device) -> "HotCode":
+        keys, values = (
+            HotBasis(b.width, b.analyse.to(device), b.synthesize.to(device)) for b in (self.keys, self.values)
+        )
+        return HotCode(self.layer, keys, values, self.mean.to(device), self.places.to(device))
+
+
+@dataclass(frozen=True)
+class HotPages:
+    """Hot copies, each spread over a few blocks. Sinks lie as in Records."""
+
+    heads: Heads
+    arena: Tensor  # as in ExactPages
+    table: Tensor  # int32 [entries, blocks in a hot copy]
 
 
 class Partial(NamedTuple):

@@ -6,6 +6,7 @@ import torch
 from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
+from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
@@ -19,6 +20,8 @@ def findings(backend):
         *check_experts(backend, experts),
         *check_exact(backend, CASE),
         *check_records(backend, CASE),
+        *check_expand(backend, CASE),
+        *check_hot(backend, CASE),
     ]
 
 
@@ -35,6 +38,9 @@ def spoil_result(result, *args):
         ("store", lambda _, k, v, pages, *rest: pages.arena[pages.table[0, 0], 0].add_(1)),
         ("attend_exact", lambda _, *args: args[-1].lse.add_(0.001)),
         ("attend_records", lambda _, *args: args[-1].out.mul_(1.001)),
+        ("attend_hot", lambda _, *args: args[-1].out.mul_(1.01)),
+        ("encode_hot", lambda _, hot, *rest: hot.arena[:, 1000:1050].index_fill_(0, hot.table[:, 1].long(), 0)),
+        ("expand", lambda _, *args: args[-1].arena[0, :64].zero_()),
         ("rebuild", lambda _, records, *rest: records.scratch.mul_(1.05)),
         ("encode", lambda _, records, *rest: records.scratch.mul_(1.05)),
     ],

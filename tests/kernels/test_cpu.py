@@ -4,6 +4,7 @@ import torch
 from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
+from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
 from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
 from aquaserve.kernels.reference import exact
@@ -35,17 +36,19 @@ def test_dense_kernels_match_the_reference(backend, dtype, tokens, inputs, outpu
     [
         Case(Heads(9, 3, 64, 0.125, torch.bfloat16)),
         Case(Heads(7, 1, 128, 0.09, torch.float16), spans=((0, 2 * PAGE + 1), (9 * PAGE, 1), (PAGE - 1, 1))),
-        Case(Heads(2, 2, 64, 1.0, torch.float32), spans=((5 * PAGE - 1, 1), (3, PAGE)), group=2),
-        Case(Heads(100, 1, 64, 0.125, torch.bfloat16), spans=((5 * PAGE, 1), (PAGE, 3)), layers=1),
+        Case(Heads(2, 2, 64, 1.0, torch.float32), spans=((10 * PAGE - 1, 1), (3, PAGE)), group=2),
+        Case(Heads(100, 1, 64, 0.125, torch.bfloat16), spans=((9 * PAGE, 1), (PAGE, 3)), layers=1),
     ],
 )
 def test_cache_kernels_match_the_reference(backend, case):
-    assert not failures(check_exact(backend, case) + check_records(backend, case))
+    assert not failures(check_exact(backend, case) + check_records(backend, case) + check_expand(backend, case))
+    for widths in ((8, 4), (4, 2), (2, 8)):
+        assert not failures(check_hot(backend, case, widths))
 
 
 def test_cache_kernels_reach_past_two_gigabytes():
     case = Case(Heads(2, 1, 64, 0.125, torch.bfloat16), skipped_bytes=2**32 + 2**20)
-    assert not failures(check_exact(CpuBackend(2), case) + check_records(CpuBackend(2), case))
+    assert not failures([f for check in (check_exact, check_records, check_hot) for f in check(CpuBackend(2), case)])
 
 
 @pytest.mark.parametrize(

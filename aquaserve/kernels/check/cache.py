@@ -63,7 +63,7 @@ def random_codes(layers: int, width: int, group: int, rng: torch.Generator) -> l
     return [LayerCode(i, parts[2 * i], parts[2 * i + 1]) for i in range(layers)]
 
 
-class _Bench:
+class Bench:
     """An arena of NaN with room for a case's pages, and random activations to put in them."""
 
     def __init__(self, backend: Backend, case: Case, least_block_bytes: int = 0) -> None:
@@ -76,7 +76,7 @@ class _Bench:
         self.page_counts = [pages_for(past + new) for past, new in case.spans]
         self.entries = [sum(self.page_counts[:i]) for i in range(len(case.spans))]
         entries = sum(self.page_counts)
-        skipped, blocks = -(-case.skipped_bytes // block_bytes), entries * (parts + 4)
+        skipped, blocks = -(-case.skipped_bytes // block_bytes), entries * (parts + 6)
         self.arena = torch.empty(skipped + blocks, block_bytes, dtype=torch.uint8, device=self.device)
         self.used = self.arena[skipped:].fill_(255)
         order = (skipped + torch.randperm(blocks, generator=self.rng)).int()
@@ -119,7 +119,7 @@ class _Bench:
 
 def check_exact(backend: Backend, case: Case) -> list[Finding]:
     """`rotate`, `store` and `attend_exact`."""
-    bench, heads = _Bench(backend, case), case.heads
+    bench, heads = Bench(backend, case), case.heads
     bench.fill(bench.reference)
     want_bytes = bench.used.clone()
     bench.used.fill_(255)
@@ -146,7 +146,7 @@ def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = 
     heads = case.heads
     codes = codes or random_codes(case.layers, heads.width, case.group, torch.Generator().manual_seed(0))
     last = codes[-1].values
-    bench = _Bench(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
+    bench = Bench(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
     reference = bench.reference
     bench.fill(reference)
 

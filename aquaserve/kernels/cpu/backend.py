@@ -9,13 +9,15 @@ from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Program
 from aquaserve.kernels.cpu import _native
-from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_matrix
+from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_hot_code, pack_matrix
 from aquaserve.kernels.cpu.tape import Tape
 from aquaserve.kernels.layout import (
     Choice,
     Dispatch,
     ExactPages,
     Heads,
+    HotCode,
+    HotPages,
     LayerCode,
     Matrix,
     Partial,
@@ -142,6 +144,18 @@ class CpuBackend(Backend):
 
     def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
         self._run(self._kernels.encode(records, work, code, source, source_layer))
+
+    def expand(self, records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
+        self._run(self._kernels.expand(records, work, code, target))
+
+    def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
+        self._run(self._kernels.encode_hot(hot, work, code, source, source_layer))
+
+    def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
+        self._run(self._kernels.attend_hot(q, hot, segments, code, into))
+
+    def load_hot(self, code: HotCode) -> HotCode:
+        return pack_hot_code(code)
 
     def load(self, code: LayerCode) -> LayerCode:
         return PackedLayerCode(code.layer, code.keys, code.values, PackedCode(code.keys), PackedCode(code.values))

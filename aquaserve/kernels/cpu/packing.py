@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.cpu._native import PANEL, RUN
-from aquaserve.kernels.layout import Code, LayerCode, Matrix
+from aquaserve.kernels.layout import HOT_STEPS, Code, HotBasis, HotCode, LayerCode, Matrix
 
 
 def _pad_rows(x: Tensor, multiple: int) -> Tensor:
@@ -48,3 +48,26 @@ class PackedCode:
 class PackedLayerCode(LayerCode):
     packed_keys: PackedCode
     packed_values: PackedCode
+
+
+@dataclass(frozen=True)
+class PackedHotCode(HotCode):
+    key_step: float
+    value_step: float
+    from_keys: Tensor
+    from_queries: Tensor
+
+
+def pack_hot_code(code: HotCode) -> PackedHotCode:
+    keys, values = code.keys, code.values
+    return PackedHotCode(
+        code.layer,
+        keys,
+        HotBasis(values.width, values.analyse.contiguous(), values.synthesize.contiguous()),
+        code.mean.contiguous(),
+        code.places.contiguous(),
+        HOT_STEPS[keys.width],
+        HOT_STEPS[values.width],
+        _pad_rows(keys.analyse.float(), RUN).mT.contiguous(),
+        keys.synthesize.mT.contiguous(),
+    )

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Heads, LayerCode, Matrix, Records
-from aquaserve.kernels.reference import dense, exact, experts, records
+from aquaserve.kernels.layout import Heads, HotCode, LayerCode, Matrix, Records
+from aquaserve.kernels.reference import dense, exact, experts, hot, records
 from aquaserve.paging import PAGE
 
 
@@ -27,6 +27,9 @@ class ReferenceBackend(Backend):
     attend_records = staticmethod(records.attend)
     rebuild = staticmethod(records.rebuild)
     encode = staticmethod(records.encode)
+    expand = staticmethod(records.expand)
+    encode_hot = staticmethod(hot.encode)
+    attend_hot = staticmethod(hot.attend)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Without instructions for them, torch multiplies 16-bit matrices on a CPU about 8 times slower than fp32.
@@ -41,6 +44,9 @@ class ReferenceBackend(Backend):
 
     def load(self, code: LayerCode) -> LayerCode:
         return LayerCode(code.layer, code.keys.to(self.device), code.values.to(self.device))
+
+    def load_hot(self, code: HotCode) -> HotCode:
+        return code.to(self.device)
 
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE, 2 * heads.width, device=device)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.layout import ExactPages, Heads, Partial, Worklist
-from aquaserve.paging import PAGE
+from aquaserve.kernels.layout import ExactPages, Heads, HotPages, Partial, Records, Worklist
+from aquaserve.paging import PAGE, SINKS
 
 
 def slab(pages: ExactPages, entry: int, layer: int, head: int) -> tuple[Tensor, Tensor]:
@@ -20,6 +20,12 @@ def read(pages: ExactPages, entry: int, layer: int) -> tuple[Tensor, Tensor]:
     """A page's keys and values, both fp32 [PAGE, C]."""
     k, v = zip(*(slab(pages, entry, layer, head) for head in range(pages.heads.kv)), strict=True)
     return torch.cat(k, 1).float(), torch.cat(v, 1).float()
+
+
+def sinks(pages: Records | HotPages, block: int, layer: int) -> Tensor:
+    """A view [2, SINKS, C]."""
+    size = pages.heads.sink_bytes
+    return pages.arena[block, layer * size : (layer + 1) * size].view(pages.heads.dtype).view(2, SINKS, -1)
 
 
 def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
@@ -40,6 +46,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) ->
         scores = scores.masked_fill(future[:, None, None], -torch.inf)
     out = torch.einsum("tjgs,sjd->tjgd", scores.softmax(-1), v.unflatten(1, (heads.kv, -1)))
     return Partial(out.flatten(1), scores.logsumexp(-1).flatten(1))
+
+
+def merge(into: Partial, row: int, new: Partial) -> None:
+    rows = slice(row, row + len(new.out))
+    share = torch.sigmoid(new.lse - into.lse[rows]).repeat_interleave(new.out.shape[1] // new.lse.shape[1], 1)
+    into.out[rows] = torch.lerp(into.out[rows], new.out, share)
+    into.lse[rows] = torch.logaddexp(into.lse[rows], new.lse)
 
 
 def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:

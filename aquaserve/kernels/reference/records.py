@@ -8,17 +8,11 @@ from aquaserve.kernels.reference import dense, exact, quantize
 from aquaserve.paging import PAGE, SINKS
 
 
-def sinks_of(records: Records, block: int, layer: int) -> Tensor:
-    """A view [2, SINKS, C]."""
-    size = records.heads.sink_bytes
-    return records.arena[block, layer * size : (layer + 1) * size].view(records.heads.dtype).view(2, SINKS, -1)
-
-
 def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
     for entry, page, block, slot, sinks in work.rows():
         k, v = exact.read(source, entry, source_layer)
         if page == 0:
-            sinks_of(records, sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
+            exact.sinks(records, sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
         k = dense.rotate(k, page * PAGE + torch.arange(PAGE, device=k.device), records.rope, inverse=True)
         state = records.scratch[slot]
         for x, part, half in zip((k, v), (code.keys, code.values), state.chunk(2, 1), strict=True):
@@ -39,14 +33,22 @@ def rebuild(records: Records, work: Worklist, code: LayerCode) -> None:
             half.copy_(quantize.predict(state, part) + quantize.dequantize(scales, codes, part))
 
 
+def _decoded(records: Records, slot: int, pages: int, first_page: int, code: LayerCode) -> tuple[Tensor, Tensor]:
+    k, v = records.scratch[slot : slot + pages].flatten(0, 1).chunk(2, 1)
+    positions = first_page * PAGE + torch.arange(len(k), device=k.device)
+    return dense.rotate(k + code.keys.mean, positions, records.rope), v + code.values.mean
+
+
+def expand(records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
+    for slot, page, entry in work.rows():
+        k, v = (x.split(records.heads.size, 1) for x in _decoded(records, slot, 1, page, code))
+        for head in range(records.heads.kv):
+            keys, values = exact.slab(target, entry, 0, head)
+            keys[:], values[:] = k[head], v[head]
+
+
 def attend(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
     for row, size, pages, slot, sinks in segments.rows():
-        k, v = records.scratch[slot : slot + pages].flatten(0, 1).chunk(2, 1)
-        k = dense.rotate(k + code.keys.mean, torch.arange(len(k), device=k.device), records.rope)
-        v = v + code.values.mean
-        k[:SINKS], v[:SINKS] = sinks_of(records, sinks, code.layer)
-        rows = slice(row, row + size)
-        new = exact.attention(q[rows], k, v, records.heads, causal=False)
-        share = torch.sigmoid(new.lse - into.lse[rows]).repeat_interleave(records.heads.size, 1)
-        into.out[rows] = torch.lerp(into.out[rows], new.out, share)
-        into.lse[rows] = torch.logaddexp(into.lse[rows], new.lse)
+        k, v = _decoded(records, slot, pages, 0, code)
+        k[:SINKS], v[:SINKS] = exact.sinks(records, sinks, code.layer)
+        exact.merge(into, row, exact.attention(q[row : row + size], k, v, records.heads, causal=False))

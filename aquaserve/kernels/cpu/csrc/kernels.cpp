@@ -2,15 +2,19 @@
 //
 // Everything in these headers is in an unnamed namespace and uses no standard container. Otherwise the linker could
 // keep one copy of a function for all the sets, and give a CPU instructions that it lacks.
-#include "attention.h"
 #include "dense.h"
+#include "exact.h"
 #include "experts.h"
+#include "hot.h"
 #include "linear.h"
 #include "records.h"
 
 namespace aquaserve {
 
-extern const Kernels ISA = {embed,   rms_norm, rotate,       linear,         select,  dispatch, grouped_linear,
-                            combine, store,    attend_exact, attend_records, rebuild, encode};
+extern const Kernels ISA = {
+    embed, rms_norm, rotate, linear,
+    select, dispatch, grouped_linear, combine,
+    store, attend_exact, attend_records, rebuild, encode, expand, encode_hot, attend_hot,
+};
 
 }  // namespace aquaserve

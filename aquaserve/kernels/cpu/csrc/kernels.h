@@ -40,6 +40,9 @@ struct Segment { int32_t row, size, position, first, entry; };
 struct RecordSegment { int32_t row, size, pages, slot, sinks; };
 struct Rebuild { int32_t block, slot; };
 struct Seal { int32_t entry, page, block, slot, sinks; };
+struct HotSegment { int32_t row, size, pages, entry, sinks; };
+struct Heat { int32_t entry, page, target, sinks; };
+struct Expand { int32_t slot, page, entry; };
 
 template <class T>
 struct Worklist { const T* rows; const int32_t* count; };
@@ -62,6 +65,18 @@ struct Code {
     int inputs, groups, group_size, offset;
 };
 struct LayerCode { int layer; Code keys, values; };
+
+// For each head: `from_keys` is the keys' analyse, transposed, as a left operand. The others are fp16 [D][D]: the
+// keys' synthesize, transposed, and the values' analyse and synthesize.
+struct HotCode {
+    int layer, key_width, value_width;
+    float key_step, value_step;
+    const float *from_keys, *mean;
+    const uint16_t *from_queries, *from_values, *to_values;
+    const int32_t* places;
+};
+struct HotPages { Heads heads; Arena arena; const int32_t* table; int parts; };
+
 struct Partial { Rows out, lse; };
 
 struct Kernels {
@@ -78,6 +93,9 @@ struct Kernels {
     void (*attend_records)(int rows, Rows q, Records, Worklist<RecordSegment>, LayerCode, Partial into);
     void (*rebuild)(int rows, Records, Worklist<Rebuild>, LayerCode);
     void (*encode)(int rows, Records, Worklist<Seal>, LayerCode, ExactPages source, int source_layer);
+    void (*expand)(int rows, Records, Worklist<Expand>, LayerCode, ExactPages target);
+    void (*encode_hot)(int rows, HotPages, Worklist<Heat>, HotCode, ExactPages source, int source_layer);
+    void (*attend_hot)(int rows, Rows q, HotPages, Worklist<HotSegment>, HotCode, Partial into);
 };
 
 // kernels.cpp, compiled once for each instruction set.

@@ -85,6 +85,16 @@ Code read(handle h, As<Code>) {
             c["starts"], c["inputs"],  c["widths"].size(0), c["grids"].size(1), c["offset"]};
 }
 LayerCode read(handle h, As<LayerCode>) { return {any(h)["layer"], any(h)["packed_keys"], any(h)["packed_values"]}; }
+HotPages read(handle h, As<HotPages>) {
+    const Any p = any(h);
+    return {p["heads"], p["arena"], p["table"], p["table"].size(1)};
+}
+HotCode read(handle h, As<HotCode>) {
+    const Any c = any(h);
+    return {c["layer"],     c["keys"]["width"], c["values"]["width"], c["key_step"],          c["value_step"],
+            c["from_keys"], c["mean"],          c["from_queries"],    c["values"]["analyse"], c["values"]["synthesize"],
+            c["places"]};
+}
 
 template <class... Args, size_t... I>
 Op make_op(void (*kernel)(int, Args...), const nb::args& given, std::index_sequence<I...>) {
@@ -106,7 +116,8 @@ nb::dict available() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
     const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (has_avx512 && __builtin_cpu_supports("avx512bf16")) found["avx512_bf16"] = Kernels(avx512_bf16);
+    if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+        found["avx512_bf16"] = Kernels(avx512_bf16);
     if (has_avx512) found["avx512"] = Kernels(avx512);
     if (has_avx2) found["avx2"] = Kernels(avx2);
 #endif
@@ -146,4 +157,5 @@ NB_MODULE(_native, m) {
     KERNEL(embed), KERNEL(rms_norm), KERNEL(rotate), KERNEL(linear);
     KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
     KERNEL(store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
+    KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot);
 }

@@ -1,7 +1,7 @@
 // Encoding records, rebuilding them and attending to them. A task takes one strip: PANEL tokens of a page.
 #pragma once
 
-#include "attention.h"
+#include "exact.h"
 
 namespace aquaserve {
 namespace {
@@ -9,16 +9,8 @@ namespace {
 constexpr int STRIPS = PAGE / PANEL;
 using Line = float[PANEL];  // one number of each token of a strip
 
-INLINE int width_of(const Heads& heads) { return heads.kv * heads.size; }
-
 INLINE Line* state_of(const Records& records, int slot, int strip) {
     return (Line*)records.scratch + (ptrdiff_t(slot) * STRIPS + strip) * 2 * width_of(records.heads);
-}
-
-// [2][SINKS][C]
-template <class T>
-INLINE T* sinks_of(const Records& records, int block, int layer) {
-    return (T*)records.arena[block] + ptrdiff_t(layer) * 2 * SINKS * width_of(records.heads);
 }
 
 INLINE void predict(const Code& code, const Line* state, int width, Line* guess) {
@@ -128,11 +120,8 @@ void gather(const Records& records, const Seal& seal, int strip, int layer, cons
                 const Vec value = load(values + t * size + i);
                 for (int lane = 0; lane < LANES; ++lane) to[width + i + lane][t] = value[lane];
             }
-        if (seal.page || strip) continue;
-        T* sinks = sinks_of<T>(records, seal.sinks, layer) + head * size;
-        for (int t = 0; t < SINKS; ++t)
-            for (int i = 0; i < size; ++i)
-                sinks[t * width + i] = keys[i * PAGE + t], sinks[(SINKS + t) * width + i] = values[t * size + i];
+        if (!seal.page && !strip)
+            keep_sinks(records.heads, slab, sinks_of<T>(records.heads, records.arena, seal.sinks, layer, head));
     }
 }
 
@@ -163,12 +152,13 @@ void encode(int, Records records, Worklist<Seal> work, LayerCode code, ExactPage
 }
 
 // Turns one head's part of a slot into the slab that an exact page would have held.
-void expand(const Records& records, const LayerCode& code, const RecordSegment& segment, int page, int head, float* slab) {
+template <class T>
+void expand_head(const Records& records, const LayerCode& code, int slot, int page, int head, T* slab) {
     const int size = records.heads.size, half = size / 2, width = width_of(records.heads);
     const float *rope = records.rope + ptrdiff_t(page) * size * PAGE, *mean = code.keys.mean + head * size;
-    float* values = slab + size * PAGE;
+    T* values = slab + size * PAGE;
     for (int first = 0; first < PAGE; first += PANEL) {
-        const Line* state = state_of(records, segment.slot + page, first / PANEL) + head * size;
+        const Line* state = state_of(records, slot, first / PANEL) + head * size;
         for (int i = 0; i < half; ++i)
             for (int t = 0; t < PANEL; t += LANES) {
                 const int low = i * PAGE + first + t, high = low + half * PAGE;
@@ -185,23 +175,44 @@ void expand(const Records& records, const LayerCode& code, const RecordSegment& 
                 for (int lane = 0; lane < LANES; ++lane) put(values + (first + t + lane) * size + i, square[lane] + centre);
             }
     }
-    if (page) return;
+}
+
+void expand(int, Records records, Worklist<Expand> work, LayerCode code, ExactPages target) {
+    const int kv = records.heads.kv;
     with_type(records.heads.dtype, [&](auto type) {
-        const auto* sinks = sinks_of<decltype(type)>(records, segment.sinks, code.layer) + head * size;
-        for (int t = 0; t < SINKS; ++t)
-            for (int i = 0; i < size; ++i) {
-                slab[i * PAGE + t] = load_one(sinks + t * width + i);
-                values[t * size + i] = load_one(sinks + (SINKS + t) * width + i);
-            }
+        parallel(*work.count * kv, [&](int task) {
+            const Expand& page = work.rows[task / kv];
+            auto* slab = slab_of<decltype(type)>(target, page.entry, 0, task % kv);
+            expand_head(records, code, page.slot, page.page, task % kv, slab);
+        });
     });
 }
 
+struct RecordForm : SlabForm {
+    static constexpr bool CAUSAL = false;
+    const Records& records;
+    const LayerCode& code;
+
+    int visible(const RecordSegment& s) const { return s.pages * PAGE; }
+    void add_page(const RecordSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
+        const int size = records.heads.size, width = width_of(records.heads);
+        float* slab = room.spare;
+        expand_head(records, code, s.slot + page, page, task.head, slab);
+        if (!page)
+            with_type(records.heads.dtype, [&](auto type) {
+                const auto* sinks = sinks_of<decltype(type)>(records.heads, records.arena, s.sinks, code.layer, task.head);
+                for (int t = 0; t < SINKS; ++t)
+                    for (int i = 0; i < size; ++i) {
+                        slab[i * PAGE + t] = load_one(sinks + t * width + i);
+                        slab[(PAGE + t) * size + i] = load_one(sinks + (SINKS + t) * width + i);
+                    }
+            });
+        add_slab(slab, slab, size, page, task.rows, room, sums);
+    }
+};
+
 void attend_records(int, Rows q, Records records, Worklist<RecordSegment> work, LayerCode code, Partial into) {
-    attend(q, records.heads, work, 0, true, into, [](const RecordSegment& s) { return s.pages * PAGE; },
-           [&](const RecordSegment& s, int page, int head, float* room) {
-               expand(records, code, s, page, head, room);
-               return Slab<float>{room, room};
-           });
+    attend(q, records.heads, work, into, RecordForm{{}, records, code});
 }
 
 }  // namespace

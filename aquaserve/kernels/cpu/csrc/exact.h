@@ -1,0 +1,114 @@
+// Exact pages and sinks. A slab is one KV head's share of a page: keys as [D][PAGE], then values as [PAGE][D].
+#pragma once
+
+#include "attention.h"
+
+namespace aquaserve {
+namespace {
+
+INLINE int width_of(const Heads& heads) { return heads.kv * heads.size; }
+
+template <class T>
+INLINE T* slab_of(const ExactPages& pages, int entry, int layer, int head) {
+    const int slab = layer * pages.heads.kv + head;
+    const int block = pages.table[ptrdiff_t(entry) * pages.parts + slab / pages.slabs_per_block];
+    return (T*)pages.arena[block] + ptrdiff_t(slab % pages.slabs_per_block) * 2 * PAGE * pages.heads.size;
+}
+
+void store(int, Rows k, Rows v, ExactPages pages, Worklist<Segment> work, int layer) {
+    const int kv = pages.heads.kv, size = pages.heads.size;
+    int tokens = 0;
+    for (int s = 0; s < *work.count; ++s) tokens += work.rows[s].size;
+    if (!tokens) return;
+    with_type(pages.heads.dtype, [&](auto type) {
+        using T = decltype(type);
+        for_rows(*work.count * kv, 8 * size * ceil_div(tokens, *work.count), [&](int task) {
+            const Segment& segment = work.rows[task / kv];
+            const int head = task % kv;
+            T* slab = slab_of<T>(pages, segment.entry + segment.position / PAGE - segment.first, layer, head);
+            for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at)
+                for (int i = 0; i < size; i += LANES) {
+                    T key[LANES];
+                    put(key, load(k[segment.row + t] + head * size + i));
+                    for (int lane = 0; lane < LANES; ++lane) slab[(i + lane) * PAGE + at] = key[lane];
+                    put(slab + (PAGE + at) * size + i, load(v[segment.row + t] + head * size + i));
+                }
+        });
+    });
+}
+
+// A head's sinks: their keys, and then their values, each C after the last.
+template <class T>
+INLINE T* sinks_of(const Heads& heads, const Arena& arena, int block, int layer, int head) {
+    return (T*)arena[block] + ptrdiff_t(layer) * 2 * SINKS * width_of(heads) + head * heads.size;
+}
+
+template <class T>
+void keep_sinks(const Heads& heads, const T* slab, T* sinks) {
+    for (int t = 0, width = width_of(heads); t < SINKS; ++t)
+        for (int i = 0; i < heads.size; ++i) {
+            sinks[t * width + i] = slab[i * PAGE + t];
+            sinks[(SINKS + t) * width + i] = slab[(PAGE + t) * heads.size + i];
+        }
+}
+
+// Turns a row of scores, of which the first `seen` count, into weights, and rescales the sums so far to match.
+INLINE void soften(float* scores, int seen, int columns, Sums& sums, int size) {
+    Vec tops = splat(sums.top);
+    for (int i = 0; i < columns; i += LANES) {
+        if (i + LANES > seen) put(scores + i, lane_numbers() + i < seen ? load(scores + i) : splat(-INFINITY));
+        tops = max(tops, load(scores + i));
+    }
+    const float top = max_of(tops);
+    Vec total{};
+    for (int i = 0; i < columns; i += LANES) {
+        const Vec weight = exp(load(scores + i) - top);
+        put(scores + i, weight);
+        total += weight;
+    }
+    if (top > sums.top) {
+        const Vec fade = exp(splat(sums.top - top));
+        for (int i = 0; i < size; i += LANES) put(sums.out + i, load(sums.out + i) * fade);
+        sums.top = top, sums.total *= fade[0];
+    }
+    sums.total += sum_of(total);
+}
+
+// What the forms that are read as slabs have in common.
+struct SlabForm {
+    void begin(const Task&, Room&) const {}
+    template <class S> void end(const S&, const Task&, Room&, Sums*) const {}
+
+    // `next` will be read after `slab`.
+    template <class T>
+    static void add_slab(const T* slab, const T* next, int size, int page, int rows, Room& room, Sums* sums) {
+        const T* values = slab + size * PAGE;
+        const int keys = min(PAGE, room.reach[rows - 1] - page * PAGE), columns = round_up(keys, PANEL);
+        gemm({room.queries[0], rows}, size, slab, PAGE, columns, room.scores[0], PAGE, false, sizeof(T) * size * PAGE);
+        for (int r = 0; r < rows; ++r) soften(room.scores[r], room.reach[r] - page * PAGE, columns, sums[r], size);
+        gemm({room.scores[0], rows}, keys, values, size, size, sums->out, sizeof(Sums) / sizeof(float), true,
+             (const char*)next - (const char*)values);
+    }
+};
+
+template <class T>
+struct ExactForm : SlabForm {
+    static constexpr bool CAUSAL = true;
+    const ExactPages& pages;
+    int layer;
+
+    int visible(const Segment& s) const { return s.position + 1 - s.first * PAGE; }
+    void add_page(const Segment& s, int page, const Task& task, Room& room, Sums* sums) const {
+        auto slab = [&](int p) { return slab_of<const T>(pages, s.entry + p, layer, task.head); };
+        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first)), pages.heads.size, page, task.rows, room, sums);
+    }
+};
+
+void attend_exact(int, Rows q, ExactPages pages, Worklist<Segment> work, int layer, Partial into) {
+    with_type(pages.heads.dtype, [&](auto type) {
+        attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer});
+    });
+}
+
+}  // namespace
+}  // namespace aquaserve
