@@ -1,4 +1,4 @@
-"""Makes a bundle: sample text, capture, fit, measure the loss. Each stage frees its copy of the model."""
+"""Makes a bundle: sample text, capture, fit, measure each path's loss, and widen what loses too much."""
 
 import logging
 from dataclasses import replace
@@ -8,7 +8,10 @@ from torch import Tensor
 
 from aquaserve.calibration.capture import capture
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
-from aquaserve.calibration.loss import score
+from aquaserve.calibration.fit_hot import fit_hot
+from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, excessive, widen
+from aquaserve.calibration.loss import readers, score
+from aquaserve.calibration.settings import Settings
 from aquaserve.calibration.text import CONTEXT, sample_tokens
 from aquaserve.engine.config import ModelConfig
 from aquaserve.engine.model import load_model
@@ -26,20 +29,43 @@ def tokens_wanted(width: int) -> int:
     return max(8 * CONTEXT, 32 * width)
 
 
-def calibrate_on(model: ModelConfig, name: str, rows: Tensor, method: str, bits: float) -> Bundle:
+def calibrate_on(model: ModelConfig, name: str, rows: Tensor, settings: Settings) -> Bundle:
     """`rows` are two or more sequences of token ids. The last are held out, to measure the loss."""
-    held_out = HELD_OUT_ROWS if len(rows) > 4 else 1
+    held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
+    fingerprint, fitted = Checkpoint(model.path).fingerprint(), None
+    widths = Widths(settings.bits or RECORD_BITS[method][0], HOT_BITS[0])
     with capture(model.path, rows[:-held_out]) as found:
-        codes = (fit_paper if method == "paper" else fit_fisher)(found, bits)
         statistics = tuple(head_statistics(found, layer) for layer in range(found.layers))
-    bundle = Bundle(name, Checkpoint(model.path).fingerprint(), method, bits, tuple(codes), statistics)
-    scores = score(load_model(model), {"aqua": bundle}, rows[-held_out:].tolist())
-    return replace(bundle, losses={"aqua": scores["aqua"].loss})
+        loaded = load_model(model)
+        while True:
+            if fitted != widths.record:
+                codes, fitted = (
+                    tuple((fit_paper if method == "paper" else fit_fisher)(found, widths.record)),
+                    widths.record,
+                )
+            hot = fit_hot(codes, statistics, loaded.decoder.spec.frequencies, widths.hot)
+            bundle = Bundle(name, fingerprint, method, widths.record, codes, hot, statistics)
+            scores = score(readers(loaded, bundle, rows.shape[1]), rows[-held_out:].tolist())
+            losses = {path: found.loss for path, found in scores.items() if path != "exact"}
+            for path, loss in losses.items():
+                log.info("%s, %.2f bits: %s", path, scores[path].bits, loss)
+            kl = {path: loss.kl for path, loss in losses.items()}
+            if settings.bits or not (wider := widen(method, widths, kl, settings.max_loss)):
+                break
+            log.info("That loses more than %.2f%%, so it will be widened.", 100 * settings.max_loss)
+            widths = wider
+    if failing := excessive(kl, settings.max_loss):
+        log.warning(
+            "At --kv-bits %g, more than %.2f%% is lost by: %s.", fitted, 100 * settings.max_loss, ", ".join(failing)
+        )
+    return replace(bundle, losses=losses)
 
 
-def calibrate(model: ModelConfig, name: str, method: str, bits: float, data: Path | None = None) -> Bundle:
+def calibrate(model: ModelConfig, name: str, settings: Settings, data: Path | None = None) -> Bundle:
     wanted = tokens_wanted(read_spec(model.path).heads.width) + HELD_OUT_ROWS * CONTEXT
     rows = sample_tokens(model, wanted, data)
     if rows.numel() < wanted:
-        log.warning("%s gives %d tokens. With fewer than %d the cache loses more.", data, rows.numel(), wanted)
-    return calibrate_on(model, name, rows, method, bits)
+        log.warning(
+            "There are %d tokens to calibrate on. With fewer than %d the cache loses more.", rows.numel(), wanted
+        )
+    return calibrate_on(model, name, rows, settings)

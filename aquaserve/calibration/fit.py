@@ -1,4 +1,4 @@
-"""Fits each layer's predictors and codes. `layout.Code` says how they are used.
+"""Fits the record: each layer's predictors and codes. `layout.Code` says how they are used.
 
 AQUA-KV (arXiv 2501.19392) predicts a layer's keys and values from the *reconstructed* ones before them, by ridge
 regression, so layers are fitted in order, each on what the ones before it really decode to. What is left is coded:
@@ -37,7 +37,7 @@ def _moment(a: Tensor, b: Tensor) -> Tensor:
     return (a.T @ b).double() / len(a)
 
 
-def _damped(moment: Tensor) -> Tensor:
+def damped(moment: Tensor) -> Tensor:
     """Each number is damped by its own size, so that a few huge ones, as in Qwen's keys, don't drown the rest."""
     sizes = moment.diagonal()
     return moment + torch.diag(RIDGE * sizes + 1e-12 * sizes.mean() + 1e-30) if len(moment) else moment
@@ -46,6 +46,12 @@ def _damped(moment: Tensor) -> Tensor:
 def _half(matrix: Tensor) -> Tensor:
     limit = torch.finfo(torch.float16).max
     return matrix.clamp(-limit, limit).half().contiguous()
+
+
+def in_fp16(analyse: Tensor, synthesize: Tensor) -> tuple[Tensor, Tensor]:
+    """A token's scale absorbs any factor between the two, so they take the one that suits fp16's range."""
+    factor = (synthesize.abs().max() / analyse.abs().max()).sqrt() if analyse.numel() else 1
+    return _half(analyse * factor), _half(synthesize / factor)
 
 
 def _chain(found: Capture, coder: Coder, grids: Tensor, progress: tqdm, *, predict: bool = True) -> list[LayerCode]:
@@ -57,13 +63,11 @@ def _chain(found: Capture, coder: Coder, grids: Tensor, progress: tqdm, *, predi
         for half, x in enumerate(found.read(layer)):
             mean, inputs = x.mean(0), state[:, : (half + (layer > 0)) * width]
             x = x - mean
-            weights = _half(torch.linalg.solve(_damped(_moment(inputs, inputs)), _moment(inputs, x)) * predict)
+            weights = _half(torch.linalg.solve(damped(_moment(inputs, inputs)), _moment(inputs, x)) * predict)
             guess = inputs @ weights.float()
             if coding := coder(2 * layer + half, x - guess):
                 analyse, synthesize, widths = coding
-                # A token's scale absorbs any factor between the two, so take the one that suits fp16.
-                factor = (synthesize.abs().max() / analyse.abs().max()).sqrt() if len(widths) else 1
-                code = Code(mean, weights, _half(analyse * factor), _half(synthesize / factor), widths, grids, offset)
+                code = Code(mean, weights, *in_fp16(analyse, synthesize), widths, grids, offset)
                 x = guess + quantize.dequantize(*quantize.quantize(x - guess, code), code)
                 parts.append(code.to(torch.device("cpu")))
                 offset += code.nbytes
@@ -103,7 +107,7 @@ def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
 
     def coder(part: int, residual: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         fisher = found.fisher.flatten(0, 1)[part].double()
-        costs[part], analyse, synthesize = components(_damped(_moment(residual, residual)), fisher)
+        costs[part], analyse, synthesize = components(damped(_moment(residual, residual)), fisher)
         if widths is None:
             return None
         kept = int(widths[part].count_nonzero())
@@ -117,7 +121,7 @@ def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
     return codes
 
 
-def _rotation(size: int, rng: torch.Generator) -> Tensor:
+def random_rotation(size: int, rng: torch.Generator) -> Tensor:
     """Random signs, then a Hadamard matrix. The odd factor of `size` gets a random orthogonal one."""
     odd = size // (size & -size)
     matrix = torch.linalg.qr(torch.randn(odd, odd, generator=rng)).Q.contiguous()
@@ -131,7 +135,7 @@ def fit_paper(found: Capture, bits: float, *, predict: bool = True) -> list[Laye
     width, rng, usual = found.heads.width, torch.Generator().manual_seed(0), 2 * min(max(round(bits), 2), 4)
 
     def coder(part: int, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rotation = _rotation(width, rng).to(found.device)
+        rotation = random_rotation(width, rng).to(found.device)
         widths = torch.full((width // 2,), MAX_WIDTH if part < 2 else usual, dtype=torch.int32, device=found.device)
         return rotation, rotation.T, widths
 

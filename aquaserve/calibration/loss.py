@@ -1,4 +1,4 @@
-"""What a cache form costs in quality, measured through the engine that serves."""
+"""What each way of reading the cache costs in quality, measured through the engine that serves."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from aquaserve.engine.config import EngineConfig
+from aquaserve.engine.config import PATHS, EngineConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import Model
 from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.engine.scheduler import Chunk
 from aquaserve.kv_cache.bundle import Bundle, Loss
+from aquaserve.kv_cache.placement import bits_per_value, place
 
 LOGIT_ROWS = 128
+STEP_TOKENS = 8192  # records are rebuilt once a step, so few steps are quickest
+_FORMS = {"exact": "exact", "record": "aqua", "hot": "direct", "rebuilt": "adaptive"}
 
 
 @dataclass(frozen=True)
@@ -25,42 +28,64 @@ class Score:
     loss: Loss
 
 
-def _states(engine: Engine, row: Sequence[int]) -> Tensor:
-    """The last residual stream at each position. It is far smaller than the logits that it gives."""
-    parts: list[Tensor] = []
+class Reader:
+    """Runs texts through an engine that reads its cache by one path, or exactly."""
 
-    def keep(chunk: Chunk, states: Tensor) -> None:
-        parts.append(states.clone())
+    def __init__(self, model: Model, bundle: Bundle | None, path: str, context: int) -> None:
+        config = EngineConfig(
+            form=_FORMS[path],
+            max_model_len=context,
+            max_num_batched_tokens=min(context, STEP_TOKENS),
+            max_num_seqs=1,
+            prefix_caching=False,
+            via_records=path == "rebuilt",
+        )
+        self.engine = Engine(model, config, bundle)
+        # Blocks are padded most where records and hot copies share them, so that is what is reported.
+        spec = model.decoder.spec
+        shared = place("exact" if path == "exact" else "adaptive", spec.heads, spec.layers, bundle)
+        blocks = {"exact": 1, "record": shared.record_blocks}.get(path, shared.hot_blocks)
+        self.bits = bits_per_value(blocks * shared.block_bytes, spec.heads, spec.layers)
 
-    engine.runner.observer = keep
-    list(engine.run([Request(0, tuple(row), SamplingParams(max_tokens=0))]))
-    return torch.cat(parts)
+    def states(self, row: Sequence[int]) -> Tensor:
+        """The last residual stream at each position. It is far smaller than the logits that it gives."""
+        parts: list[Tensor] = []
+
+        def keep(chunk: Chunk, states: Tensor) -> None:
+            parts.append(states.clone())
+
+        self.engine.runner.observer = keep
+        list(self.engine.run([Request(0, tuple(row), SamplingParams(max_tokens=0))]))
+        return torch.cat(parts)
 
 
-def score(model: Model, bundles: dict[str, Bundle], rows: Sequence[Sequence[int]]) -> dict[str, Score]:
-    """Scores "exact", and each bundle under its name, on every token but the first of each row."""
-    context, decoder = max(map(len, rows)), model.decoder
-    config = EngineConfig(max_model_len=context, max_num_seqs=1)
-    engines = {name: Engine(model, config, bundle) for name, bundle in {"exact": None, **bundles}.items()}
-    surprise, divergence = dict.fromkeys(engines, 0.0), dict.fromkeys(engines, 0.0)
+def readers(model: Model, bundle: Bundle, context: int, paths: Sequence[str] = PATHS["adaptive"]) -> dict[str, Reader]:
+    return {path: Reader(model, bundle, path, context) for path in ("exact", *paths)}
+
+
+def score(readers: dict[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:
+    """Scores every token but the first of each row. The reader named "exact" is the baseline."""
+    decoder = readers["exact"].engine.decoder
+    surprise, divergence = dict.fromkeys(readers, 0.0), dict.fromkeys(readers, 0.0)
     for row in tqdm(rows, desc="Measuring loss", unit=" texts"):
-        states = {name: _states(engine, row)[:-1] for name, engine in engines.items()}
+        states = {name: reader.states(row)[:-1] for name, reader in readers.items()}
         targets = torch.tensor(row[1:], device=decoder.ops.device)[:, None]
         for start in range(0, len(targets), LOGIT_ROWS):
             part = slice(start, start + LOGIT_ROWS)
             with decoder.ops.exclusive():
-                found = {name: decoder.logits(x[part]).float().log_softmax(1) for name, x in states.items()}
-                chances = found["exact"].exp()
-                for name, logprobs in found.items():
-                    surprise[name] -= float(logprobs.gather(1, targets[part]).sum())
-                    divergence[name] += float(torch.linalg.vecdot(chances, found["exact"] - logprobs).sum())
+                exact = decoder.logits(states["exact"][part]).float().log_softmax(1)
+                chances = exact.exp()
+                for name, x in states.items():
+                    found = exact if name == "exact" else decoder.logits(x[part]).float().log_softmax(1)
+                    surprise[name] -= float(found.gather(1, targets[part]).sum())
+                    divergence[name] += 0 if found is exact else float(found.sub_(exact).mul_(chances).sum().neg())
 
-    count = sum(len(row) - 1 for row in rows)
+    count, context = sum(len(row) - 1 for row in rows), max(map(len, rows))
     return {
         name: Score(
-            engine.info.bits_per_value,
+            reader.bits,
             math.exp(surprise[name] / count),
             Loss(divergence[name] / count, math.expm1((surprise[name] - surprise["exact"]) / count), count, context),
         )
-        for name, engine in engines.items()
+        for name, reader in readers.items()
     }

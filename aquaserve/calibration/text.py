@@ -122,7 +122,7 @@ def _openings(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
 def _write(model: ModelConfig, rows: int, context: int, seed: int) -> Tensor:
     openings, piece = _openings(load_tokenizer(model.path)), min(PIECE, context)
     count = rows * -(-context // piece)
-    engine = Engine(load_model(model), EngineConfig(max_model_len=piece))
+    engine = Engine(load_model(model), EngineConfig(max_model_len=piece, prefix_caching=False))
     texts = [openings[i % len(openings)][-(piece // 2) :] or [0] for i in range(count)]
     requests = []
     for i, text in enumerate(texts):

@@ -8,20 +8,23 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from aquaserve.calibration.guard import excessive
+from aquaserve.calibration.settings import Settings
 from aquaserve.children import start_child
-from aquaserve.cli.options import coding
+from aquaserve.cli import options
 from aquaserve.engine.config import ModelConfig
 from aquaserve.errors import UserError
 
 log = logging.getLogger("aquaserve")
 
 
-def cached_path(model: ModelConfig, method: str, bits: float) -> Path:
+def cached_path(model: ModelConfig, settings: Settings) -> Path:
     from aquaserve.models.checkpoint import Checkpoint
 
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aquaserve"
     folder = Path(os.environ.get("AQUASERVE_CACHE_DIR") or home).expanduser() / "bundles"
-    return folder / f"{Checkpoint(model.path).fingerprint()[:24]}-{method}-{bits:g}.safetensors"
+    goal = f"bits{settings.bits:g}" if settings.bits else f"loss{settings.max_loss:g}"
+    return folder / f"{Checkpoint(model.path).fingerprint()[:24]}-{settings.method}-{goal}.safetensors"
 
 
 def check_writable(path: Path) -> None:
@@ -37,9 +40,9 @@ def check_writable(path: Path) -> None:
 
 def _calibrate_apart(args: argparse.Namespace, path: Path) -> None:
     """In a process of its own, whose end returns all of its memory before the cache is sized."""
-    method, bits = coding(args)
-    flags = {"dtype": args.dtype, "kernels": args.kernels, "kv-method": method, "kv-bits": bits, "out": path}
-    arguments = ["calibrate", *(f"--{flag}={value}" for flag, value in flags.items()), "--", args.model]
+    flags = {name: getattr(args, name) for name in ("dtype", "kernels", "kv_method", "kv_bits", "kv_max_loss")}
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
+    arguments = ["calibrate", *given, f"--out={path}", "--", args.model]
     with start_child("aquaserve.cli.main", arguments, stdout=subprocess.DEVNULL) as child:
         try:
             status = child.wait()
@@ -53,21 +56,23 @@ def _calibrate_apart(args: argparse.Namespace, path: Path) -> None:
 
 def find_bundle(args: argparse.Namespace, model: ModelConfig) -> Path:
     if not args.kv_bundle:
-        path = cached_path(model, *coding(args))
+        path = cached_path(model, options.settings(args))
         if not path.exists():
             check_writable(path)
             log.info("No calibration is cached for this model. Making one takes a few minutes, once.")
             _calibrate_apart(args, path)
         return path
 
-    if args.kv_method or args.kv_bits:
+    if args.kv_method or args.kv_bits or args.kv_max_loss:
         from aquaserve.engine.model import open_bundle
 
         bundle = open_bundle(args.kv_bundle, model)
-        asked = argparse.Namespace(kv_method=args.kv_method or bundle.method, kv_bits=args.kv_bits or bundle.bits)
-        if coding(asked) != (bundle.method, bundle.bits):
+        asked, kl = options.settings(args, bundle.method), {path: loss.kl for path, loss in bundle.losses.items()}
+        if asked.method != bundle.method or asked.bits not in (None, bundle.bits):
             raise UserError(
-                f"{args.kv_bundle} was made with --kv-method {bundle.method} --kv-bits {bundle.bits:g}. "
-                "Leave those flags out, or calibrate again."
+                f"{args.kv_bundle} was made with --kv-method {bundle.method} and has {bundle.bits:g} bits. "
+                "Leave --kv-method and --kv-bits out, or calibrate again."
             )
+        if args.kv_max_loss and not asked.bits and (failing := excessive(kl, asked.max_loss)):
+            raise UserError(f"{args.kv_bundle} loses more than --kv-max-loss allows ({failing[0]}). Calibrate again.")
     return args.kv_bundle

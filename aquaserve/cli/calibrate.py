@@ -21,13 +21,13 @@ def run(args: argparse.Namespace) -> int:
     from aquaserve.calibration.calibrate import calibrate
     from aquaserve.kv_cache.bundle import save_bundle
 
-    method, bits = options.coding(args)
+    settings = options.settings(args)
     model = options.model_config(args)
-    path = args.out or bundles.cached_path(model, method, bits)
+    path = args.out or bundles.cached_path(model, settings)
     bundles.check_writable(path)
     start = time.monotonic()
-    bundle = calibrate(model, args.model, method, bits, args.data)
+    bundle = calibrate(model, args.model, settings, args.data)
     save_bundle(bundle, path)
-    log.info("Calibrated in %.0f s. Measured loss: %s", time.monotonic() - start, bundle.losses["aqua"])
+    log.info("Calibrated in %.0f s.", time.monotonic() - start)
     print(path)
     return 0

@@ -1,35 +1,56 @@
-"""Measure each cache form's bits a value, perplexity and KL divergence on a text."""
+"""Measure what each way of reading the cache costs on a text: bits a value, perplexity, KL divergence and recall."""
 
 import argparse
+import importlib.util
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from aquaserve.cli import bundles, options
+from aquaserve.engine.config import PATHS
 from aquaserve.errors import UserError
 from aquaserve.paging import PAGE
 
 DEFAULT_CONTEXT = 2048
+_NAMES = {"record": "record (aqua)", "hot": "hot (direct)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = options.number(int, 2, 2**31)
     options.add_model(parser)
     options.add_coding(parser, bundle=True)
-    parser.add_argument("--text", type=Path, metavar="FILE", required=True)
-    parser.add_argument("--context", type=count, metavar="N", help=f"tokens in a piece (default: {DEFAULT_CONTEXT})")
-    parser.add_argument(
-        "--tokens", type=count, default=16384, metavar="N", help="how much of the text to score (default: %(default)s)"
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", required=True, help="the text to score")
+    add("--context", type=count, metavar="N", help=f"tokens in each piece of it (default: {DEFAULT_CONTEXT})")
+    add("--tokens", type=count, default=8192, metavar="N", help="how much of it to score (default: %(default)s)")
+    add(
+        "--facts", type=options.number(int, 0, 10**6), default=40, metavar="N", help="to plant and recall (default: 40)"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON rather than a table")
+    add("--compare", type=Path, action="append", default=[], metavar="PATH", help="another bundle to score; repeatable")
+    add("--plot", type=Path, metavar="FILE", help="draw loss against bits, as a .png, .svg or .pdf")
+    add("--json", action="store_true", help="print JSON rather than a table")
+
+
+def _print_table(label: str, paths: dict[str, dict[str, Any]]) -> None:
+    exact = paths["exact"]
+    print(f"{label}: {exact['tokens']:,} tokens at context {exact['context']:,}")
+    print(f"{'path':<14}{'bits a value':>13}{'perplexity':>12}{'rise':>9}{'KL':>9}{'recall':>11}")
+    for path, row in paths.items():
+        recalled = f"{row['recalled']}/{row['facts']}" if row["facts"] else "-"
+        figures = f"{row['bits']:>13.2f}{row['perplexity']:>12.3f}{row['perplexity_rise']:>+9.2%}{row['kl']:>9.4f}"
+        print(f"{_NAMES.get(path, path):<14}{figures}{recalled:>11}")
 
 
 def run(args: argparse.Namespace) -> int:
-    from aquaserve.calibration.loss import score
-    from aquaserve.calibration.text import file_rows
+    from aquaserve.calibration.loss import Reader, score
+    from aquaserve.calibration.recall import plant, recall
+    from aquaserve.calibration.text import file_rows, load_tokenizer
     from aquaserve.engine.model import load_model, open_bundle
     from aquaserve.models.families import read_spec
 
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise UserError("--plot needs matplotlib, which the `plot` extra installs.")
     model = options.model_config(args)
     longest = read_spec(model.path).max_length
     context = args.context or min(DEFAULT_CONTEXT, longest)
@@ -41,18 +62,33 @@ def run(args: argparse.Namespace) -> int:
             f"The longest piece of {args.text} has {length} tokens. The first {PAGE} are never compressed, so there "
             "is nothing to compare. Use a longer text, --context or --tokens."
         )
-    bundle = open_bundle(bundles.find_bundle(args, model), model)
-    scores = score(load_model(model), {"aqua": bundle}, rows)
+    facts = args.facts if length >= 4 * PAGE else 0  # they need room to lie in sealed pages
+    stacks = plant(load_tokenizer(model.path), [row for row in rows if len(row) == length], length, facts)
 
+    opened = [open_bundle(path, model) for path in args.compare]
+    opened.insert(0, open_bundle(bundles.find_bundle(args, model), model))
+    labels = [f"{bundle.method} {bundle.bits:g}" for bundle in opened]
+    labels = [f"{label} #{i + 1}" if labels.count(label) > 1 else label for i, label in enumerate(labels)]
+    loaded, paths = load_model(model), PATHS["adaptive"]
+    readers = {"exact": Reader(loaded, opened[0], "exact", length)}
+    for label, bundle in zip(labels, opened, strict=True):
+        readers |= {f"{label} {path}": Reader(loaded, bundle, path, length) for path in paths}
+    scores, recalled = score(readers, rows), recall(readers, stacks)
+
+    names = {label: {"exact": "exact"} | {path: f"{label} {path}" for path in paths} for label in labels}
+    figures = {
+        name: {"bits": s.bits, "perplexity": s.perplexity, **asdict(s.loss), "recalled": recalled[name], "facts": facts}
+        for name, s in scores.items()
+    }
+    report = {label: {path: figures[name] for path, name in own.items()} for label, own in names.items()}
     if args.json:
-        print(
-            json.dumps(
-                {form: {"bits": s.bits, "perplexity": s.perplexity, **asdict(s.loss)} for form, s in scores.items()}
-            )
-        )
-        return 0
-    print(f"{scores['exact'].loss.tokens:,} tokens at context {length:,}")
-    print(f"{'form':<8}{'bits a value':>14}{'perplexity':>12}{'rise':>10}{'KL':>10}")
-    for form, s in scores.items():
-        print(f"{form:<8}{s.bits:>14.2f}{s.perplexity:>12.3f}{s.loss.perplexity_rise:>+10.2%}{s.loss.kl:>10.4f}")
+        print(json.dumps([{"bundle": label, "paths": found} for label, found in report.items()]))
+    else:
+        for label, found in report.items():
+            _print_table(label, found)
+    if args.plot:
+        from aquaserve.calibration.plot import plot_loss
+
+        runs = {label: {path: scores[name] for path, name in own.items()} for label, own in names.items()}
+        plot_loss(runs, f"{Path(args.model).name} on {args.text.name}, context {length:,}", args.plot)
     return 0

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from aquaserve.calibration.settings import METHODS, Settings
 from aquaserve.engine.config import DTYPES, KERNELS, ModelConfig
 from aquaserve.errors import UserError
 
-DEFAULT_METHOD, DEFAULT_BITS = "fisher", 2.0
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -24,15 +24,24 @@ def number(kind: type, low: float, high: float) -> Callable[[str], float]:
     return parse
 
 
-def size(text: str) -> int:
+def size(text: str, least: int = 1) -> int:
     """As in vLLM, 1k is 1,000 and 1K is 1,024. 1KB and 1KiB mean what they say."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B)?|B)?", text)
     if found:
         letter, unit = found[2] or " ", found[3]
         base = 1024 if unit == "iB" or (not unit and letter.isupper()) else 1000
-        if value := int(float(found[1]) * base ** " kmgt".index(letter.lower())):
+        if (value := int(float(found[1]) * base ** " kmgt".index(letter.lower()))) >= least:
             return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 67108864, 64M or 1.5GiB")
+
+
+def share(text: str) -> float:
+    try:
+        if 0 < (value := float(text[:-1]) / 100 if text.endswith("%") else float(text)) < 1:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share between 0 and 1, such as 1% or 0.01")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -52,12 +61,18 @@ def add_coding(parser: argparse.ArgumentParser, *, bundle: bool) -> None:
         "--kv-bits",
         type=number(float, 1, 8),
         metavar="BITS",
-        help=f"bits a value in a sealed page, scales included (default: {DEFAULT_BITS:g})",
+        help="fixes a record's bits a value, scales included (default: 2, or more if --kv-max-loss needs it)",
     )
     parser.add_argument(
         "--kv-method",
-        choices=("fisher", "paper"),
+        choices=METHODS,
         help="fisher (the default) spends bits where the model notices; paper takes 2, 3 or 4 bits, plus scales",
+    )
+    parser.add_argument(
+        "--kv-max-loss",
+        type=share,
+        metavar="LOSS",
+        help="the rise in perplexity that calibration accepts, as 1%% or 0.01 (default: 1%%)",
     )
     if bundle:
         parser.add_argument(
@@ -74,11 +89,10 @@ def model_config(args: argparse.Namespace) -> ModelConfig:
     return ModelConfig(folder, args.dtype, args.kernels)
 
 
-def coding(args: argparse.Namespace) -> tuple[str, float]:
-    """The method and the bits."""
-    method, bits = args.kv_method or DEFAULT_METHOD, args.kv_bits or DEFAULT_BITS
-    if method == "paper":
+def settings(args: argparse.Namespace, default_method: str = METHODS[0]) -> Settings:
+    method, bits = args.kv_method or default_method, args.kv_bits
+    if method == "paper" and bits:
         if not 2 <= bits < 4.5:
             raise UserError(f"--kv-method paper has grids for 2, 3 and 4 bits, not for {bits:g}.")
         bits = float(round(bits))
-    return method, bits
+    return Settings(method, bits, args.kv_max_loss or Settings.max_loss)

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-CACHE_FORMS = ("aqua", "exact")
+CACHE_FORMS = ("adaptive", "aqua", "direct", "exact")
 DTYPES = ("bfloat16", "float16", "float32")
 KERNELS = ("auto", "cpu", "triton", "reference")
+
+# The ways in which each form may read a sealed page. "rebuilt" is a hot copy that was made from a record.
+PATHS = {"adaptive": ("record", "hot", "rebuilt"), "aqua": ("record",), "direct": ("hot",), "exact": ()}
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,14 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    bundle: Path | None = None  # the cache's form is aqua with one, and exact without
-    cache_bytes: int | None = None  # these three follow the machine and the model if unset
+    bundle: Path | None = None
+    form: str = "adaptive"  # with no bundle it is exact, whatever this says
+    cache_bytes: int | None = None  # these four follow the machine and the model if unset
+    host_bytes: int | None = None
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 256
+    prefix_caching: bool = True
+    cache_dir: Path | None = None
+    cache_dir_bytes: int = 16 << 30
+    via_records: bool = False  # makes every hot copy a rebuilt one, to measure that path

@@ -1,6 +1,7 @@
 """The engine. A step is three calls: schedule, run, commit."""
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -8,7 +9,6 @@ import torch
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.model import Model, load_model, open_bundle
 from aquaserve.engine.request import (
-    EngineInfo,
     EngineStats,
     FinishReason,
     InvalidRequest,
@@ -17,119 +17,110 @@ from aquaserve.engine.request import (
     SamplingParams,
     validate,
 )
+from aquaserve.engine.roster import Roster
 from aquaserve.engine.runner import Result, Runner
-from aquaserve.engine.scheduler import Chunk, Scheduler
+from aquaserve.engine.scheduler import Plan, Scheduler
 from aquaserve.engine.sequence import Sequence
-from aquaserve.engine.startup import check_kernels, longest_sequence, summarize
-from aquaserve.kv_cache.budget import bits_per_value, plan_memory
+from aquaserve.engine.startup import check_kernels, describe, longest_sequence
+from aquaserve.engine.storage import holdings, make_cache, make_tiers
 from aquaserve.kv_cache.bundle import Bundle
-from aquaserve.kv_cache.forms import ExactCache, RecordCache
 from aquaserve.paging import PAGE
 
 log = logging.getLogger("aquaserve")
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # by default. On a CPU more is no faster, and holds up running streams.
+IDLE_SECONDS = 0.005  # the longest that a step waits for a lower tier
 
 
 class Engine:
-    def __init__(self, model: Model, config: EngineConfig, bundle: Bundle | None = None) -> None:
-        """Engines may share a model. The cache's form is aqua with a bundle, and exact without."""
+    def __init__(self, model: Model, config: EngineConfig, bundle: Bundle | None = None, *, warm: bool = False) -> None:
+        """Engines may share a model. `warm` runs a request first, so that no user's waits for kernels to compile."""
         self.decoder = decoder = model.decoder
-        ops, spec = decoder.ops, decoder.spec
-        tokens = config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
-        length = longest_sequence(spec, config.max_model_len)
-        geometry = plan_memory(
-            ops,
-            spec.heads,
-            spec.layers,
-            bundle.codes if bundle else None,
-            budget=config.cache_bytes,
-            max_length=length,
-            max_seqs=config.max_num_seqs,
-            step_tokens=tokens,
-        )
-        parts = ops, spec.heads, geometry, spec.rope(geometry.max_length, ops.device), tokens
-        self.runner = Runner(decoder, RecordCache(*parts, bundle.codes) if bundle else ExactCache(*parts), tokens)
-        self.scheduler = Scheduler(geometry, tokens, config.max_num_seqs)
-        self.info = EngineInfo(
-            vocab_size=spec.vocab,
-            max_model_len=geometry.max_length,
-            eos_token_ids=model.eos_token_ids,
-            cache_form="aqua" if bundle else "exact",
-            block_size=PAGE,
-            num_blocks=geometry.pages,
-            cache_bytes=geometry.nbytes,
-            bits_per_value=bits_per_value(geometry.block_bytes, spec.heads, spec.layers),
-            summary=summarize(decoder, geometry, bundle, length),
-        )
+        tokens = config.max_num_batched_tokens or STEP_TOKENS[decoder.ops.device.type]
+        length, seqs = longest_sequence(decoder.spec, config.max_model_len), min(config.max_num_seqs, tokens)
+        cache = make_cache(decoder, config, bundle, length, tokens, seqs)
+        tiers = make_tiers(cache, decoder.spec, config, bundle)
+        self.info = describe(model, config, cache.geometry, bundle, tiers)
+        self.runner = Runner(decoder, cache, None, tokens)
+        if warm:
+            self._warm(tokens)
+        self.runner.tiers = tiers
+        self.roster = Roster(cache.geometry, seqs, config.prefix_caching, tiers.fetch if tiers else None)
+        self.scheduler = Scheduler(self.roster, tokens)
 
     @classmethod
     def load(cls, model: ModelConfig, config: EngineConfig) -> "Engine":
         """An engine that is ready to serve: on a GPU, its kernels are checked and compiled."""
         bundle = open_bundle(config.bundle, model) if config.bundle else None
         loaded = load_model(model)
-        ops = loaded.decoder.ops
-        if ops.device.type != "cpu":
-            check_kernels(ops, loaded.decoder.spec, bundle)
-        engine = cls(loaded, config, bundle)
-        engine._warm(1 if ops.device.type == "cpu" else 5 * PAGE - 1)
-        return engine
+        on_gpu = loaded.decoder.ops.device.type != "cpu"
+        if on_gpu:
+            check_kernels(loaded.decoder.ops, loaded.decoder.spec, bundle)
+        return cls(loaded, config, bundle, warm=on_gpu)
 
     def _warm(self, tokens: int) -> None:
-        prompt = (0,) * max(1, min(tokens, self.info.max_model_len - 3))
+        """On a roster of its own, so that it leaves no trace."""
+        self.roster = Roster(self.runner.cache.geometry, 1, caching=False)
+        self.scheduler = Scheduler(self.roster, tokens)
+        prompt = (0,) * max(1, min(5 * PAGE - 1, self.info.max_model_len - 3))
         params = SamplingParams(min(3, self.info.max_model_len - len(prompt)), top_p=0.9, ignore_eos=True)
-        self.add(Request(0, prompt, params))
-        while self.busy:
-            self._step(self.scheduler.schedule())
+        list(self.run([Request(0, prompt, params)]))
         for layer in self.decoder.expert_layers():
             layer.load.zero_()
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.roster.running or self.roster.waiting)
 
     def add(self, request: Request) -> None:
         validate(request.prompt, request.params, self.info)
-        if request.id in self.scheduler.running or request.id in self.scheduler.waiting:
+        if request.id in self.roster.running or request.id in self.roster.waiting:
             raise InvalidRequest(f"Request {request.id} is already in the engine.")
-        self.scheduler.add(Sequence(request, self.info.eos_token_ids))
+        self.roster.add(Sequence(request, self.info.eos_token_ids))
 
     def abort(self, id: int) -> None:
-        self.scheduler.remove(id)
+        if (sequence := self.roster.remove(id)) and self.runner.tiers:
+            self.runner.tiers.touch([sequence.key(page) for page in range(sequence.computed // PAGE)])
 
     def step(self) -> list[Output]:
         """If the step fails, so do its requests. This raises only if the device no longer works at all."""
         plan = self.scheduler.schedule()
         try:
-            return self._step(plan) if plan else []
+            return self._execute(plan)
         except Exception:
-            log.exception("A step failed, and its %d requests with it.", len(plan))
-        for chunk in plan:
-            self.abort(chunk.sequence.id)
+            log.exception("A step failed, and its requests with it.")
+        failed = [sequence.id for sequence in plan.sequences()]
+        for id in failed:
+            self.abort(id)
         self.decoder.logits(self.decoder.embed(self.runner.ids[:1].zero_())).sum().item()
-        return [Output(chunk.sequence.id, finish="error", error="The engine failed on this request.") for chunk in plan]
+        return [Output(id, finish="error", error="The engine failed on this request.") for id in failed]
 
     def run(self, requests: Iterable[Request]) -> Iterator[Output]:
         """Runs these to their ends. Unlike `step`, it lets a failure through."""
         for request in requests:
             self.add(request)
         while self.busy:
-            yield from self._step(self.scheduler.schedule())
+            yield from self._execute(self.scheduler.schedule())
 
-    def _step(self, plan: tuple[Chunk, ...]) -> list[Output]:
+    def _execute(self, plan: Plan) -> list[Output]:
+        tiers, start = self.runner.tiers, time.perf_counter()
+        if tiers and not (plan.chunks or plan.rebuilds or plan.arrivals):
+            tiers.wait(IDLE_SECONDS)
         with torch.no_grad(), self.decoder.ops.exclusive():
             results = self.runner.run(plan)
-        self.scheduler.commit(plan)
+            for key, page in self.scheduler.commit(plan, time.perf_counter() - start):
+                if tiers:
+                    tiers.save(key, page)
         outputs = []
-        for chunk, result in zip(plan, results, strict=True):
+        for chunk, result in zip(plan.chunks, results, strict=True):
             chunk.sequence.prompt_logprobs += result.prompt_logprobs
             if chunk.completes:
                 outputs.append(self._advance(chunk.sequence, result))
         return outputs
 
     def _advance(self, sequence: Sequence, result: Result) -> Output:
-        first = sequence.params.prompt_logprobs is not None and not sequence.generated
-        prompt_logprobs = tuple(sequence.prompt_logprobs) if first else None
+        first = not sequence.generated
+        scored = tuple(sequence.prompt_logprobs) if first and sequence.params.prompt_logprobs is not None else None
         finish: FinishReason | None = "length"
         if result.token is not None:
             finish = sequence.append(result.token)
@@ -139,14 +130,19 @@ class Engine:
             return Output(sequence.id, finish="error", error=error)
         if finish:
             self.abort(sequence.id)
-        return Output(sequence.id, result.token, result.logprob, prompt_logprobs, finish)
+        cached = first * (sequence.cached or 0)
+        return Output(sequence.id, result.token, result.logprob, scored, finish, cached_tokens=cached)
 
     def stats(self) -> EngineStats:
-        scheduler, loads = self.scheduler, [layer.load for layer in self.decoder.expert_layers()]
+        roster, scheduler, loads = self.roster, self.scheduler, [layer.load for layer in self.decoder.expert_layers()]
         return EngineStats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            cache_usage=1 - len(scheduler.pool) / scheduler.geometry.blocks,
-            preemptions=scheduler.preemptions,
+            running=len(roster.running),
+            waiting=len(roster.waiting),
+            cache_usage=1 - roster.pool.available / roster.geometry.blocks,
+            holdings=holdings(roster, self.runner.tiers),
+            preemptions=roster.preemptions,
+            prefix_queries=scheduler.prefix_queries,
+            prefix_hits=scheduler.prefix_hits,
+            rebuilds=scheduler.rebuilds,
             expert_load=tuple(map(tuple, torch.stack(loads).tolist())) if loads else (),
         )

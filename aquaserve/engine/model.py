@@ -32,4 +32,4 @@ def load_model(config: ModelConfig) -> Model:
 def open_bundle(path: Path, config: ModelConfig) -> Bundle:
     """Refuses a bundle that is not for this model."""
     spec = read_spec(config.path, config.dtype)
-    return load_bundle(path, Checkpoint(config.path).fingerprint(), spec.layers, spec.heads.width)
+    return load_bundle(path, Checkpoint(config.path).fingerprint(), spec.layers, spec.heads)

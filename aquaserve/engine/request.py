@@ -28,7 +28,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # report each output token's log-probability, and this many alternatives
     prompt_logprobs: int | None = None  # the same for the prompt, from its second token
-    cache_salt: str = ""  # only requests with the same one share cached prefixes
+    cache_salt: str = field(default="", repr=False)  # only requests with the same one share cached prefixes
 
 
 @dataclass(frozen=True)

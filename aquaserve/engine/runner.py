@@ -1,4 +1,4 @@
-"""Executes a plan: the forward pass, and then the logits that its requests need."""
+"""Executes a plan: its moves between forms and tiers, the forward pass, and the logits that its requests need."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,9 @@ from torch import Tensor
 from aquaserve.engine import sampler
 from aquaserve.engine.request import Logprob
 from aquaserve.engine.scheduler import Chunk, Plan
-from aquaserve.kv_cache.forms import Cache
+from aquaserve.kv_cache.cache import Cache, upload
+from aquaserve.kv_cache.sealed import SealedCache
+from aquaserve.kv_cache.tiers import Tiers
 from aquaserve.models.decoder import Decoder
 
 LOGIT_ROWS = 64  # of a prompt at a time, which bounds their memory
@@ -24,20 +26,29 @@ class Result(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: Cache, step_tokens: int) -> None:
-        self.decoder, self.cache = decoder, cache
+    def __init__(self, decoder: Decoder, cache: Cache, tiers: Tiers | None, step_tokens: int) -> None:
+        self.decoder, self.cache, self.tiers = decoder, cache, tiers
         self.ids = torch.zeros(step_tokens, dtype=torch.int32, device=decoder.ops.device)
         self.forward = decoder.ops.record(lambda ids: decoder.forward(ids, cache.attention), self.ids)
         self.observer: Callable[[Chunk, Tensor], None] | None = None  # shown each chunk's last residual stream
 
     def run(self, plan: Plan) -> list[Result]:
-        ids = [token for sequence, span, _ in plan for token in sequence.tokens[span.start : span.end]]
-        self.ids[: len(ids)] = torch.tensor(ids, dtype=torch.int32)
-        self.cache.prepare([chunk.span for chunk in plan])
+        if self.tiers:
+            for page, record in (item for arrival in plan.arrivals for item in arrival.records):
+                self.tiers.install(page, record)
+        if plan.rebuilds and isinstance(self.cache, SealedCache):
+            self.cache.rebuild([(index, page) for page, (index, _) in plan.rebuilds.items()])
+        return self._compute(plan.chunks) if plan.chunks else []
+
+    def _compute(self, chunks: list[Chunk]) -> list[Result]:
+        ids = [token for sequence, span, _ in chunks for token in sequence.tokens[span.start : span.end]]
+        upload(self.ids, ids)
+        self.cache.prepare([chunk.span for chunk in chunks])
         states = self.forward(len(ids))
+        self.cache.finish()
 
         results, due, last_rows, row = [], [], [], 0
-        for index, chunk in enumerate(plan):
+        for index, chunk in enumerate(chunks):
             first, row = row, row + chunk.span.end - chunk.span.start
             if self.observer:
                 self.observer(chunk, states[first:row])
@@ -49,7 +60,7 @@ class Runner:
         if not due:
             return results
 
-        sequences = [plan[index].sequence for index in due]
+        sequences = [chunks[index].sequence for index in due]
         logits = self.decoder.logits(states if len(due) == len(states) else states[last_rows])
         tokens = sampler.sample(logits, sequences)
         asking = [i for i, sequence in enumerate(sequences) if sequence.params.logprobs is not None]

@@ -1,15 +1,14 @@
-"""Decides what each step computes. It never touches a tensor.
+"""Decides what each step does, with one budget of work. It never touches a tensor."""
 
-Requests are admitted in order, with blocks for every token that they have so far. When the running ones outgrow the
-cache, the youngest gives up its blocks and is computed again later, so the oldest always finishes.
-"""
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from collections import OrderedDict
-from typing import NamedTuple
-
+from aquaserve.engine.roster import FETCH_PAGES, Roster
 from aquaserve.engine.sequence import Sequence
-from aquaserve.kv_cache.pages import BlockPool, Geometry, Span
+from aquaserve.kv_cache.pages import Page, Span
 from aquaserve.paging import PAGE
+
+REBUILD_TOKENS = 12  # what rebuilding a page's hot copy costs, in tokens of prefill
 
 
 class Chunk(NamedTuple):
@@ -18,57 +17,82 @@ class Chunk(NamedTuple):
     completes: bool  # it reaches the sequence's last token
 
 
-Plan = tuple[Chunk, ...]
+class Arrival(NamedTuple):
+    """Records from a lower tier, for the pages after those that the sequence has."""
+
+    sequence: Sequence
+    records: list[tuple[Page, Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    slow: bool  # its sequences attend to records, and the others sit it out
+    chunks: list[Chunk] = field(default_factory=list)
+    rebuilds: dict[Page, tuple[int, Sequence]] = field(default_factory=dict)  # with its index, and who waits for it
+    arrivals: list[Arrival] = field(default_factory=list)
+
+    def sequences(self) -> set[Sequence]:
+        return {work.sequence for work in (*self.chunks, *self.arrivals)} | {s for _, s in self.rebuilds.values()}
 
 
 class Scheduler:
-    def __init__(self, geometry: Geometry, step_tokens: int, max_seqs: int) -> None:
-        self.geometry, self.step_tokens, self.max_seqs = geometry, step_tokens, min(max_seqs, step_tokens)
-        self.pool = BlockPool(geometry.blocks)
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: dict[int, Sequence] = {}  # oldest first
-        self.steps = self.preemptions = 0
-
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.id] = sequence
-
-    def remove(self, id: int) -> None:
-        if sequence := self.running.pop(id, None) or self.waiting.pop(id, None):
-            self.pool.give(sequence.blocks)
-            sequence.blocks, sequence.computed, sequence.tail_full = (), 0, False
+    def __init__(self, roster: Roster, step_tokens: int) -> None:
+        assert roster.max_seqs <= step_tokens, "every running sequence has a token in each step"
+        self.roster, self.geometry, self.step_tokens = roster, roster.geometry, step_tokens
+        self.steps = self.rebuilds = self.prefix_queries = self.prefix_hits = 0
+        self._debt = 0.0  # seconds that slow steps have taken, and that the others are owed
 
     def schedule(self) -> Plan:
-        """Not empty while there is a request."""
+        """It has work, unless every running sequence is waiting for a lower tier."""
+        roster = self.roster
+        roster.grow()
+        for sequence in roster.admit(self.step_tokens):
+            sequence.last_step = self.steps
         self.steps += 1
-        self._grow()
-        plan: list[Chunk] = []
-        slots = self.geometry.scratch_pages
-        tokens = self.step_tokens - len(self.running)  # each running sequence has one, and prompts share the rest
 
-        def offer(sequence: Sequence) -> bool:
-            """Schedules as much of it as fits, and says whether any of its prompt is left for a later step."""
-            nonlocal slots, tokens
-            start, end = sequence.computed, self._end(sequence, 1 + tokens)
-            if (need := self.geometry.slots_for(start, end)) > slots:
-                return sequence.remaining > 1
-            span = Span(start, end, sequence.blocks, sequence.tail_full)
-            plan.append(Chunk(sequence, span, end == len(sequence.tokens)))
+        arrivals, fast, slow = [], [], []
+        for sequence in roster.running.values():
+            if sequence.fetch and (records := sequence.fetch()) is not None:
+                sequence.fetch = None
+                if records:
+                    pages = sequence.lease.pages[sequence.computed // PAGE :]
+                    arrivals.append(Arrival(sequence, list(zip(pages, records, strict=False))))
+                    continue
+            if not sequence.fetch:
+                (slow if roster.is_slow(sequence) else fast).append(sequence)
+        if not fast:
+            self._debt = 0
+        plan = Plan(slow=bool(slow) and self._debt <= 0, arrivals=arrivals)
+        self._fill(plan, slow if plan.slow else fast)
+        return plan
+
+    def _fill(self, plan: Plan, sequences: list[Sequence]) -> None:
+        geometry, slots = self.geometry, self.geometry.scratch_pages
+        tokens = everything = self.step_tokens - len(sequences)  # each has one token, and they share the rest
+        # When scratch or the budget can't take them all, whoever has waited longest goes first.
+        for sequence in sorted(sequences, key=lambda sequence: sequence.last_step):
+            lease, start = sequence.lease, sequence.computed
+            if sequence.cold:
+                sequence.cold = [i for i in sequence.cold if not lease.pages[i].copy_ready]
+                due = [i for i in sequence.cold if lease.pages[i] not in plan.rebuilds]
+                due = due[: max(tokens // REBUILD_TOKENS, tokens == everything and not plan.rebuilds)]
+                plan.rebuilds.update({lease.pages[i]: (i, sequence) for i in due})
+                tokens = max(tokens - len(due) * REBUILD_TOKENS, 0)
+                if sequence.cold:
+                    continue
+            end = self._end(sequence, 1 + tokens)
+            completes, need = end == len(sequence.tokens), geometry.slots_for(start, end, sequence.hot)
+            crumb = (
+                geometry.seals and not completes and end % PAGE and tokens < everything
+            )  # it would cost a step later
+            if need > slots or crumb:
+                continue
+            kept = lease.table.tobytes()
+            hot = (lease.copy_table.tobytes() or kept) if sequence.hot else b""
+            plan.chunks.append(
+                Chunk(sequence, Span(start, end, kept, hot, lease.tail, lease.pages[0].sinks), completes)
+            )
             slots, tokens = slots - need, tokens - (end - start - 1)
-            return end < len(sequence.tokens)
-
-        # When scratch can't take them all, whoever has waited longest goes first.
-        unfinished = [offer(sequence) for sequence in sorted(self.running.values(), key=lambda s: s.last_step)]
-        if not any(unfinished):
-            while tokens and (sequence := self._admit()):
-                tokens -= 1
-                if offer(sequence):
-                    break
-        return tuple(plan)
-
-    def commit(self, plan: Plan) -> None:
-        for sequence, span, _ in plan:
-            sequence.computed, sequence.last_step = span.end, self.steps
-            sequence.tail_full = self.geometry.seals and span.end % PAGE == 0 and span.start % PAGE != 0
 
     def _end(self, sequence: Sequence, tokens: int) -> int:
         start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + tokens)
@@ -76,30 +100,30 @@ class Scheduler:
             return end
         if start % PAGE:
             return min(end, start - start % PAGE + PAGE)
-        # Whole pages are encoded in passing, which is cheaper than through the tail.
+        # Whole pages are sealed in passing, which is cheaper than through the tail.
         return end - end % PAGE if end < len(sequence.tokens) and end - start >= PAGE else end
 
-    def _lacking(self, sequence: Sequence) -> int:
-        return self.geometry.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-
-    def _grow(self) -> None:
-        for sequence in [sequence for sequence in self.running.values() if self._lacking(sequence)]:
-            while sequence.id in self.running and self._lacking(sequence) > len(self.pool):
-                youngest = self.running[next(reversed(self.running))]
-                self.remove(youngest.id)
-                self.add(youngest)
-                self.waiting.move_to_end(youngest.id, last=False)
-                self.preemptions += 1
-            if sequence.id in self.running:
-                sequence.blocks += self.pool.take(self._lacking(sequence))
-
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.max_seqs:
-            return None
-        sequence = next(iter(self.waiting.values()))
-        # Room for every running sequence to open one more page keeps a newcomer from being preempted at once.
-        if self._lacking(sequence) + len(self.running) > len(self.pool):
-            return None
-        self.running[sequence.id] = self.waiting.pop(sequence.id)
-        sequence.blocks = self.pool.take(self._lacking(sequence))
-        return sequence
+    def commit(self, plan: Plan, seconds: float) -> list[tuple[bytes, Page]]:
+        """Takes note that the plan ran, in `seconds`. Returns the pages that it sealed and others can now find."""
+        roster, published = self.roster, []
+        self._debt = self._debt + seconds if plan.slow else max(self._debt - seconds, 0)
+        for page, (_, sequence) in plan.rebuilds.items():
+            page.copy_ready, sequence.last_step = True, self.steps
+        self.rebuilds += len(plan.rebuilds)
+        for sequence, records in plan.arrivals:
+            first = sequence.computed // PAGE
+            for index, (page, _) in enumerate(records, first):
+                roster.pool.publish(page, sequence.key(index))
+            roster.advance(sequence, first + len(records), fetch=len(records) == FETCH_PAGES)
+        for sequence, span, _ in plan.chunks:
+            if sequence.cached is None:
+                sequence.cached = span.start
+                self.prefix_queries += len(sequence.prompt) * roster.caching
+                self.prefix_hits += span.start
+            sequence.computed, sequence.last_step = span.end, self.steps
+            for index in range(span.start // PAGE, span.end // PAGE):
+                page = sequence.lease.pages[index]
+                page.copy_ready = bool(page.copy)
+                if roster.caching and roster.pool.publish(page, sequence.key(index)):
+                    published.append((sequence.key(index), page))
+        return published

@@ -2,8 +2,14 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from aquaserve.engine.request import FinishReason, Logprob, Request
+from aquaserve.kv_cache.pages import Lease, first_key, next_key
+from aquaserve.paging import PAGE
+
+Fetch = Callable[[], list[Any] | None]  # None while a lower tier is being read, and then the records that it had
 
 
 class Sequence:
@@ -17,10 +23,14 @@ class Sequence:
         self.stops = self.params.stop_token_ids if self.params.ignore_eos else self.ends
         self.counts: Counter[int] = Counter()  # of the output's tokens
         self.prompt_logprobs: list[Logprob] = []
-        self.blocks: tuple[int, ...] = ()
+        self.lease = Lease()
         self.computed = 0
-        self.tail_full = False  # the last page computed is whole, and not yet sealed
-        self.last_step = -1
+        self.cached: int | None = None  # how many tokens it had when it first computed any
+        self.hot = False  # it attends to hot copies
+        self.cold: list[int] = []  # its sealed pages whose hot copies may have to be rebuilt first
+        self.fetch: Fetch | None = None
+        self.last_step = 0
+        self._keys = [first_key(self.params.cache_salt)]
 
     @property
     def generated(self) -> int:
@@ -29,6 +39,19 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def reusable_pages(self) -> int:
+        """How many may come from a cache. The last token is always computed, and so is any that has to be scored."""
+        scored = len(self.prompt_logprobs)
+        scoring = self.params.prompt_logprobs is not None and scored < len(self.prompt) - 1
+        return (scored if scoring else len(self.tokens) - 1) // PAGE
+
+    def key(self, page: int) -> bytes:
+        """Of a page whose tokens are all known."""
+        while (known := len(self._keys) - 1) <= page:
+            self._keys.append(next_key(self._keys[-1], self.tokens[known * PAGE : (known + 1) * PAGE]))
+        return self._keys[page + 1]
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -1,13 +1,14 @@
 """Spends one byte budget on blocks, scratch and staging."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Heads, LayerCode
-from aquaserve.kv_cache.pages import Geometry
+from aquaserve.kernels.layout import Heads
+from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.placement import Placement
 from aquaserve.machine import available_memory
 from aquaserve.paging import PAGE, pages_for
 
@@ -16,14 +17,12 @@ GPU_RESERVE = 0.1  # the share of a GPU left for activations and logits
 AMPLE_SCRATCH = 512  # pages. Rebuilding more in one step no longer hides the cost of reading the weights.
 
 
-def record_block_bytes(heads: Heads, codes: Sequence[LayerCode]) -> int:
-    """A block must also take one slab of a tail, or a sequence's sinks."""
-    last = codes[-1].values
-    return -(-max(last.offset + last.nbytes, heads.slab_bytes, len(codes) * heads.sink_bytes) // 256) * 256
-
-
-def bits_per_value(block_bytes: int, heads: Heads, layers: int) -> float:
-    return 8 * block_bytes / (PAGE * layers * 2 * heads.width)
+@dataclass(frozen=True)
+class Demand:
+    budget: int | None  # bytes, or None for what the machine can spare
+    max_length: int
+    step_tokens: int
+    sequences: int | None  # the most that could be cached at once, if there is a limit
 
 
 def _room(device: torch.device) -> tuple[int, int]:
@@ -35,41 +34,36 @@ def _room(device: torch.device) -> tuple[int, int]:
     return free, free - max(int(GPU_RESERVE * total), 1 << 30)
 
 
-def plan_memory(
-    ops: Backend,
-    heads: Heads,
-    layers: int,
-    codes: Sequence[LayerCode] | None,
-    *,
-    budget: int | None,
-    max_length: int,
-    max_seqs: int,
-    step_tokens: int,
-) -> Geometry:
-    """If no sequence of `max_length` fits, the result has the longest that does."""
-    most, default = _room(ops.device)
+def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: Demand) -> Geometry:
+    """If no sequence of the length demanded fits, the result has the longest that does."""
+    (most, default), budget = _room(ops.device), demand.budget
     if budget is not None and budget > most:
         raise UserError(f"--kv-cache-memory-bytes asks for {budget >> 20} MiB, but only {most >> 20} MiB are free.")
-    total, longest, slabs = default if budget is None else budget, pages_for(max_length), layers * heads.kv
-    if codes is None:
-        block, tail, slot, staging = slabs * heads.slab_bytes, 0, 0, 0
-    else:
-        block, staging = record_block_bytes(heads, codes), step_tokens // PAGE
-        tail, slot = -(-slabs // (block // heads.slab_bytes)), ops.scratch(1, heads, torch.device("meta")).nbytes
-    fixed, staging_bytes = tail + bool(tail), staging * heads.kv * heads.slab_bytes
-
+    total, longest = default if budget is None else budget, pages_for(demand.max_length)
+    block, records, hot = placement.block_bytes, placement.record_blocks, placement.hot_blocks
+    tail = -(-layers * heads.kv // (block // heads.slab_bytes)) if records or hot else 0
+    staging = max(1, min(demand.step_tokens // PAGE, longest * (demand.sequences or 1 << 20))) if tail else 0
+    slot = ops.scratch(1, heads, torch.device("meta")).nbytes if records else 0
+    fixed, staging_bytes, kept = tail + bool(tail), staging * heads.kv * heads.slab_bytes, (records or hot or 1) * block
     spare = total - staging_bytes - fixed * block
-    longest = min(longest, spare // (block + slot))
-    if longest < 1:
-        need = total - spare + block + slot
-        raise UserError(
-            f"The KV cache needs at least {need:,} bytes, and has {max(total, 0):,}. "
-            + ("Free some memory." if budget is None else "Raise --kv-cache-memory-bytes.")
-        )
-    scratch = max(longest, min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * block) // slot)) if slot else 0
+
+    if hot and records and staging * slot + longest * (records + hot) * block <= spare:
+        scratch = staging  # every sequence can be hot, so none ever attends to records
+    else:
+        longest = min(longest, spare // (kept + slot))
+        if longest < 1:
+            raise UserError(
+                f"The KV cache needs at least {total - spare + kept + slot:,} bytes, and has {max(total, 0):,}. "
+                + ("Free some memory." if budget is None else "Raise --kv-cache-memory-bytes.")
+            )
+        ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not hot else 0
+        scratch = max(longest, ample) if slot else 0
+
     blocks = fixed + (spare - scratch * slot) // block
-    if budget is None:  # no more than could ever be used
-        blocks, scratch = min(blocks, max_seqs * (fixed + longest + 1)), min(scratch, max_seqs * longest)
-    return Geometry(
-        block, blocks, min(max_length, longest * PAGE), tail, scratch, staging, scratch * slot + staging_bytes
-    )
+    if budget is None and demand.sequences:  # no more than could ever be used
+        blocks = min(blocks, demand.sequences * (fixed + (longest + 1) * (records + hot or 1)))
+        scratch = min(scratch, demand.sequences * longest)
+    length = min(demand.max_length, longest * PAGE)
+    hot_length = min(length, (blocks - fixed) // (records + hot) * PAGE) if hot else 0
+    side = scratch * slot + staging_bytes
+    return Geometry(form, block, blocks, length, records, hot, tail, hot_length, scratch, staging, side)

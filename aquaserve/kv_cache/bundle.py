@@ -14,17 +14,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from aquaserve.errors import UserError
-from aquaserve.kernels.layout import MAX_WIDTH, Code, LayerCode
+from aquaserve.kernels.layout import HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
 
 FORMAT_VERSION = 1
 HALVES = ("keys", "values")
 _KEY = "aquaserve_bundle"
+_NAMED = ("model", "fingerprint", "method", "bits")
 _CODE_TENSORS = ("mean", "predict", "analyse", "synthesize", "widths")
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Of one cache form against the exact one, on text that calibration didn't fit."""
+    """Of one way of reading the cache, against the exact one, on text that calibration didn't fit."""
 
     kl: float  # nats a token
     perplexity_rise: float  # a fraction
@@ -51,10 +52,11 @@ class Bundle:
     model: str  # its name, for messages
     fingerprint: str
     method: str
-    bits: float  # as asked for
+    bits: float  # of a record, as asked for
     codes: tuple[LayerCode, ...]
+    hot: tuple[HotCode, ...]  # their places are not set
     statistics: tuple[tuple[HeadStatistics, HeadStatistics], ...]  # for each layer, of its keys and of its values
-    losses: dict[str, Loss] = field(default_factory=dict)  # by cache form
+    losses: dict[str, Loss] = field(default_factory=dict)  # by path: record, hot and rebuilt
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
@@ -65,17 +67,32 @@ def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def _tensors(bundle: Bundle) -> dict[str, Tensor]:
+    tensors = {"grids": bundle.codes[0].keys.grids}
+    for code, hot, statistics in zip(bundle.codes, bundle.hot, bundle.statistics, strict=True):
+        for half, heads in zip(HALVES, statistics, strict=True):
+            basis = getattr(hot, half)
+            parts = {name: getattr(getattr(code, half), name) for name in _CODE_TENSORS} | vars(heads)
+            parts |= {f"hot_{name}": torch.as_tensor(value) for name, value in vars(basis).items()}
+            tensors |= {f"layers.{code.layer}.{half}.{name}": tensor for name, tensor in parts.items()}
+    return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
+
+
+def identity(bundle: Bundle) -> str:
+    """Equal only for bundles whose records mean the same. Stored pages depend on it."""
+    parts = [part for code in bundle.codes for part in (code.keys, code.values)]
+    tensors = {f"{i}.{name}": getattr(part, name) for i, part in enumerate(parts) for name in _CODE_TENSORS}
+    return _checksum(bundle.fingerprint, tensors | {"grids": parts[0].grids})
+
+
+def unplaced_hot_code(layer: int, keys: HotBasis, values: HotBasis, mean: Tensor) -> HotCode:
+    return HotCode(layer, keys, values, mean, torch.zeros(len(keys.analyse), 2, dtype=torch.int32))
+
+
 def save_bundle(bundle: Bundle, path: Path) -> None:
     """`path` holds its old contents or the whole bundle, whatever happens."""
-    tensors = {"grids": bundle.codes[0].keys.grids}
-    for code, statistics in zip(bundle.codes, bundle.statistics, strict=True):
-        for half, heads in zip(HALVES, statistics, strict=True):
-            parts = {name: getattr(getattr(code, half), name) for name in _CODE_TENSORS} | vars(heads)
-            tensors |= {f"layers.{code.layer}.{half}.{name}": tensor for name, tensor in parts.items()}
-    tensors = {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in tensors.items()
-    }
-    fields = {name: getattr(bundle, name) for name in ("model", "fingerprint", "method", "bits")}
+    tensors = _tensors(bundle)
+    fields = {name: getattr(bundle, name) for name in _NAMED}
     losses = {form: asdict(loss) for form, loss in bundle.losses.items()}
     description = json.dumps({"version": FORMAT_VERSION, **fields, "layers": len(bundle.codes), "losses": losses})
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
@@ -96,23 +113,31 @@ def save_bundle(bundle: Bundle, path: Path) -> None:
 
 
 def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
-    codes, statistics, offset = [], [], 0
+    codes, hot, statistics, offset = [], [], [], 0
     for layer in range(fields["layers"]):
-        parts, heads = [], []
-        for prefix in (f"layers.{layer}.{half}." for half in HALVES):
-            found = {name: tensors[prefix + name] for name in _CODE_TENSORS}
+        parts, bases, heads = [], [], []
+        for at in (f"layers.{layer}.{half}." for half in HALVES):
+            found = {name: tensors[at + name] for name in _CODE_TENSORS}
             parts.append(Code(**found, grids=tensors["grids"], offset=offset))
-            heads.append(HeadStatistics(tensors[prefix + "covariance"], tensors[prefix + "fisher"]))
+            bases.append(
+                HotBasis(int(tensors[at + "hot_width"]), tensors[at + "hot_analyse"], tensors[at + "hot_synthesize"])
+            )
+            heads.append(HeadStatistics(tensors[at + "covariance"], tensors[at + "fisher"]))
             offset += parts[-1].nbytes
         codes.append(LayerCode(layer, *parts))
+        hot.append(unplaced_hot_code(layer, bases[0], bases[1], parts[1].mean))
         statistics.append((heads[0], heads[1]))
-    losses = {form: Loss(**loss) for form, loss in fields["losses"].items()}
-    identity = (fields[name] for name in ("model", "fingerprint", "method", "bits"))
-    return Bundle(*identity, tuple(codes), tuple(statistics), losses)  # type: ignore[call-arg]
+    losses = {path: Loss(**loss) for path, loss in fields["losses"].items()}
+    named = {name: fields[name] for name in _NAMED}
+    return Bundle(**named, codes=tuple(codes), hot=tuple(hot), statistics=tuple(statistics), losses=losses)
 
 
-def _well_formed(bundle: Bundle, layers: int, width: int) -> bool:
+def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
     """The kernels trust these shapes."""
+    width, square = heads.width, ((heads.kv, heads.size, heads.size), torch.float16)
+    for basis in (basis for code in bundle.hot for basis in (code.keys, code.values)):
+        if basis.width not in HOT_STEPS or any((m.shape, m.dtype) != square for m in (basis.analyse, basis.synthesize)):
+            return False
     parts = [part for code in bundle.codes for part in (code.keys, code.values)]
     for index, part in enumerate(parts):
         n = len(part.widths) * part.grids.shape[1]
@@ -126,7 +151,7 @@ def _well_formed(bundle: Bundle, layers: int, width: int) -> bool:
     return len(bundle.codes) == layers
 
 
-def load_bundle(path: Path, fingerprint: str, layers: int, width: int) -> Bundle:
+def load_bundle(path: Path, fingerprint: str, layers: int, heads: Heads) -> Bundle:
     """The other arguments describe the model that the bundle must be for."""
     again = "Make a new one with `aquaserve calibrate`."
     damaged = f"The bundle {path} is damaged or cut short. {again}"
@@ -150,7 +175,7 @@ def load_bundle(path: Path, fingerprint: str, layers: int, width: int) -> Bundle
         bundle = _assemble(fields, tensors)
         if bundle.fingerprint != fingerprint:
             raise UserError(f"The bundle {path} was made for another model's weights ({bundle.model}). {again}")
-        if not _well_formed(bundle, layers, width):
+        if not _well_formed(bundle, layers, heads):
             raise UserError(f"The bundle {path} does not fit this model's shapes. {again}")
     except OSError as error:
         raise UserError(f"Can't read the bundle {path}: {error.strerror or error}.") from None

@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aquaserve.calibration.fit import allocate, components
+from aquaserve.calibration.fit_hot import allocate_widths
 from aquaserve.calibration.grids import higgs, lloyd_max
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference.quantize import nearest
-from aquaserve.kv_cache.budget import bits_per_value
+from aquaserve.kv_cache.placement import bits_per_value
 
 
 def test_lloyd_max_grids_have_the_errors_that_max_published():
@@ -49,17 +50,38 @@ def record_bits(bundle):
 def test_more_bits_lose_less_and_each_budget_is_met(tiny, calibrate_tiny):
     bundles = [calibrate_tiny(tiny[0], bits=bits) for bits in (1.0, 2.3, 8.0)]
     assert all(bundle.bits - 0.03 < record_bits(bundle) <= bundle.bits for bundle in bundles)
-    low, middle, high = (bundle.losses["aqua"].kl for bundle in bundles)
+    low, middle, high = (bundle.losses["record"].kl for bundle in bundles)
     assert low / 2 > middle > 5 * abs(high)
 
 
 def test_outliers_in_the_keys_cost_nothing(make_model, calibrate_tiny):
     """Scaling a RoPE pair up in the keys and down in the queries leaves the model as it was."""
     folder, _ = make_model()
-    before = calibrate_tiny(folder, bits=2.5).losses["aqua"].kl
+    before = calibrate_tiny(folder, bits=2.5).losses
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for name, tensor in tensors.items():
         if "k_proj" in name or "q_proj" in name:
             tensor[5::32] *= 200 if "k_proj" in name else 1 / 200
     save_file(tensors, folder / "model.safetensors")
-    assert calibrate_tiny(folder, bits=2.5).losses["aqua"].kl < 1.2 * before
+    after = calibrate_tiny(folder, bits=2.5).losses
+    assert all(after[path].kl < 1.2 * before[path].kl for path in ("record", "hot", "rebuilt"))
+
+
+def test_a_huge_bias_in_the_keys_costs_little(make_model, calibrate_tiny):
+    """As in Qwen2: on the slowest RoPE pairs, where it is nearly the same for all keys."""
+    losses = []
+    for bias in (0, 300):
+        folder, _ = make_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        for name, tensor in tensors.items():
+            if name.endswith("k_proj.bias"):
+                tensor[31::32] += bias
+        save_file(tensors, folder / "model.safetensors")
+        losses.append(calibrate_tiny(folder, bits=2.5).losses)
+    assert all(losses[1][path].kl < 1.5 * losses[0][path].kl for path in ("record", "hot", "rebuilt"))
+
+
+def test_hot_widths_go_where_errors_cost_most():
+    assert allocate_widths([1000, 1, 30, 1e-3], 4.5) == [8, 4, 4, 2]
+    assert allocate_widths([5, 1], 2.9) == [2, 2]
+    assert allocate_widths([5, 0], 8) == [8, 8]

@@ -9,6 +9,8 @@ from aquaserve.engine.model import load_model
 from aquaserve.engine.request import InvalidRequest, Request, SamplingParams
 from aquaserve.paging import PAGE
 
+SEALED = [{"form": "aqua"}, {"form": "direct"}, {"form": "adaptive"}, {"form": "adaptive", "via_records": True}]
+
 
 def prompt(length, seed=0):
     return tuple(torch.randint(3, 301, (length,), generator=torch.Generator().manual_seed(seed)).tolist())
@@ -37,7 +39,7 @@ def model(tiny):
 
 
 def poisoned(model, bundle=None, **config):
-    engine = Engine(model, EngineConfig(**{"cache_bytes": 2**24} | config), bundle)
+    engine = Engine(model, EngineConfig(**{"cache_bytes": 2**24, "prefix_caching": False} | config), bundle)
     engine.runner.cache.arena.fill_(255)
     return engine
 
@@ -60,11 +62,12 @@ def logprobs_of(engine, ids):
     return torch.tensor([p.value for p in run(engine, (ids, greedy(0, prompt_logprobs=0)))[0][0].prompt_logprobs])
 
 
-def test_position_alone_decides_what_is_compressed(model, tiny_bundle):
+@pytest.mark.parametrize("form", SEALED)
+def test_position_alone_decides_what_is_compressed(model, tiny_bundle, form):
     ids = prompt(4 * PAGE + 9)
     exact = logprobs_of(poisoned(model), ids)
     whole, *others = (
-        logprobs_of(poisoned(model, tiny_bundle, max_num_batched_tokens=n), ids) for n in (999, 200, 37, 1)
+        logprobs_of(poisoned(model, tiny_bundle, max_num_batched_tokens=n, **form), ids) for n in (999, 200, 37, 1)
     )
     assert torch.allclose(whole[:PAGE], exact[:PAGE], atol=1e-4)
     loss = (whole - exact)[PAGE:].norm()
@@ -72,19 +75,26 @@ def test_position_alone_decides_what_is_compressed(model, tiny_bundle):
     assert all((other - whole).norm() < 0.3 * loss for other in others)
 
 
-def test_the_reference_kernels_serve_the_same_records(tiny, model, tiny_bundle):
+@pytest.mark.parametrize("form", SEALED)
+def test_the_reference_kernels_serve_the_same_pages(tiny, model, tiny_bundle, form):
     ids, reference = prompt(3 * PAGE + 9), load_model(ModelConfig(tiny[0], kernels="reference"))
     exact, ours, theirs = (
-        logprobs_of(poisoned(m, b), ids) for m, b in ((model, None), (model, tiny_bundle), (reference, tiny_bundle))
+        logprobs_of(poisoned(m, b, **form), ids)
+        for m, b in ((model, None), (model, tiny_bundle), (reference, tiny_bundle))
     )
     assert (ours - theirs).norm() < 0.3 * (ours - exact).norm()
 
 
-def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(model, tiny_bundle):
-    roomy = poisoned(model, tiny_bundle)
-    tight = poisoned(model, tiny_bundle, cache_bytes=2_500_000, max_model_len=4 * PAGE, max_num_batched_tokens=200)
+@pytest.mark.parametrize(("form", "budget"), [("aqua", 2_700_000), ("direct", 1_800_000), ("adaptive", 2_700_000)])
+def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(model, tiny_bundle, form, budget):
+    # Hot copies come from records from the start, as they will after a preemption.
+    shared = {"form": form, "via_records": form == "adaptive"}
+    roomy = poisoned(model, tiny_bundle, **shared)
+    tight = poisoned(
+        model, tiny_bundle, cache_bytes=budget, max_model_len=5 * PAGE, max_num_batched_tokens=200, **shared
+    )
     prompts = [prompt(length, length) for length in (250, 120, PAGE, 1, 2 * PAGE - 1)]
-    results = run(tight, *[(ids, greedy(250, logprobs=0)) for ids in prompts])
+    results = run(tight, *[(ids, greedy(385, logprobs=0)) for ids in prompts])
     assert tight.stats().preemptions > 0
     for ids, outputs in zip(prompts, results, strict=True):
         whole, got = (*ids, *tokens(outputs)), torch.tensor([output.logprob.value for output in outputs])
@@ -92,11 +102,35 @@ def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(mod
         assert (got - alone).norm() < 0.3 * (alone - exact).norm()
 
 
+@pytest.mark.parametrize("form", ["exact", "aqua", "direct", "adaptive"])
+def test_a_prefix_hit_answers_as_the_first_request_did_and_can_still_score_its_prompt(model, tiny_bundle, form):
+    engine, ids = poisoned(model, tiny_bundle, form=form, prefix_caching=True), prompt(3 * PAGE + 5)
+    first, twin = run(engine, *[(ids, greedy(4, logprobs=0))] * 2)
+    assert (first[0].cached_tokens, twin[0].cached_tokens) == (0, 3 * PAGE)
+    assert [o.logprob.value for o in twin] == pytest.approx([o.logprob.value for o in first], abs=1e-4)
+    assert len(logprobs_of(engine, ids)) == len(ids) - 1
+    assert (engine.stats().prefix_hits, engine.stats().prefix_queries) == (3 * PAGE, 3 * len(ids))
+
+
+def test_a_request_that_outgrows_the_hot_copies_goes_on_from_records(model, tiny_bundle):
+    engine = poisoned(model, tiny_bundle, cache_bytes=1_750_000, max_num_batched_tokens=PAGE)
+    limit = engine.roster.geometry.hot_length
+    assert PAGE < limit < engine.info.max_model_len - 20
+    ids = prompt(limit - 10)
+    (outputs,) = run(engine, (ids, greedy(30, logprobs=0)))
+    exact = logprobs_of(poisoned(model), (*ids, *tokens(outputs)))[-30:]
+    assert [output.logprob.value for output in outputs] == pytest.approx(exact.tolist(), abs=0.3)
+    too_long = prompt(limit + 20)
+    assert logprobs_of(engine, too_long).equal(
+        logprobs_of(poisoned(model, tiny_bundle, form="aqua", max_num_batched_tokens=PAGE), too_long)
+    )
+
+
 @pytest.mark.parametrize(("family", "method"), [("mixtral", "fisher"), ("granitemoe", "paper")])
 def test_models_with_experts_calibrate_and_count_their_loads(make_model, calibrate_tiny, family, method):
     folder, _ = make_model(family, **({"attention_multiplier": 0.125} if family == "granitemoe" else {}))
     bundle = calibrate_tiny(folder, method)
-    assert 0 < bundle.losses["aqua"].kl < calibrate_tiny(folder, method, 2.0).losses["aqua"].kl / 2
+    assert 0 < bundle.losses["record"].kl < calibrate_tiny(folder, method, 2.0).losses["record"].kl
     engine = poisoned(load_model(ModelConfig(folder)), bundle)
     run(engine, (prompt(200), greedy(5)))
     assert [(len(layer), sum(layer)) for layer in engine.stats().expert_load] == [(8, 2 * 204)] * 2

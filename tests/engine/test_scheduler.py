@@ -1,74 +1,221 @@
+"""The roster and the scheduler, driving a pretend cache in which each block remembers what was last written to it."""
+
 import random
+from array import array
 
 import pytest
 
 from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.engine.roster import Roster
 from aquaserve.engine.scheduler import Scheduler
 from aquaserve.engine.sequence import Sequence
-from aquaserve.kv_cache.pages import Geometry
+from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.paging import PAGE
 
-
-def sequence(id, prompt, output):
-    return Sequence(Request(id, (0,) * prompt, SamplingParams(max_tokens=output)), frozenset())
+BLOCKS = {"exact": (0, 0, 0), "aqua": (1, 0, 3), "direct": (0, 1, 2), "adaptive": (2, 5, 6)}  # record, hot, tail
 
 
-def step(scheduler):
-    """Returns the plan, and the ids that finished."""
-    plan, finished = scheduler.schedule(), []
-    scheduler.commit(plan)
-    for chunk in plan:
-        if chunk.completes and chunk.sequence.append(0):
-            scheduler.remove(chunk.sequence.id)
-            finished.append(chunk.sequence.id)
-    return plan, finished
+def make_geometry(form, spare, longest=16, budget=512):
+    """With `spare` blocks more than the longest sequence needs."""
+    record, hot, tail = BLOCKS[form]
+    blocks = tail + bool(tail) + longest * (record or 1) + spare
+    hot_pages = min(longest, (blocks - tail - 1) // (record + hot)) if hot else 0
+    scratch, staging = longest * bool(record), max(1, budget // PAGE) * bool(tail)
+    return Geometry(form, 1, blocks, longest * PAGE, record, hot, tail, hot_pages * PAGE, scratch, staging)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_under_random_arrivals_and_aborts_every_request_ends_and_no_block_leaks(seed):
-    rng = random.Random(seed)
-    budget, longest, tail = rng.choice([7, 100, 128, 300, 1000]), rng.randint(1, 6), rng.choice([0, 3])
-    records = (tail, longest + rng.randint(0, 4), budget // PAGE) if tail else ()
-    geometry = Geometry(1, longest + tail + bool(tail) + rng.randint(0, 14), longest * PAGE, *records)
-    scheduler, unfinished, arrivals = Scheduler(geometry, budget, rng.randint(1, 9)), set(), list(range(14))
+class Simulation:
+    def __init__(self, geometry, budget=512, seqs=8, caching=True, rng=None):
+        """With `rng` there is a lower tier, which is slow and loses pages at random."""
+        self.geometry, self.budget, self.rng = geometry, budget, rng
+        self.roster = Roster(geometry, min(seqs, budget), caching, self.fetch if rng and caching else None)
+        self.scheduler = Scheduler(self.roster, budget)
+        self.memory, self.tier, self.sequences = {}, {}, []
+        self.seconds = self.computed = 0
+
+    def add(self, prompt, output, text=None, salt="", **params):
+        tokens = (len(self.sequences) + 100 if text is None else text,) * prompt
+        request = Request(len(self.sequences), tokens, SamplingParams(output, cache_salt=salt, **params))
+        self.sequences.append(Sequence(request, frozenset()))
+        self.roster.add(self.sequences[-1])
+        return self.sequences[-1]
+
+    def fetch(self, keys, first_page):
+        found = []
+        while len(found) < len(keys) and keys[len(found)] in self.tier and self.rng.random() < 0.9:
+            found.append(self.tier[keys[len(found)]])
+        return lambda: found if self.rng.random() < 0.4 else None
+
+    def write(self, blocks, content):
+        self.memory.update(dict.fromkeys(blocks, content))
+
+    def read(self, blocks):
+        (content,) = {self.memory[block] for block in blocks}
+        return content
+
+    def compute(self, sequence, span):
+        def content(form, end):
+            return form, sequence.params.cache_salt, hash(tuple(sequence.tokens[:end]))
+
+        def blocks(table, page, width):
+            return array("i", table)[page * width : (page + 1) * width]
+
+        geometry = self.geometry
+        forms = [("kept", span.kept, geometry.kept_blocks)]
+        forms += [("hot", span.hot, geometry.copy_blocks)] if span.hot and geometry.copy_blocks else []
+        for form, table, width in forms:
+            for page in range(span.start // PAGE):
+                assert self.read(blocks(table, page, width)) == content(form, (page + 1) * PAGE)
+            for page in range(span.start // PAGE, span.end // PAGE):
+                self.write(blocks(table, page, width), content(form, (page + 1) * PAGE))
+        if geometry.seals:
+            if span.start >= PAGE:
+                assert self.read(span.sinks) == content("kept", PAGE)
+            elif span.end >= PAGE:
+                self.write(span.sinks, content("kept", PAGE))
+            if span.start % PAGE:
+                assert self.read(span.tail) == content("tail", span.start)
+                assert (span.end - 1) // PAGE == span.start // PAGE
+            self.write(span.tail, content("tail", span.end))
+
+    def step(self):
+        geometry, plan = self.geometry, self.scheduler.schedule()
+        assert plan.sequences() or any(sequence.fetch for sequence in self.roster.running.values())
+        for page, record in (item for arrival in plan.arrivals for item in arrival.records):
+            self.write(page.blocks + page.sinks, record)
+        for page in plan.rebuilds:
+            self.write(page.copy, ("hot", *self.read(page.blocks)[1:]))
+        spans = [chunk.span for chunk in plan.chunks]
+        tokens = sum(span.end - span.start for span in spans)
+        assert tokens <= self.budget
+        assert sum(geometry.slots_for(span.start, span.end, bool(span.hot)) for span in spans) <= geometry.scratch_pages
+        for sequence, span, _ in plan.chunks:
+            self.compute(sequence, span)
+        seconds = 20 if plan.slow else 1
+        self.seconds, self.computed = self.seconds + seconds, self.computed + tokens
+        self.tier |= {key: self.read(page.blocks) for key, page in self.scheduler.commit(plan, seconds)}
+        for sequence, _, completes in plan.chunks:
+            if completes and sequence.append(sequence.tokens[-1]):
+                self.roster.remove(sequence.id)
+        return plan
+
+    def held(self):
+        leases = [s.lease for s in (*self.roster.running.values(), *self.roster.waiting.values())]
+        pages, hot = {p for lease in leases for p in lease.pages}, {p for x in leases for p in x.pages[: x.copies]}
+        return [
+            b
+            for part in (*(p.blocks + p.sinks for p in pages), *(p.copy for p in hot), *(x.tail for x in leases))
+            for b in part
+        ]
+
+    @property
+    def busy(self):
+        return self.roster.running or self.roster.waiting
+
+    def drain(self):
+        for _ in range(10_000):
+            if not self.busy:
+                return
+            self.step()
+        pytest.fail("a request never ended")
+
+
+@pytest.mark.parametrize("form", [*BLOCKS, "adaptive", "adaptive"])
+@pytest.mark.parametrize("seed", range(12))
+def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_nothing(form, seed, request):
+    rng = random.Random(request.node.name)
+    budget, longest = rng.choice([7, 100, 128, 300, 1000]), rng.randint(1, 6)
+    geometry = make_geometry(form, rng.randint(0, 70 if form == "adaptive" else 14), longest, budget)
+    tier = rng if geometry.record_blocks and seed % 2 else None
+    run = Simulation(geometry, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier)
     for _ in range(20_000):
-        if arrivals and (not unfinished or rng.random() < 0.1):
+        if len(run.sequences) < 16 and (not run.busy or rng.random() < 0.1):
             total = rng.randint(2, geometry.max_length)
             prompt = rng.randint(max(1, total - 200), total - 1)
-            unfinished.add(arrivals[-1])
-            scheduler.add(sequence(arrivals.pop(), prompt, total - prompt))
-        if not unfinished:
+            run.add(prompt, total - prompt, text=rng.randrange(3), salt=rng.choice(["", "", "x"]))
+        if not run.busy:
             break
-        plan, finished = step(scheduler)
-        unfinished -= set(finished)
-        spans = [chunk.span for chunk in plan]
-        assert 0 < sum(span.end - span.start for span in spans) <= budget
-        assert sum(geometry.slots_for(span.start, span.end) for span in spans) <= geometry.scratch_pages
-        for span in spans:
-            assert span.start < span.end <= PAGE * (len(span.blocks) - geometry.fixed_blocks)
-            assert not (tail and span.start % PAGE) or (span.end - 1) // PAGE == span.start // PAGE
-        held = [block for running in scheduler.running.values() for block in running.blocks]
-        assert len(set(held)) == len(held) == geometry.blocks - len(scheduler.pool)
-        if unfinished and rng.random() < 0.003:
-            scheduler.remove(gone := rng.choice(sorted(unfinished)))
-            unfinished.remove(gone)
-    assert not unfinished and not arrivals
-    assert len(scheduler.pool) == geometry.blocks
+        run.step()
+        held = run.held()
+        assert len(set(held)) == len(held) == geometry.blocks - run.roster.pool.available
+        assert all(0 <= block < geometry.blocks for block in held)
+        if rng.random() < 0.01:
+            run.roster.remove(rng.choice(run.sequences).id)
+    assert not run.busy and len(run.sequences) == 16
+    assert run.roster.pool.available == geometry.blocks
 
 
-def test_a_long_prompt_never_makes_a_running_stream_miss_a_step():
-    scheduler = Scheduler(Geometry(1, 100, 8192), 256, 8)
-    scheduler.add(sequence(0, 5, 99))
-    step(scheduler)
-    scheduler.add(sequence(1, 2000, 1))
-    plans = [step(scheduler)[0] for _ in range(8)]
-    assert all({chunk.sequence.id for chunk in plan} == {0, 1} for plan in plans)
-    assert list(scheduler.running) == [0]
+@pytest.mark.parametrize("form", BLOCKS)
+def test_a_long_prompt_never_makes_a_running_stream_miss_a_step(form):
+    run = Simulation(make_geometry(form, 200), budget=256)
+    stream = run.add(5, 99)
+    run.step()
+    long = run.add(2000, 1)
+    steps = 1
+    while not long.generated:
+        steps += bool(run.step())
+    assert stream.generated == steps > 8
 
 
 def test_sequences_take_turns_when_scratch_holds_only_one():
-    scheduler = Scheduler(Geometry(1, 100, 4 * PAGE, 2, 4, 4), 512, 8)
-    for id in range(3):
-        scheduler.add(sequence(id, 3 * PAGE + 1, 50))
-    turns = [chunk.sequence.id for _ in range(15) for chunk in step(scheduler)[0]]
-    assert sorted(turns[-9:]) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    run = Simulation(make_geometry("aqua", 99, longest=4))
+    sequences = [run.add(3 * PAGE + 1, 50) for _ in range(3)]
+    for _ in range(30):
+        run.step()
+    assert all(8 <= sequence.generated <= 11 for sequence in sequences)
+
+
+@pytest.mark.parametrize("form", BLOCKS)
+def test_choices_that_arrive_together_compute_their_prompt_once(form):
+    run = Simulation(make_geometry(form, 200))
+    choices = [run.add(10 * PAGE + 3, 2, text=7) for _ in range(4)]
+    run.drain()
+    assert [choice.cached for choice in choices] == [0, 10 * PAGE, 10 * PAGE, 10 * PAGE]
+    assert run.computed == 10 * PAGE + 4 * 4
+
+
+def test_a_hit_needs_the_same_salt_and_leaves_the_last_token_and_any_to_be_scored():
+    run, cached = Simulation(make_geometry("exact", 99)), []
+    for params in ({}, {}, {"salt": "other"}, {"prompt_logprobs": 0}):
+        sequence = run.add(3 * PAGE, 1, text=7, **params)
+        run.drain()
+        cached.append(sequence.cached)
+    assert cached == [0, 2 * PAGE, 0, 0]
+
+
+def test_idle_hot_copies_are_dropped_before_any_record():
+    run = Simulation(make_geometry("adaptive", 44))  # room for 4 conversations' records, and one of them hot
+    for turn in range(2):
+        for text in range(4):
+            sequence = run.add(4 * PAGE + 9, 2, text=text)
+            run.drain()
+            assert sequence.cached == turn * 4 * PAGE
+    assert run.scheduler.rebuilds > 0
+
+
+def test_a_preempted_request_keeps_its_records_and_recomputes_one_page_at_most():
+    run = Simulation(make_geometry("adaptive", 120), caching=False)
+    for _ in range(4):
+        run.add(2 * PAGE, 6 * PAGE)
+    run.drain()
+    assert 0 < run.roster.preemptions <= 4
+    assert run.computed <= 4 * 8 * PAGE + run.roster.preemptions * PAGE
+
+
+def test_streams_keep_half_their_pace_beside_a_context_too_long_to_be_hot():
+    geometry = make_geometry("adaptive", 40)
+    run = Simulation(geometry)
+    long, stream = run.add(geometry.hot_length + 1, 300), run.add(5, 200)
+    while stream.generated < 200:
+        run.step()
+    assert not long.hot and long.generated > 0
+    assert run.seconds <= 2 * 200 + 20
+
+
+def test_a_request_waiting_for_a_lower_tier_holds_up_no_other():
+    run = Simulation(make_geometry("aqua", 99))
+    run.roster.fetcher = lambda keys, first_page: lambda: None
+    stuck, twin, other = run.add(3 * PAGE, 1, text=7), run.add(3 * PAGE, 1, text=7), run.add(9, 5)
+    for _ in range(5):
+        run.step()
+    assert (stuck.computed, twin.computed, other.generated) == (0, 0, 5)

@@ -1,16 +1,19 @@
 import hashlib
 import json
 import os
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from aquaserve.errors import UserError
+from aquaserve.kernels.layout import Heads
 from aquaserve.kv_cache import bundle as module
-from aquaserve.kv_cache.bundle import Loss, load_bundle, save_bundle
+from aquaserve.kv_cache.bundle import Loss, identity, load_bundle, save_bundle
 from aquaserve.models.checkpoint import Checkpoint
+
+HEADS, NARROW = Heads(4, 2, 64, 1, torch.float32), Heads(1, 1, 64, 1, torch.float32)
 
 
 @pytest.fixture
@@ -21,19 +24,14 @@ def path(tiny_bundle, tmp_path):
 
 @pytest.fixture
 def load(tiny_bundle):
-    return lambda path: load_bundle(path, tiny_bundle.fingerprint, 3, 128)
+    return lambda path: load_bundle(path, tiny_bundle.fingerprint, 3, HEADS)
 
 
 def test_a_bundle_comes_back_whole(tiny_bundle, path, load):
     found = load(path)
-    assert replace(found, codes=(), statistics=()) == replace(tiny_bundle, codes=(), statistics=())
-    for bundle in (found, tiny_bundle):
-        assert len(bundle.codes) == len(bundle.statistics) == 3
-    for got, want, got_heads, want_heads in zip(
-        found.codes, tiny_bundle.codes, found.statistics, tiny_bundle.statistics, strict=True
-    ):
-        for a, b in zip((got.keys, got.values, *got_heads), (want.keys, want.values, *want_heads), strict=True):
-            torch.testing.assert_close(vars(a), vars(b), rtol=0, atol=0)
+    named = {"codes": (), "hot": (), "statistics": ()}
+    assert replace(found, **named) == replace(tiny_bundle, **named)
+    torch.testing.assert_close(*([astuple(b)[4:7]] for b in (found, tiny_bundle)), rtol=0, atol=0)
 
 
 def test_format_version_1_opens(tmp_path):
@@ -46,18 +44,22 @@ def test_format_version_1_opens(tmp_path):
         parts = {name: torch.ones(shape).half() for name, shape in shapes.items()}
         parts |= {"mean": torch.ones(64), "widths": torch.tensor([3, 1]).int()}
         parts |= {"covariance": torch.ones(1, 64, 64), "fisher": torch.zeros(1, 64, 64)}
+        parts |= {"hot_width": torch.tensor(4), "hot_analyse": torch.ones(1, 64, 64).half()}
+        parts |= {"hot_synthesize": torch.zeros(1, 64, 64).half()}
         tensors |= {f"layers.0.{half}.{name}": tensor for name, tensor in parts.items()}
-    losses = {"aqua": {"kl": 0.5, "perplexity_rise": 0.25, "tokens": 9, "context": 8}}
+    losses = {"record": {"kl": 0.5, "perplexity_rise": 0.25, "tokens": 9, "context": 8}}
     fields = {"version": 1, "model": "m", "fingerprint": fingerprint, "method": "fisher", "bits": 2.0, "layers": 1}
     description = json.dumps(fields | {"losses": losses})
     parts = (f"{name} {list(t.shape)}".encode() + t.numpy().tobytes() for name, t in sorted(tensors.items()))
     checksum = hashlib.sha256(description.encode() + b"".join(parts)).hexdigest()
     save_file(tensors, tmp_path / "bundle", {"aquaserve_bundle": description, "sha256": checksum})
 
-    found = load_bundle(tmp_path / "bundle", Checkpoint(tmp_path).fingerprint(), 1, 64)
-    assert found.losses == {"aqua": Loss(0.5, 0.25, 9, 8)}
+    found = load_bundle(tmp_path / "bundle", Checkpoint(tmp_path).fingerprint(), 1, NARROW)
+    assert found.losses == {"record": Loss(0.5, 0.25, 9, 8)}
     assert found.codes[0].values.offset == 256 + 4 * 16
     assert found.statistics[0][1].covariance.all()
+    assert (found.hot[0].keys.width, found.hot[0].keys.analyse.all()) == (4, True)
+    assert identity(found) == "22262917d5d2c99d42c1a75f2775fe19aa33708dc5b4a26d5aa9a6f5315e6220"
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, 0.5, -1])
@@ -86,9 +88,9 @@ def test_a_newer_bundle_asks_for_an_upgrade(tiny_bundle, path, load, monkeypatch
 
 def test_the_wrong_file_is_named_for_what_it_is(tiny, tiny_bundle, path, load):
     with pytest.raises(UserError, match=r"another model's weights \(tiny\)"):
-        load_bundle(path, "other", 3, 128)
+        load_bundle(path, "other", 3, HEADS)
     with pytest.raises(UserError, match="shapes"):
-        load_bundle(path, tiny_bundle.fingerprint, 3, 64)
+        load_bundle(path, tiny_bundle.fingerprint, 3, NARROW)
     for other, message in (("model.safetensors", "not a calibration bundle"), ("none", "not exist"), (".", "folder")):
         with pytest.raises(UserError, match=message):
             load(tiny[0] / other)

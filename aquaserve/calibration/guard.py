@@ -1,0 +1,49 @@
+"""Decides what to widen when a path loses too much. No torch.
+
+It judges by KL divergence, since perplexity on a short sample is noisy. On text that the model would write, a KL of
+k nats raises perplexity by eᵏ − 1, and that is the loss which is held to the limit.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from aquaserve.errors import UserError
+
+RECORD_BITS = {"fisher": (2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "paper": (2.0, 3.0, 4.0)}
+HOT_BITS = (5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
+
+
+class Widths(NamedTuple):
+    record: float
+    hot: float
+
+
+def excessive(kl: Mapping[str, float], max_loss: float) -> list[str]:
+    return [path for path, nats in kl.items() if not nats <= math.log1p(max_loss)]
+
+
+def widen(method: str, widths: Widths, kl: Mapping[str, float], max_loss: float) -> Widths | None:
+    """None if every path is within the limit."""
+    if not (failing := excessive(kl, max_loss)):
+        return None
+    ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
+    wider = {name: [bits for bits in ladder if bits > getattr(widths, name)] for name, ladder in ladders.items()}
+    # A rebuilt copy has the errors of both forms. If neither fails alone, the larger is cut.
+    chosen = [name for name in ladders if name in failing] or sorted(filter(wider.get, ladders), key=kl.__getitem__)[
+        -1:
+    ]
+    if not chosen or not all(wider[name] for name in chosen):
+        worst = max(failing, key=kl.__getitem__)
+        raise UserError(
+            f"No width keeps the loss within {max_loss:.2%}: the {worst} path still loses {math.expm1(kl[worst]):.2%}. "
+            "Raise --kv-max-loss, accept a width with --kv-bits, calibrate on your own text with --data, "
+            f"{'use --kv-method fisher, ' * (method == 'paper')}or serve with --kv-cache exact."
+        )
+
+    def step(name: str) -> float:
+        """A bit more cuts the loss by 4 at best, so widths that can't be enough are skipped."""
+        enough = getattr(widths, name) + math.log(kl[name] / math.log1p(max_loss), 4) if name in failing else 0
+        return next((bits for bits in wider[name] if bits >= enough), wider[name][-1])
+
+    return widths._replace(**{name: step(name) for name in chosen})

@@ -1,0 +1,67 @@
+"""Builds the cache and its lower tiers from the engine's settings."""
+
+import hashlib
+
+from aquaserve.engine.config import EngineConfig
+from aquaserve.engine.request import Holding
+from aquaserve.engine.roster import Roster
+from aquaserve.kv_cache.budget import Demand, plan_memory
+from aquaserve.kv_cache.bundle import Bundle, identity
+from aquaserve.kv_cache.cache import Cache, ExactCache
+from aquaserve.kv_cache.disk import DiskStore
+from aquaserve.kv_cache.host import HostStore
+from aquaserve.kv_cache.placement import place
+from aquaserve.kv_cache.sealed import SealedCache
+from aquaserve.kv_cache.tiers import Tiers
+from aquaserve.machine import available_memory
+from aquaserve.models.decoder import Decoder
+from aquaserve.models.spec import Spec
+
+HOST_DEFAULT = 0.5  # of the memory available, on a GPU node
+HOST_MOST = 0.8
+
+
+def make_cache(
+    decoder: Decoder, config: EngineConfig, bundle: Bundle | None, length: int, tokens: int, seqs: int
+) -> Cache:
+    ops, spec, form = decoder.ops, decoder.spec, config.form if bundle else "exact"
+    placement = place(form, spec.heads, spec.layers, bundle)
+    demand = Demand(config.cache_bytes, length, tokens, None if config.prefix_caching else seqs)
+    geometry = plan_memory(form, ops, spec.heads, spec.layers, placement, demand)
+    parts = ops, spec.heads, geometry, spec.rope(geometry.max_length, ops.device), tokens, seqs
+    if form == "exact":
+        return ExactCache(*parts)
+    return SealedCache(*parts, placement=placement, via_records=config.via_records)
+
+
+def make_tiers(cache: Cache, spec: Spec, config: EngineConfig, bundle: Bundle | None) -> Tiers | None:
+    """Only records are worth moving, and only a prefix index can find them again."""
+    if not (bundle and isinstance(cache, SealedCache) and cache.codes and config.prefix_caching):
+        return None
+    device, available = cache.ops.device, available_memory()
+    wanted = (device.type != "cpu") * int(HOST_DEFAULT * available) if config.host_bytes is None else config.host_bytes
+    host = HostStore(min(wanted, int(HOST_MOST * available)), cache.stored_sizes()[0], device) if wanted else None
+    if not config.cache_dir:
+        return Tiers(cache, b"", host, None) if host else None
+    # Stored pages are found by this, so it may never change: a new field goes in only when it isn't at its default.
+    heads, selector = spec.heads, spec.selector
+    settings = (
+        (identity(bundle), str(heads.dtype), heads.scale, spec.frequencies, spec.eps, spec.qk_norm),
+        (spec.embedding_scale, spec.residual_scale, selector and (selector.active, selector.renormalize)),
+    )
+    namespace = hashlib.sha256(repr(settings).encode()).digest()
+    return Tiers(cache, namespace, host, DiskStore(config.cache_dir, config.cache_dir_bytes))
+
+
+def holdings(roster: Roster, tiers: Tiers | None) -> tuple[Holding, ...]:
+    geometry, pool = roster.geometry, roster.pool
+    found = {
+        "record" if geometry.record_blocks else "hot" if geometry.seals else "exact": (pool.pages, geometry.kept_blocks)
+    }
+    if geometry.copy_blocks:
+        found["hot"] = pool.copies, geometry.copy_blocks
+    if geometry.seals:
+        found["exact"] = len(roster.running), geometry.tail_blocks
+    device = [Holding(form, "device", n, n * blocks * geometry.block_bytes) for form, (n, blocks) in found.items()]
+    stores = {"host": tiers.host, "disk": tiers.disk} if tiers else {}
+    return (*device, *(Holding("record", tier, *store.usage()) for tier, store in stores.items() if store))

@@ -1,0 +1,81 @@
+"""The cache's memory, and attention to it. A step is `prepare`, the decoder's calls of `attention`, and `finish`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import ExactPages, Heads, Partial, Segment, Worklist
+from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.pages import Span
+from aquaserve.paging import PAGE, pages_for
+
+
+def pieces(span: Span, row: int) -> Iterator[tuple[int, int, int]]:
+    """The (row, size, position) of a span's share of each page."""
+    for page in range(span.start // PAGE, pages_for(span.end)):
+        begin, end = max(span.start, page * PAGE), min(span.end, (page + 1) * PAGE)
+        yield row + begin - span.start, end - begin, begin
+
+
+def upload(target: Tensor, values: Sequence[object] | bytes) -> None:
+    """Overwrites the start of an int32 tensor."""
+    flat = (
+        np.frombuffer(bytearray(values), np.int32) if isinstance(values, bytes) else np.array(values, np.int32).ravel()
+    )
+    if target.is_cpu:
+        target.numpy().ravel()[: len(flat)] = flat
+    else:
+        target.view(-1)[: len(flat)].copy_(torch.from_numpy(flat))
+
+
+class Cache(ABC):
+    def __init__(self, ops: Backend, heads: Heads, geometry: Geometry, rope: Tensor, tokens: int, seqs: int) -> None:
+        """A step has at most this many `tokens`, of this many sequences."""
+        self.ops, self.heads, self.geometry, self.rope = ops, heads, geometry, rope
+        self.arena = torch.empty(geometry.blocks, geometry.block_bytes, dtype=torch.uint8, device=ops.device)
+        self.positions = self._integers(tokens)
+        self.segments = Worklist(Segment, tokens, ops.device)
+        self.entries = seqs * pages_for(geometry.max_length)  # sequences may share pages, so this can pass the arena's
+
+    def _integers(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.ops.device)
+
+    def prepare(self, spans: Sequence[Span]) -> None:
+        """The step's rows are the spans' positions, in order."""
+        upload(self.positions, [position for span in spans for position in range(span.start, span.end)])
+
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k = (self.ops.rotate(x, self.positions, self.rope) for x in (q, k))
+        into = self.ops.partial(q, self.heads)
+        self._attend(layer, q, k, v, into)
+        return into.out.to(q.dtype)
+
+    def finish(self) -> None:  # noqa: B027
+        """Seals the tails that the step filled."""
+
+    @abstractmethod
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, into: Partial) -> None: ...
+
+
+class ExactCache(Cache):
+    def __init__(self, ops: Backend, heads: Heads, geometry: Geometry, rope: Tensor, tokens: int, seqs: int) -> None:
+        super().__init__(ops, heads, geometry, rope, tokens, seqs)
+        self.pages = ExactPages(heads, self.arena, self._integers(self.entries, 1))
+
+    def prepare(self, spans: Sequence[Span]) -> None:
+        super().prepare(spans)
+        segments, row, entry = [], 0, 0
+        for span in spans:
+            segments += [Segment(*piece, 0, entry) for piece in pieces(span, row)]
+            row += span.end - span.start
+            entry += len(span.kept) // 4
+        upload(self.pages.table, b"".join(span.kept for span in spans))
+        self.segments.fill(segments)
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, into: Partial) -> None:
+        self.ops.store(k, v, self.pages, self.segments, layer)
+        self.ops.attend_exact(q, self.pages, self.segments, layer, into)

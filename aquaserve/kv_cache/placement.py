@@ -1,0 +1,71 @@
+"""Cuts records and hot copies into blocks of one size, so that they share an arena and can't fragment it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from aquaserve.kernels.layout import Heads, HotCode, LayerCode
+from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.paging import PAGE
+
+MOST_RECORD_BLOCKS = 4  # each needs work lists of its own
+
+
+@dataclass(frozen=True)
+class Placement:
+    block_bytes: int
+    codes: tuple[LayerCode, ...] = ()  # with offsets from the start of their own block
+    parts: tuple[int, ...] = ()  # which of a record's blocks holds each layer
+    hot: tuple[HotCode, ...] = ()
+    hot_blocks: int = 0
+
+    @property
+    def record_blocks(self) -> int:
+        return max(self.parts, default=-1) + 1
+
+
+def bits_per_value(page_bytes: int, heads: Heads, layers: int) -> float:
+    return 8 * page_bytes / (PAGE * layers * 2 * heads.width)
+
+
+def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
+    """A (block, offset) for each size: the largest first, each into the first block with room."""
+    places, used = [(0, 0)] * len(sizes), [0] * len(sizes)
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        part = next(part for part, taken in enumerate(used) if taken + sizes[item] <= block)
+        places[item] = part, used[part]
+        used[part] += sizes[item]
+    return places
+
+
+def _blocks(sizes: Sequence[int], block: int) -> int:
+    return max((part + 1 for part, _ in _pack(sizes, block)), default=0)
+
+
+def _best_block(kinds: list[list[int]], least: int) -> int:
+    """The size that wastes the smallest shares of each kind of page. Larger ones win ties."""
+    if len(kinds) == 1:
+        return -(-max(least, sum(kinds[0])) // 256) * 256
+    even = [sum(kinds[0]) / parts for parts in range(1, MOST_RECORD_BLOCKS + 1)]
+    sizes = {-(-max(least, int(size * (1 + slack / 200))) // 256) * 256 for size in even for slack in range(40)}
+    return min(sizes, key=lambda size: (sum(_blocks(kind, size) * size / sum(kind) for kind in kinds), -size))
+
+
+def place(form: str, heads: Heads, layers: int, bundle: Bundle | None) -> Placement:
+    if bundle is None or form == "exact":
+        return Placement(layers * heads.kv * heads.slab_bytes)
+    codes, hot = () if form == "direct" else bundle.codes, () if form == "aqua" else bundle.hot
+    records = [code.keys.nbytes + code.values.nbytes for code in codes]
+    slabs = [code.slab_bytes for code in hot for _ in range(heads.kv)]
+    least = max(heads.slab_bytes, layers * heads.sink_bytes, *records, *slabs)  # a block takes a tail's slab, or sinks
+    block = _best_block([kind for kind in (records, slabs) if kind], least)
+
+    places = _pack(records, block)
+    codes = tuple(
+        LayerCode(code.layer, replace(code.keys, offset=at), replace(code.values, offset=at + code.keys.nbytes))
+        for code, (_, at) in zip(codes, places, strict=True)
+    )
+    where = torch.tensor(_pack(slabs, block), dtype=torch.int32).view(len(hot), heads.kv, 2)
+    hot = tuple(replace(code, places=own) for code, own in zip(hot, where, strict=True))
+    return Placement(block, codes, tuple(part for part, _ in places), hot, _blocks(slabs, block))

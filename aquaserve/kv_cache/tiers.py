@@ -1,0 +1,141 @@
+"""Where records live on after the arena evicts them: host memory, and then disk.
+
+A record is written through to both as soon as it is sealed, so evicting it costs nothing. All the waiting is done by
+background threads, on copies that they own, so a step never waits for a tier and an abort never races with one.
+Whatever goes wrong here is only a miss.
+"""
+
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aquaserve.kv_cache.disk import DiskStore
+from aquaserve.kv_cache.host import HostStore
+from aquaserve.kv_cache.pages import Page
+from aquaserve.kv_cache.sealed import SealedCache
+
+log = logging.getLogger("aquaserve")
+
+PATIENCE = 2.0  # seconds that a request waits for a read, before it computes the pages instead
+BACKLOG_BYTES = 256 << 20  # of records waiting to be written. More are not saved.
+
+
+class Tiers:
+    def __init__(self, cache: SealedCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None) -> None:
+        """`namespace` stands for everything but the tokens and the salt that a record depends on."""
+        self.host, self.disk = host, disk
+        self._cache, self._namespace, self._device = cache, namespace, cache.ops.device
+        self._record_bytes, self._sink_bytes = cache.stored_sizes()
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._readers, self._writer = ThreadPoolExecutor(2, "kv-read"), ThreadPoolExecutor(1, "kv-write")
+        self._backlog = threading.Semaphore(max(64, BACKLOG_BYTES // self._record_bytes))
+        self._reads: dict[Future[list[Tensor]], float] = {}  # unfinished ones, with their deadlines
+        self._dropping = False
+
+    def save(self, key: bytes, page: Page) -> None:
+        if self._reserve():
+            data = torch.cat(self._cache.stored_parts(page))
+            gathered = torch.cuda.current_stream(self._device).record_event() if self._stream else None
+            self._write_later(self._write, key, data, gathered)
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """A prefix's pages were used. Its start becomes the most recent, since the rest is useless without it."""
+        if keys and self._reserve():
+            self._write_later(self._touch, keys[::-1])
+
+    def fetch(self, keys: Sequence[bytes], first_page: int) -> Callable[[], list[Tensor] | None]:
+        """Starts reading consecutive pages. The result gives None for now, and then the records up to the first miss."""
+        now = time.monotonic()
+        self._reads = {read: deadline for read, deadline in self._reads.items() if not read.done()}
+        if any(deadline < now for deadline in self._reads.values()):  # a tier hangs, so don't queue behind it
+            return list
+        read = self._readers.submit(self._read, keys, first_page)
+        self._reads[read] = deadline = now + PATIENCE
+
+        def poll() -> list[Tensor] | None:
+            if read.done() and not read.exception():
+                return read.result()
+            if not read.done() and time.monotonic() < deadline:
+                return None
+            log.warning(
+                "Cached pages will be computed again: %s.", read.exception() if read.done() else "a read is slow"
+            )
+            read.cancel()
+            return []
+
+        return poll
+
+    def install(self, page: Page, data: Tensor) -> None:
+        """Puts a fetched record in its page's blocks."""
+        if self._stream:
+            data.record_stream(torch.cuda.current_stream(self._device))
+        parts = self._cache.stored_parts(page)
+        torch.split_with_sizes_copy(data, [len(part) for part in parts], out=parts)
+
+    def wait(self, seconds: float) -> None:
+        """For a step with nothing else to do."""
+        wait_for([read for read in self._reads if not read.done()], seconds, "FIRST_COMPLETED")
+
+    def flush(self) -> None:
+        """Waits until all that was saved is written."""
+        self._writer.submit(int).result()
+
+    def _reserve(self) -> bool:
+        if self._backlog.acquire(blocking=False):
+            return True
+        if not self._dropping:
+            log.warning("The cache's lower tiers can't keep up, so some pages will not be saved to them.")
+        self._dropping = True
+        return False
+
+    def _write_later(self, job: Callable[..., None], *arguments: Any) -> None:
+        def run() -> None:
+            try:
+                job(*arguments)
+            except Exception as error:
+                log.warning("A page was not saved: %s", error)
+            finally:
+                self._backlog.release()
+
+        self._writer.submit(run)
+
+    def _disk_key(self, key: bytes) -> bytes:
+        return hashlib.sha256(self._namespace + key).digest()
+
+    def _write(self, key: bytes, data: Tensor, gathered: torch.cuda.Event | None) -> None:
+        if gathered:
+            gathered.synchronize()
+        with torch.cuda.stream(self._stream):
+            if self.host:
+                self.host.put(key, data)
+            if self.disk:
+                self.disk.put(self._disk_key(key), data.cpu().numpy().data)
+
+    def _touch(self, keys: Sequence[bytes]) -> None:
+        if self.host:
+            self.host.touch(keys)
+        if self.disk:
+            self.disk.touch([self._disk_key(key) for key in keys])
+
+    def _read(self, keys: Sequence[bytes], first_page: int) -> list[Tensor]:
+        found = []
+        with torch.cuda.stream(self._stream):
+            for page, key in enumerate(keys, first_page):
+                data = self.host.get(key) if self.host else None
+                if data is None:
+                    raw = self.disk.get(self._disk_key(key)) if self.disk else None
+                    if raw is None or len(raw) != self._record_bytes + (not page) * self._sink_bytes:
+                        break
+                    data = torch.frombuffer(raw, dtype=torch.uint8)
+                    if self.host:
+                        self.host.put(key, data)
+                found.append(data.to(self._device))
+        return found

@@ -1,0 +1,47 @@
+import math
+
+import pytest
+import torch
+
+from aquaserve.calibration.calibrate import calibrate_on
+from aquaserve.calibration.guard import Widths, widen
+from aquaserve.calibration.settings import Settings
+from aquaserve.engine.config import ModelConfig
+from aquaserve.errors import UserError
+
+ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).int()
+
+
+@pytest.mark.parametrize(
+    ("kl", "wider"),
+    [
+        ((0.005, 0.004, 0.009), None),
+        ((0.011, 0.004, 0.015), (2.25, 5.25)),
+        ((0.004, 0.011, 0.015), (2.0, 6.0)),
+        ((0.007, 0.005, 0.012), (2.25, 5.25)),
+        ((0.005, 0.007, 0.012), (2.0, 6.0)),
+        ((0.1, 0.011, 0.1), (4.0, 6.0)),
+        ((math.nan, 0.004, math.nan), (8.0, 5.25)),
+    ],
+)
+def test_only_what_loses_too_much_is_widened(kl, wider):
+    assert widen("fisher", Widths(2.0, 5.25), dict(zip(("record", "hot", "rebuilt"), kl, strict=True)), 0.01) == wider
+
+
+def test_calibration_widens_until_every_path_is_within_the_limit(tiny, tiny_bundle):
+    limit = tiny_bundle.losses["hot"].kl / 2
+    bundle = calibrate_on(ModelConfig(tiny[0]), "tiny", ROWS, Settings(max_loss=limit))
+    assert all(loss.kl < limit for loss in bundle.losses.values())
+    assert sum(c.keys.width + c.values.width for c in bundle.hot) > sum(
+        c.keys.width + c.values.width for c in tiny_bundle.hot
+    )
+
+
+def test_a_limit_that_no_width_meets_stops_with_advice(tiny):
+    with pytest.raises(UserError, match=r"No width keeps.*--kv-max-loss"):
+        calibrate_on(ModelConfig(tiny[0]), "tiny", ROWS, Settings(max_loss=1e-9))
+
+
+def test_fixed_bits_are_kept_with_a_warning(tiny, caplog):
+    assert calibrate_on(ModelConfig(tiny[0]), "tiny", ROWS, Settings(bits=1.0, max_loss=1e-9)).bits == 1
+    assert "is lost by: record, hot, rebuilt" in caplog.text

@@ -1,0 +1,116 @@
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import load_model
+from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.kv_cache import tiers
+from aquaserve.kv_cache.bundle import load_bundle, save_bundle
+from aquaserve.kv_cache.host import HostStore
+from aquaserve.paging import PAGE
+
+PROMPT = tuple(torch.randint(3, 301, (5 * PAGE + 9,), generator=torch.Generator().manual_seed(0)).tolist())
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return load_model(ModelConfig(tiny[0]))
+
+
+@pytest.fixture
+def start(model, tiny_bundle, tmp_path):
+    def start(model=model, bundle=tiny_bundle, **config):
+        engine = Engine(model, EngineConfig(**{"cache_bytes": 2**23, "cache_dir": tmp_path} | config), bundle)
+        engine.runner.cache.arena.fill_(255)
+        return engine
+
+    return start
+
+
+def ask(engine, prompt=PROMPT, **params):
+    """How many tokens were cached, and the answer's log-probabilities."""
+    outputs = list(engine.run([Request(0, prompt, SamplingParams(4, 0, logprobs=0, ignore_eos=True, **params))]))
+    engine.runner.tiers.flush()
+    return outputs[0].cached_tokens, [output.logprob.value for output in outputs]
+
+
+def held(engine):
+    return {(holding.form, holding.tier): holding.pages for holding in engine.stats().holdings}
+
+
+def test_records_outlive_a_restart_bit_for_bit(start, tiny_bundle, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("aquaserve.engine.roster.FETCH_PAGES", 2)
+    monkeypatch.setattr("aquaserve.engine.scheduler.FETCH_PAGES", 2)
+    cached, answer = ask(start(form="aqua"))
+    assert cached == 0
+    save_bundle(tiny_bundle, tmp_path / "bundle")
+    reopened = load_bundle(tmp_path / "bundle", tiny_bundle.fingerprint, 3, model.decoder.spec.heads)
+    assert ask(start(bundle=reopened, form="aqua")) == (5 * PAGE, pytest.approx(answer, abs=1e-4))
+
+
+def test_hot_copies_are_rebuilt_from_records_that_another_form_stored(start):
+    ask(start(form="aqua"))
+    engine = start(form="adaptive")
+    cached, answer = ask(engine)
+    assert (cached, engine.stats().rebuilds) == (5 * PAGE, 5)
+    assert held(engine).items() >= {("record", "disk"): 5, ("record", "device"): 5, ("hot", "device"): 5}.items()
+    assert answer == pytest.approx(ask(start(via_records=True, cache_dir=None, host_bytes=1))[1], abs=0.05)
+
+
+def test_another_salt_bundle_dtype_or_rope_is_a_miss(start, tiny, model, calibrate_tiny, tiny_bundle):
+    ask(start())
+    turned = load_model(ModelConfig(tiny[0]))
+    turned.decoder.spec = replace(model.decoder.spec, frequencies=tuple(f / 2 for f in model.decoder.spec.frequencies))
+    assert ask(start(), cache_salt="other")[0] == 0
+    assert ask(start(bundle=calibrate_tiny(tiny[0], bits=3.0)))[0] == 0
+    assert ask(start(bundle=replace(tiny_bundle, fingerprint="another model")))[0] == 0
+    assert ask(start(model=load_model(ModelConfig(tiny[0], "float16"))))[0] == 0
+    assert ask(start(model=turned))[0] == 0
+    assert ask(start())[0] == 5 * PAGE
+
+
+def test_a_damaged_file_costs_a_miss_and_a_log_line_and_is_repaired(start, tmp_path, caplog):
+    _, answer = ask(start(form="aqua"))
+    for file in tmp_path.rglob("*.page"):
+        file.write_bytes(file.read_bytes()[:-1] + b"?!")
+    assert ask(start(form="aqua")) == (0, answer)
+    assert caplog.records
+    assert ask(start(form="aqua"))[0] == 5 * PAGE
+
+
+def test_a_disk_that_hangs_stalls_nobody_for_long(start, monkeypatch, caplog):
+    engine, release = start(), threading.Event()
+    monkeypatch.setattr(engine.runner.tiers.disk, "get", lambda key: release.wait(60) and None)
+    monkeypatch.setattr(tiers, "PATIENCE", 0.5)
+    try:
+        requests = [Request(id, prompt, SamplingParams(3, ignore_eos=True)) for id, prompt in enumerate([PROMPT, (5,)])]
+        assert [output.id for output in engine.run(requests) if output.finish] == [1, 0]
+        assert "slow" in caplog.text
+        assert engine.runner.tiers.fetch([b"key"], 0)() == []
+    finally:
+        release.set()
+
+
+def test_records_evicted_from_the_arena_come_back_from_host_memory(start):
+    engine = start(form="aqua", cache_dir=None, host_bytes=2**22, cache_bytes=2_400_000, max_model_len=6 * PAGE)
+    _, answer = ask(engine)
+    for other in range(3):
+        ask(engine, (other, *PROMPT))
+    assert held(engine)["record", "device"] < 15 < held(engine)["record", "host"]
+    assert ask(engine) == (5 * PAGE, pytest.approx(answer, abs=1e-4))
+
+
+def test_host_memory_stays_within_its_cap_and_drops_the_least_recently_used():
+    store = HostStore(4200, 1000, torch.device("cpu"))
+    data = {bytes([i]): torch.full((1500 if i == 0 else 1000,), i, dtype=torch.uint8) for i in range(4)}
+    for key in list(data)[:3]:
+        store.put(key, data[key])
+    store.touch([b"\0"])
+    store.put(b"\3", data[b"\3"])
+    assert store.usage() == (3, 4000)
+    assert store.get(b"\1") is None
+    assert all(store.get(key).equal(data[key]) for key in (b"\0", b"\2", b"\3"))
