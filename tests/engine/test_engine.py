@@ -85,7 +85,7 @@ def test_the_reference_kernels_serve_the_same_pages(tiny, model, tiny_bundle, fo
     assert (ours - theirs).norm() < 0.3 * (ours - exact).norm()
 
 
-@pytest.mark.parametrize(("form", "budget"), [("aqua", 2_700_000), ("direct", 1_800_000), ("adaptive", 2_700_000)])
+@pytest.mark.parametrize(("form", "budget"), [("aqua", 2_700_000), ("direct", 1_600_000), ("adaptive", 2_700_000)])
 def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(model, tiny_bundle, form, budget):
     # Hot copies come from records from the start, as they will after a preemption.
     shared = {"form": form, "via_records": form == "adaptive"}

@@ -1,0 +1,56 @@
+"""How many tokens a budget holds in each form, and whether the process's real memory agrees. Linux, on a CPU.
+
+    python benchmarks/capacity.py [MODEL]
+
+Each form runs in a fresh process, which fills its cache with distinct prompts. One of them is as long as it allows.
+"""
+
+import ctypes
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from workload import bundle_path, make_parser, prompt, timed, verdict
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import load_model, open_bundle
+from aquaserve.models.hub import locate
+
+BUDGET = 64 << 20
+
+
+def resident() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that loading freed would be used again unseen
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
+    return int(line.split()[1]) << 10
+
+
+def fill(config: ModelConfig, bundle: Path, form: str) -> tuple[int, int, int, int]:
+    """The tokens that it says fit, the longest request, the tokens then cached, and the memory that they took."""
+    settings = EngineConfig(form=form, cache_bytes=BUDGET, max_model_len=8192)
+    engine = Engine(load_model(config), settings, open_bundle(bundle, config))
+    info, before, seed = engine.info, resident(), 0
+    fits = info.num_blocks * info.block_size
+    while (cached := engine.roster.pool.pages * info.block_size) < fits - info.block_size:
+        seed += 1
+        # Adaptive is filled by requests too long to be hot, since hot copies would take the room of records.
+        timed(engine, prompt(min(info.max_model_len - 1, fits - cached if form != "adaptive" else fits), seed), 1)
+    return fits, info.max_model_len, cached, resident() - before
+
+
+def main() -> None:
+    args = make_parser(__doc__).parse_args()
+    config, held = ModelConfig(locate(args.model)), {}
+    for form in ("exact", "aqua", "adaptive"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            fits, longest, held[form], grown = process.submit(fill, config, bundle_path(args, config), form).result()
+        print(
+            f"{form:<9}{fits:>7,} tokens fit, {longest:,} in one request; {held[form]:,} held in {grown / 2**20:.1f} MiB"
+        )
+    for form in ("aqua", "adaptive"):
+        verdict(f"{form} against exact", held[form] / held["exact"], 6)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""How much sooner a conversation goes on when it is kept as records.
+
+python benchmarks/conversations.py [MODEL]
+"""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from workload import bundle_of, make_parser, prompt, timed, verdict
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import Model, load_model
+from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.models.hub import locate
+
+SMALL = EngineConfig(cache_bytes=128 << 20)
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    for file in folder.rglob("*.page"):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def first_token(model: Model, bundle: Bundle, length: int, rounds: int) -> None:
+    times: dict[str, list[float]] = {"cold": [], "records in memory": [], "records on disk": []}
+    for turn in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            config, ids = replace(SMALL, cache_dir=Path(folder)), prompt(length, turn)
+            engine = Engine(model, config, bundle)
+            times["cold"].append(timed(engine, ids, 1).first_token)
+            timed(engine, prompt(engine.roster.geometry.hot_length - length // 3, -1 - turn), 1)  # takes the hot copies
+            before = engine.stats().rebuilds
+            timing = timed(engine, ids, 1)
+            if (engine.stats().rebuilds - before) * engine.info.block_size != timing.cached:
+                raise SystemExit("The conversation was not held as records alone.")
+            times["records in memory"].append(timing.first_token)
+
+            assert engine.runner.tiers
+            engine.runner.tiers.flush()
+            drop_from_page_cache(Path(folder))
+            times["records on disk"].append(timed(Engine(model, config, bundle), ids, 1).first_token)
+    cold = median(times.pop("cold"))
+    print(f"First token of {length:,}, from cold: {cold * 1000:.0f} ms")
+    for name, found in times.items():
+        verdict(f"  from {name}, {median(found) * 1000:.0f} ms", cold / median(found), 10)
+
+
+def turns(model: Model, bundle: Bundle, conversations: int, length: int, later_turns: int) -> None:
+    means = {}
+    for form in ("exact", "adaptive"):
+        engine, later = Engine(model, replace(SMALL, form=form), bundle), []
+        texts = [prompt(length - 64, seed) for seed in range(conversations)]
+        for turn in range(1 + later_turns):
+            for number, text in enumerate(texts):
+                text += prompt(32, 1000 * (turn + 1) + number)
+                timing = timed(engine, text, 32)
+                text += timing.tokens
+                later += [timing] * (turn > 0)
+        means[form] = sum(timing.total for timing in later) / len(later)
+        cached = sum(timing.cached for timing in later) / len(later)
+        print(f"{form}: a later turn takes {means[form] * 1000:.0f} ms, with {cached:,.0f} tokens cached", flush=True)
+    verdict(f"  {conversations} conversations in 128 MiB", means["exact"] / means["adaptive"], 4)
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--later-turns", type=int, default=2)
+    args = parser.parse_args()
+    config = ModelConfig(locate(args.model))
+    model, bundle = load_model(config), bundle_of(args, config)
+    print(model.decoder.ops.description)
+    first_token(model, bundle, 4000, args.rounds)
+    turns(model, bundle, 16, 2000, args.later_turns)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""One stream's decode speed with the exact cache, beside transformers' `generate` in the same run.
+
+    python benchmarks/decode.py [MODEL] [--converted AOE_FOLDER]
+
+transformers runs in bf16 and in fp32, with the same threads, and the ratio is to whichever is faster. An AoE model is
+held to the speed that its source's would fall to if only the bytes read for a token mattered.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from workload import make_parser, prompt, timed, verdict
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.kernels.layout import Matrix
+from aquaserve.models.decoder import Decoder
+from aquaserve.models.hub import locate
+
+OUTPUTS = 65
+
+
+def generate_rate(model: PreTrainedModel, ids: list[int]) -> float:
+    times = []
+
+    def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    limits = {"min_new_tokens": OUTPUTS, "max_new_tokens": OUTPUTS}
+    inputs = torch.tensor([ids], device=model.device)
+    model.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, logits_processor=[clock], **limits)
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def bytes_per_token(decoder: Decoder, context: int) -> float:
+    """The weights that a token reads, and the cache."""
+    spec = decoder.spec
+    total = float(decoder.head.outputs * spec.hidden + 2 * spec.layers * spec.heads.width * context)
+    for layer in decoder.layers:
+        for name, matrix in (*vars(layer).items(), *vars(layer.feed_forward).items()):
+            if isinstance(matrix, Matrix):
+                chosen = spec.selector is not None and name in ("gate_up", "down", "w_up", "w_p", "w_o")
+                total += matrix.inputs * matrix.outputs * (1 + matrix.gated) * (spec.selector.active if chosen else 1)
+    return total * spec.heads.dtype.itemsize
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--converted", help="an AoE conversion of MODEL")
+    parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    folder, ids = locate(args.model), prompt(args.context)
+    folders = {"aquaserve": folder} | ({"aquaserve, AoE": locate(args.converted)} if args.converted else {})
+    engines = {name: Engine.load(ModelConfig(path), EngineConfig(cache_bytes=2**28)) for name, path in folders.items()}
+    ops = engines["aquaserve"].decoder.ops
+    print(ops.description)
+
+    runs: dict[str, Callable[[], float]] = {
+        name: partial(lambda engine: timed(engine, ids, OUTPUTS).decode_rate, engine)
+        for name, engine in engines.items()
+    }
+    for dtype in ("bfloat16", "float32"):
+        peer = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(ops.device)
+        runs[f"transformers, {dtype}"] = partial(generate_rate, peer, ids)
+    found: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(args.rounds):
+        for name in list(runs)[:: (-1) ** turn]:
+            found[name].append(runs[name]())
+    rates = {name: median(values) for name, values in found.items()}
+
+    read = {name: bytes_per_token(engine.decoder, args.context) for name, engine in engines.items()}
+    for name, rate in rates.items():
+        traffic = f"   {read[name] / 1e6:.0f} MB a token, {read[name] * rate / 1e9:.1f} GB/s" if name in read else ""
+        print(f"{name:<24}{rate:>7.1f} tokens/s{traffic}")
+    verdict("Against transformers", rates["aquaserve"] / max(r for name, r in rates.items() if name not in engines), 2)
+    if args.converted:
+        explained = rates["aquaserve"] * read["aquaserve"] / read["aquaserve, AoE"]
+        verdict("AoE against what its bytes explain", rates["aquaserve, AoE"] / explained, 1 / 1.15)
+
+
+if __name__ == "__main__":
+    main()
