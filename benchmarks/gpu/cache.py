@@ -8,7 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.check.cache import random_codes, random_rope
-from aquaserve.kernels.layout import ExactPages, Rebuild, Records, RecordSegment, Seal, Segment, Worklist
+from aquaserve.kernels.check.hot import PARTS, random_hot_code
+from aquaserve.kernels.layout import (
+    ExactPages,
+    Expand,
+    Heat,
+    HotPages,
+    HotSegment,
+    Partial,
+    Rebuild,
+    Records,
+    RecordSegment,
+    Seal,
+    Segment,
+    Worklist,
+)
 from aquaserve.paging import PAGE
 from gpu.jobs import Jobs
 from gpu.scale import Scale
@@ -103,6 +117,26 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
     ops.attend_exact(q, bench.pages, last, 0, into)
     ours = partial(ops.attend_records, q, records, earlier, code, into)
     yield race(f"attend_records, decode on {shape}", ours, lambda: bench.sdpa(q, causal=False))
+
+    yield from _hot(bench, q, into, shape)
+    pages = bench.work([Expand(e, e % bench.length, e) for e in range(count)])
+    ours = partial(ops.expand, records, pages, code, bench.pages)
+    yield race(f"expand, {shape}", ours, bench.pages.arena.clone, nbytes=4 * bench.k.nbytes, note="beside a copy")
+
+
+def _hot(bench: _Bench, q: Tensor, into: Partial, shape: str) -> Iterator[Row]:
+    ops, heads, count, length = bench.ops, bench.heads, bench.count, bench.length
+    code = random_hot_code(heads, 0, (4, 4), torch.Generator().manual_seed(0))
+    block = -(-(int(code.places[:, 1].max()) + code.slab_bytes) // 256) * 256
+    arena = torch.zeros(PARTS * count + bench.sequences, block, dtype=torch.uint8, device=ops.device)
+    hot = HotPages(heads, arena, torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
+    nbytes, code = count * heads.kv * code.slab_bytes, ops.load_hot(code)
+    heats = bench.work([Heat(e, e % length, e, PARTS * count + e // length) for e in range(count)])
+    ours = partial(ops.encode_hot, hot, heats, code, bench.pages, 0)
+    yield race(f"encode_hot, {shape}", ours, bench.pages.arena.clone, note="beside a copy")
+    earlier = bench.work([HotSegment(s, 1, length, s * length, PARTS * count + s) for s in range(bench.sequences)])
+    ours = partial(ops.attend_hot, q, hot, earlier, code, into)
+    yield race(f"attend_hot, 4 bits, decode on {shape}", ours, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
 
 
 def jobs(scale: Scale) -> Jobs:

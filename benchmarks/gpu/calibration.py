@@ -51,7 +51,12 @@ def measure(scale: Scale, models: Sequence[ModelConfig], bundle: Path) -> Iterat
     for depth, run in zip(scale.depths, (shallow, deep), strict=True):
         note = f"{run.seconds:.1f} s, {run.gib:.1f} GiB, {tokens:,} tokens"
         # A cache that kept nothing would cost about a nat, since these models' logits have unit variance.
-        yield Row(f"calibration, {depth} layers: KL on held-out text", run.bundle.losses["aqua"].kl, 0.25, note=note)
+        yield Row(
+            f"calibration, {depth} layers: highest KL on held-out text",
+            max(loss.kl for loss in run.bundle.losses.values()),
+            0.25,
+            note=note,
+        )
 
     def extended(a: float, b: float) -> float:
         return b + max(b - a, 0) * (scale.layers - scale.depths[1]) / (scale.depths[1] - scale.depths[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 
 import torch
 
@@ -9,6 +10,7 @@ from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.finding import Finding
+from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.layout import Selector
 from aquaserve.kernels.triton.backend import TritonBackend
 from aquaserve.paging import PAGE
@@ -34,14 +36,15 @@ def jobs(scale: Scale) -> Jobs:
         found.append((f"{name}: {check.__name__}", job))
 
     add("dense", check_dense, BF16, 77, scale.hidden, scale.ffn // 4)
-    for name, case in scale.cache_cases.items():
+    for (name, case), widths in zip(scale.cache_cases.items(), cycle([(8, 4), (4, 2), (2, 8)])):
         add(name, check_exact, case)
         add(name, check_records, case)
+        add(name, check_hot, case, widths)
     for name, experts in scale.expert_cases.items():
         add(name, check_experts, experts)
 
     far = Case(scale.heads, ((PAGE - 3, 40), (PAGE, 1)), skipped_bytes=FAR * BF16.itemsize)
-    add("past 2³¹", check_exact, far, far=True)
-    add("past 2³¹", check_records, far, far=True)
+    for check in (check_exact, check_records, check_hot, check_expand):
+        add("past 2³¹", check, far, far=True)
     add("past 2³¹", check_experts, ExpertCase(Selector(8, 2, False, True), BF16, scores="crowded"), far=True)
     return found

@@ -48,7 +48,7 @@ def _check(scale: Scale, engine: Engine, model: ModelConfig, bundle: Path | None
     prompts = [torch.randint(scale.vocab, (length,)).tolist() for length in scale.prompts]
     texts, got = _run(engine, prompts, scale.new_tokens)
     reference = load_model(replace(model, kernels="reference"))
-    config = EngineConfig(max_model_len=max(map(len, texts)), max_num_seqs=len(texts))
+    config = EngineConfig(form=engine.info.cache_form, max_model_len=max(map(len, texts)), max_num_seqs=len(texts))
     exact = _run(Engine(reference, config), texts, 0)[1]
     coded = _run(Engine(reference, config, open_bundle(bundle, model)), texts, 0)[1] if bundle else exact
 
@@ -94,9 +94,9 @@ def _time(scale: Scale, engine: Engine, sequences: int, context: int) -> Iterato
         engine.abort(i)
 
 
-def measure(scale: Scale, model: ModelConfig, bundle: Path | None) -> Iterator[Row]:
+def measure(scale: Scale, model: ModelConfig, form: str, bundle: Path | None) -> Iterator[Row]:
     torch.manual_seed(0)
-    engine = Engine.load(model, EngineConfig(bundle=bundle, cache_bytes=scale.cache_bytes))
+    engine = Engine.load(model, EngineConfig(bundle=bundle, form=form, cache_bytes=scale.cache_bytes))
     yield from _check(scale, engine, model, bundle)
     for sequences, context in scale.decodes:
         yield from _time(scale, engine, sequences, context)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import (
     ExactPages,
+    Expand,
     Heads,
     LayerCode,
     Matrix,
@@ -29,7 +30,7 @@ class FarBackend(TritonBackend):
         skipped = FAR // super().scratch(1, heads, torch.device("meta")).numel() + 1
         return super().scratch(skipped + slots, heads, device)[skipped:]
 
-    def _whole(self, records: Records, work: Worklist, kind: type[Rebuild | Seal | RecordSegment]) -> tuple:
+    def _whole(self, records: Records, work: Worklist, kind: type[Rebuild | Seal | RecordSegment | Expand]) -> tuple:
         tail = records.scratch
         skipped, rows = tail.storage_offset() // tail.stride(0), [kind(*row) for row in work.rows()]
         whole = tail.as_strided((skipped + len(tail), *tail.shape[1:]), tail.stride(), 0)
@@ -47,6 +48,10 @@ class FarBackend(TritonBackend):
     def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
         records, segments = self._whole(records, segments, RecordSegment)
         super().attend_records(q, records, segments, code, into)
+
+    def expand(self, records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
+        records, work = self._whole(records, work, Expand)
+        super().expand(records, work, code, target)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Spaces the experts out, so that the last begins past FAR."""

@@ -25,16 +25,16 @@ def _calibration(scale: Scale, folder: Path, bundle: Path) -> Iterator[Row]:
     return calibration.measure(scale, [_model(scale, folder, depth) for depth in scale.depths], bundle)
 
 
-def _engine(scale: Scale, folder: Path, bundle: Path | None) -> Iterator[Row]:
+def _engine(scale: Scale, folder: Path, form: str, bundle: Path | None) -> Iterator[Row]:
     from gpu import engine
 
-    return engine.measure(scale, _model(scale, folder, scale.depths[1]), bundle)
+    return engine.measure(scale, _model(scale, folder, scale.depths[1]), form, bundle)
 
 
 def jobs(scale: Scale, folder: Path) -> Jobs:
     bundle = folder / "bundle.safetensors"
     return [
-        ("engine, exact", partial(_engine, scale, folder, None)),
+        ("engine, exact", partial(_engine, scale, folder, "exact", None)),
         ("calibration", partial(_calibration, scale, folder, bundle)),
-        ("engine, aqua", partial(_engine, scale, folder, bundle)),
+        *((f"engine, {form}", partial(_engine, scale, folder, form, bundle)) for form in ("aqua", "adaptive")),
     ]

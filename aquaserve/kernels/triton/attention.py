@@ -13,6 +13,7 @@ Softmaxes run in base 2, as (peak, mass, total): the highest score, Σ 2^(score 
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,27 +27,27 @@ from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.constants import PAGE
 from aquaserve.kernels.triton.slabs import find_slab
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _LEAST_SPAN = 4  # pages in a split: fewer would not repay the merge
 _MOST_SPLITS = 64
 _WORKSPACE_BYTES = 32 << 20
 
 
 @triton.jit
-def _read_segment(
+def read_segment(
     segment: tl.tensor, span: tl.tensor, splits: tl.tensor,
-    SHORTEST: tl.constexpr, LONGEST: tl.constexpr, RECORDS: tl.constexpr,
+    SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Its first row, its size (0 if it belongs to the other launch), its whole pages, and the pages in a split."""
     size, pages = tl.load(segment + 1), tl.load(segment + 2)
-    if not RECORDS:
+    if not SEALED:
         pages = pages // PAGE - tl.load(segment + 3)
     size = tl.where((size >= SHORTEST) & (size <= LONGEST), size, 0)
     return tl.load(segment).to(tl.int64), size, pages, tl.maximum(span, tl.cdiv(pages, splits))
 
 
 @triton.jit
-def _absorb(
+def absorb(
     scores: tl.tensor, v: tl.tensor, scale: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -59,13 +60,13 @@ def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, scale: float,
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, last: int, span: int, splits: int, depth: int,
-    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, RECORDS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = H // J
     tile, split, head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
     segment = segments + (last - tl.program_id(2)) * 5  # backwards, so that a prefill's longest work starts first
-    row, size, pages, span = _read_segment(segment, span, splits, SHORTEST, LONGEST, RECORDS)
+    row, size, pages, span = read_segment(segment, span, splits, SHORTEST, LONGEST, SEALED)
     if (tile * PAIRS >= size * GROUP) | ((split > 0) & (split * span >= pages)):
         return
 
@@ -77,11 +78,11 @@ def _attend(
     k_tile, v_tile = d[:, None] * PAGE + n[None, :], n[:, None] * D + d[None, :]
     zeros = tl.full([PAIRS, KEYS], 0.0, tl.float32)
 
-    if RECORDS:
+    if SEALED:
         first = tl.load(segment + 3).to(tl.int64)
         before = (row + token) * H + query_head
         resumed = pair < tl.where(split == 0, size * GROUP, 0)
-        peak = tl.load(lse + before, resumed, float("-inf")) * _LOG2_E
+        peak = tl.load(lse + before, resumed, float("-inf")) * LOG2_E
         mass = resumed.to(tl.float32)
         total = tl.load(out + before[:, None] * D + d[None, :], resumed[:, None], 0.0)
     else:
@@ -93,15 +94,15 @@ def _attend(
     for key in range(split * span * PAGE, tl.minimum((split + 1) * span, pages) * PAGE, KEYS):
         page = key // PAGE
         within = key - page * PAGE
-        if RECORDS:
+        if SEALED:
             slab = (first + page) * BLOCK + head * (D * PAGE)
         else:
             slab = find_slab(table, first + page, layer * J + head, D, BLOCK, PARTS)
         scores = dot(queries, tl.load(keys + slab + within + k_tile), zeros)
         v = tl.load(values + slab + within * D + v_tile)
-        peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
+        peak, mass, total = absorb(scores, v, scale, peak, mass, total)
 
-    if not RECORDS:  # last, or ptxas would serialize the products of the loop above on sm_90
+    if not SEALED:  # last, or ptxas would serialize the products of the loop above on sm_90
         past = tl.load(segment + 2) % PAGE
         own = find_slab(table, first + pages, layer * J + head, D, BLOCK, PARTS)
         seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tile + 1) * PAIRS, GROUP), size), 0)
@@ -110,25 +111,25 @@ def _attend(
             scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
             scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
             v = tl.load(values + own + start * D + v_tile, start + n[:, None] < seen, 0.0)
-            peak, mass, total = _absorb(scores, v, scale, peak, mass, total)
+            peak, mass, total = absorb(scores, v, scale, peak, mass, total)
 
     if split > 0:
         out, lse = split_out, split_lse
         row = ((tl.program_id(2) * (splits - 1) + split - 1) * depth).to(tl.int64)
     target = (row + token) * H + query_head
     tl.store(out + target[:, None] * D + d[None, :], total * (1 / mass)[:, None], live[:, None])
-    tl.store(lse + target, (peak + tl.log2(mass)) / _LOG2_E, live)
+    tl.store(lse + target, (peak + tl.log2(mass)) / LOG2_E, live)
 
 
 @triton.jit(do_not_specialize=["last", "span", "splits", "depth"])
 def _merge(
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, last: int, span: int, splits: int, depth: int,
-    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, RECORDS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     SPLITS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     segment = segments + (last - tl.program_id(1)) * 5
-    row, size, pages, span = _read_segment(segment, span, splits, SHORTEST, LONGEST, RECORDS)
+    row, size, pages, span = read_segment(segment, span, splits, SHORTEST, LONGEST, SEALED)
     others = tl.cdiv(pages, span) - 1
     if (tl.program_id(0) * PAIRS >= size * H) | (others <= 0):
         return
@@ -152,7 +153,7 @@ def _merge(
     tl.store(lse + target, peak + tl.log(mass), live)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     shortest: int  # it serves segments of this many tokens, up to `longest`
     longest: int
     pairs: int
@@ -161,12 +162,12 @@ class _Tile(NamedTuple):
     programs: int  # enough to keep every multiprocessor of a large GPU busy
 
 
-def _tiles(group: int, itemsize: int) -> tuple[_Tile, _Tile]:
+def tiles_for(group: int, itemsize: int) -> tuple[Tile, Tile]:
     least = max(16, triton.next_power_of_2(group))
     short = least // group
     if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
-        return _Tile(1, short, least, 32, 8, 1024), _Tile(short + 1, paging.PAGE, 32, 32, 8, 256)
-    return _Tile(1, short, least, 64, 4, 1024), _Tile(short + 1, paging.PAGE, 128, 64, 8, 256)
+        return Tile(1, short, least, 32, 8, 1024), Tile(short + 1, paging.PAGE, 32, 32, 8, 256)
+    return Tile(1, short, least, 64, 4, 1024), Tile(short + 1, paging.PAGE, 128, 64, 8, 256)
 
 
 class KeysAndValues(NamedTuple):
@@ -179,18 +180,24 @@ class KeysAndValues(NamedTuple):
     layer: int = 0
 
 
-def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) -> None:
-    heads, keys, values, table, layer = source
+def divide(
+    launch: Callable[[tuple[int, int, int], Tile, tuple], None],
+    tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: Partial, *, sealed: bool,
+) -> None:  # fmt: skip
+    """Divides the segments among tiles and splits, calls launch(grid, tile, `_merge`'s arguments), and merges.
+
+    A `sealed` segment's third field is its number of pages. Otherwise it is a Segment.
+    """
     rows, group = segments.host[: len(segments)], heads.queries // heads.kv
     sizes = rows[:, 1]
-    pages = rows[:, 2] if table is None else rows[:, 2] // paging.PAGE - rows[:, 3]
-    for tile in _tiles(group, keys.itemsize):
+    pages = rows[:, 2] if sealed else rows[:, 2] // paging.PAGE - rows[:, 3]
+    for tile in tiles:
         (served,) = np.nonzero((sizes >= tile.shortest) & (sizes <= tile.longest))
         if not len(served):
             continue
         last, count, depth = int(served[-1]), int(served[-1] - served[0]) + 1, int(sizes[served].max())
-        tiles, lengths = triton.cdiv(depth * group, tile.pairs), pages[served]
-        span = max(_LEAST_SPAN, int(lengths.sum()) * tiles * heads.kv // tile.programs)
+        across, lengths = triton.cdiv(depth * group, tile.pairs), pages[served]
+        span = max(_LEAST_SPAN, int(lengths.sum()) * across * heads.kv // tile.programs)
         room = 1 + _WORKSPACE_BYTES // (count * depth * heads.queries * heads.size * 4)
         splits = max(1, min(triton.cdiv(int(lengths.max()), span), room, _MOST_SPLITS))
         workspace = into
@@ -199,15 +206,24 @@ def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) 
 
         shared = (
             *into, *workspace, segments.data, last, span, splits, depth,
-            heads.queries, heads.size, tile.shortest, tile.longest, table is None,
+            heads.queries, heads.size, tile.shortest, tile.longest, sealed,
         )  # fmt: skip
-        _attend[(tiles * splits, heads.kv, count)](
-            q, keys, values, table, q.stride(0), layer, heads.scale * _LOG2_E.value, *shared,
+        launch((across * splits, heads.kv, count), tile, shared)
+        if splits > 1:
+            _merge[(triton.cdiv(depth * heads.queries, 8), count)](*shared, SPLITS=8, PAIRS=8)
+
+
+def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) -> None:
+    heads, keys, values, table, layer = source
+
+    def launch(grid: tuple[int, int, int], tile: Tile, shared: tuple) -> None:
+        _attend[grid](
+            q, keys, values, table, q.stride(0), layer, heads.scale * LOG2_E.value, *shared,
             heads.kv, keys.stride(0), 0 if table is None else table.stride(0), tile.pairs, tile.keys,
             num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
         )  # fmt: skip
-        if splits > 1:
-            _merge[(triton.cdiv(depth * heads.queries, 8), count)](*shared, SPLITS=8, PAIRS=8)
+
+    divide(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into, sealed=table is None)
 
 
 def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import LayerCode, Matrix
-from aquaserve.kernels.triton import attention, dense, encode, grouped, planes, rebuild, routing, slabs
+from aquaserve.kernels.layout import HotCode, LayerCode, Matrix
+from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
 
 
@@ -38,8 +38,11 @@ class TritonBackend(Backend):
     store = staticmethod(slabs.store)
     attend_exact = staticmethod(attention.attend_exact)
     attend_records = staticmethod(rebuild.attend_records)
-    rebuild = staticmethod(rebuild.rebuild)
+    expand = staticmethod(rebuild.expand)
+    rebuild = staticmethod(rebuild.rebuild)  # from here on the name hides the module
     encode = staticmethod(encode.encode)
+    encode_hot = staticmethod(hot.encode)
+    attend_hot = staticmethod(hot.attend)
     scratch = staticmethod(planes.scratch)
     state = staticmethod(planes.state)
 
@@ -57,3 +60,6 @@ class TritonBackend(Backend):
 
     def load(self, code: LayerCode) -> LayerCode:
         return planes.load(code, self.device)
+
+    def load_hot(self, code: HotCode) -> HotCode:
+        return hot.load(code, self.device)

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import LayerCode, Partial, Rebuild, Records, RecordSegment, Seal, Worklist
+from aquaserve.kernels.layout import ExactPages, LayerCode, Partial, Rebuild, Records, RecordSegment, Seal, Worklist
 from aquaserve.kernels.triton.arithmetic import narrow, turn
 from aquaserve.kernels.triton.attention import KeysAndValues, attend
 from aquaserve.kernels.triton.constants import PAGE, SINKS, STRIP
 from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
+from aquaserve.kernels.triton.slabs import find_slab
 
 _GROUPS = 32  # that one program unpacks
 _EXPOSING_PROGRAMS = 1 << 15  # bounds the grid, most of which is idle when one segment has far more pages than the rest
@@ -81,6 +82,11 @@ def rebuild(records: Records, work: Worklist, code: LayerCode) -> None:
         advance(records, work, Rebuild, stage)
 
 
+@triton.jit
+def _restore(plane: tl.tensor, mean: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.load(plane + row * PAGE + tl.arange(0, PAGE)[None, :]).to(tl.float32) + tl.load(mean + row)
+
+
 @triton.jit(do_not_specialize=["layer"])
 def _expose(
     keys: tl.tensor, values: tl.tensor, key_mean: tl.tensor, value_mean: tl.tensor, rope: tl.tensor,
@@ -99,14 +105,12 @@ def _expose(
     sinks = arena + tl.load(segment + 4).to(tl.int64) * BLOCK + layer * 2 * SINKS * C + token * C + row
     for page in range(done + tl.program_id(1), pages, tl.num_programs(1)):
         at = (slot + page).to(tl.int64) * (4 * C * PAGE)
-        k = tl.load(keys + at + row * PAGE + token).to(tl.float32) + tl.load(key_mean + row)
-        other = tl.load(keys + at + partner * PAGE + token).to(tl.float32) + tl.load(key_mean + partner)
-        k = turn(k, other, rope, page, d, D)
+        k = turn(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
         if page == 0:
             k = tl.where(token < SINKS, tl.load(sinks, token < SINKS, 0.0).to(tl.float32), k)
         tl.store(new_keys + at + row * PAGE + token, narrow(k, new_keys.dtype.element_ty))
 
-        v = tl.load(values + at + row * PAGE + token).to(tl.float32) + tl.load(value_mean + row)
+        v = _restore(values + at, value_mean, row)
         if page == 0:
             v = tl.where(token < SINKS, tl.load(sinks + SINKS * C, token < SINKS, 0.0).to(tl.float32), v)
         tl.store(new_values + at + (row // D * PAGE + token) * D + d, narrow(v, new_values.dtype.element_ty))
@@ -126,3 +130,30 @@ def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerC
         records.rope, keys, values, arena, segments.data, layer, heads.width, heads.size, arena.stride(0), num_warps=8,
     )  # fmt: skip
     attend(q, KeysAndValues(heads, keys, values), segments, into)
+
+
+@triton.jit
+def _expand(
+    keys: tl.tensor, values: tl.tensor, key_mean: tl.tensor, value_mean: tl.tensor, rope: tl.tensor,
+    arena: tl.tensor, table: tl.tensor, work: tl.tensor,
+    C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    item, first = work + tl.program_id(0) * 3, tl.program_id(1) * STRIP
+    at, page = tl.load(item).to(tl.int64) * (4 * C * PAGE), tl.load(item + 1)
+    slab = arena + find_slab(table, tl.load(item + 2), first // D, D, BLOCK, PARTS)
+    row, token = first + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
+    d, partner = row % D, row ^ (D // 2)
+    k = turn(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
+    tl.store(slab + d * PAGE + token, narrow(k, arena.dtype.element_ty))
+    tl.store(slab + (token + PAGE) * D + d, narrow(_restore(values + at, value_mean, row), arena.dtype.element_ty))
+
+
+def expand(records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
+    if not len(work):
+        return
+    heads, planes, arena = records.heads, records.scratch.unbind(1), target.arena.view(records.heads.dtype)
+    _expand[(len(work), heads.width // STRIP.value)](
+        planes[keys_plane(code.layer)], planes[values_plane(code.layer)], *(stage.mean for stage in stages_of(code)),
+        records.rope, arena, target.table, work.data, heads.width, heads.size, arena.stride(0), target.table.stride(0),
+        num_warps=8,
+    )  # fmt: skip

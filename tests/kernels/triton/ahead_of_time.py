@@ -16,10 +16,15 @@ from typing import NamedTuple
 
 import torch
 
+from aquaserve.kernels.check.hot import random_hot_code
 from aquaserve.kernels.layout import (
     Code,
     ExactPages,
+    Expand,
     Heads,
+    Heat,
+    HotPages,
+    HotSegment,
     LayerCode,
     Rebuild,
     Records,
@@ -39,6 +44,7 @@ class Compiled(NamedTuple):
     kernel: str
     registers: int
     spilled: int  # bytes of stack a thread
+    spills_in_a_loop: bool
     shared: int
     ptx: str
     serialized: bool  # ptxas gave up on sm_90's asynchronous products, and waits for each instruction of them
@@ -52,7 +58,7 @@ def work(*rows):
     return Worklist(type(rows[0]), len(rows), META).fill(rows)
 
 
-def dense_layer(backend, heads, ffn, groups):
+def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
     dtype, hidden, width, tokens = heads.dtype, heads.queries * heads.size, heads.width, PAGE + 1
     x = backend.rms_norm(empty(tokens, hidden, dtype=dtype), empty(hidden, dtype=dtype), 1e-5)
     backend.linear(x, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
@@ -84,6 +90,12 @@ def dense_layer(backend, heads, ffn, groups):
         backend.rebuild(records, work(Rebuild(1, 0)), code)
     segments = work(RecordSegment(0, 1, 781, 0, 2), RecordSegment(1, PAGE, 64, 800, 3))
     backend.attend_records(q, records, segments, code, into)
+    backend.expand(records, work(Expand(0, 0, 0)), code, pages)
+
+    hot = HotPages(heads, arena, empty(2048, 3, dtype=torch.int32))
+    basis = backend.load_hot(random_hot_code(heads, 1, widths, torch.Generator()))
+    backend.encode_hot(hot, work(Heat(0, 0, 0, 2)), basis, pages, 1)
+    backend.attend_hot(q, hot, work(*(HotSegment(*row) for row in segments.rows())), basis, into)
 
 
 def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
@@ -118,7 +130,7 @@ def in_fp32(backend):
 
 def in_fp16(backend):
     """SmolLM2-135M, and Granite as AoE with d_low 256, whose experts are 569 wide."""
-    dense_layer(backend, Heads(9, 3, 64, 0.1, torch.float16), 1536, groups=(1,))
+    dense_layer(backend, Heads(9, 3, 64, 0.1, torch.float16), 1536, groups=(1,), widths=(4, 2))
     expert_layer(backend, torch.float16, Selector(32, 8, True, True), 1024, 569, 256, (1, 8192))
 
 
@@ -148,16 +160,25 @@ def compile_for(backend, workload, capability):
     return [measure(kernel, Path(triton.knobs.nvidia.cuobjdump.path)) for kernel in kernels.values()]
 
 
+def spills_in_a_loop(sass):
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", sass)]
+    loops = [(int(to, 16), at) for at, text in code for to in re.findall(r"BRA .*0x([0-9a-f]+)", text)]
+    return any(begin <= at <= end for at, text in code if re.search(r"\b(LDL|STL)", text) for begin, end in loops)
+
+
 def measure(kernel, cuobjdump):
+    ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        flags = ["--dump-resource-usage", *["--dump-sass"] * ("wgmma" in kernel.asm["ptx"])]
+        flags = ["--dump-resource-usage", *["--dump-sass"] * (kernel.name == "_attend_hot" or "wgmma" in ptx)]
         env = {**os.environ, "PATH": str(cuobjdump.parent)}  # where it finds its disassembler
-        usage = subprocess.check_output([cuobjdump, *flags, file.name], text=True, env=env)
+        usage = subprocess.check_output([cuobjdump, *flags, file.name], text=True, env=env, stderr=subprocess.STDOUT)
     serialized = 0 < usage.count("HGMMA") <= usage.count("WARPGROUP.DEPBAR")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return Compiled(kernel.name, int(registers), int(stack), kernel.metadata.shared, kernel.asm["ptx"], serialized)
+    return Compiled(
+        kernel.name, int(registers), int(stack), spills_in_a_loop(usage), kernel.metadata.shared, ptx, serialized
+    )
 
 
 def uncovered(backend, launched):

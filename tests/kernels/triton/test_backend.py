@@ -3,7 +3,21 @@ import torch
 
 from aquaserve.errors import UserError
 from aquaserve.kernels.check.cache import random_codes, random_rope
-from aquaserve.kernels.layout import ExactPages, Heads, Rebuild, Records, RecordSegment, Seal, Segment, Worklist
+from aquaserve.kernels.check.hot import random_hot_code
+from aquaserve.kernels.layout import (
+    ExactPages,
+    Expand,
+    Heads,
+    Heat,
+    HotPages,
+    HotSegment,
+    Rebuild,
+    Records,
+    RecordSegment,
+    Seal,
+    Segment,
+    Worklist,
+)
 from aquaserve.paging import PAGE
 from tests.kernels.triton.worker import Worker
 
@@ -31,6 +45,11 @@ def bytes_written_for_no_work(backend):
     backend.encode(records, nothing(Seal), code, pages, 0)
     backend.rebuild(records, nothing(Rebuild), code)
     backend.attend_records(q, records, nothing(RecordSegment), code, into)
+    backend.expand(records, nothing(Expand), code, pages)
+    hot = HotPages(HEADS, arena, zeros(2, 2, dtype=torch.int32))
+    basis = backend.load_hot(random_hot_code(HEADS, 0, (4, 4), torch.Generator()))
+    backend.encode_hot(hot, nothing(Heat), basis, pages, 0)
+    backend.attend_hot(q, hot, nothing(HotSegment), basis, into)
     return sum(int(x.view(torch.uint8).count_nonzero()) for x in (arena, scratch, *into))
 
 

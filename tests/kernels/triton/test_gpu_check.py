@@ -11,6 +11,7 @@ import pytest
 from aquaserve.kernels.backend import Backend
 
 SCRIPT = Path(__file__).parents[3] / "benchmarks" / "gpu_check.py"
+NOT_KERNELS = {"activation_dtype", "pack", "embed", "linear", "load", "load_hot", "scratch", "state"}
 
 
 def test_the_rehearsal_checks_and_times_everything(tmp_path):
@@ -22,12 +23,15 @@ def test_the_rehearsal_checks_and_times_everything(tmp_path):
     assert all(row["passed"] and row["name"] in done.stdout for row in rows)
     far = " ".join(row["name"] for row in rows if row["name"].startswith("past 2³¹"))
     timed = {row["name"].split(",")[0] for row in rows if row["seconds"] and row["baseline_seconds"]}
-    kernels = Backend.__abstractmethods__ - {"activation_dtype", "pack", "embed", "linear", "load", "scratch", "state"}
+    kernels = Backend.__abstractmethods__ - NOT_KERNELS
     assert timed == kernels | {"gate", "expert layer"}
     assert [kernel for kernel in kernels if kernel not in far] == ["rms_norm"]
-    assert {"engine, exact: decode", "engine, aqua: decode", "calibration, 2 layers: peak GiB"} <= {
-        row["name"] for row in rows if row["limit"]
-    }
+    assert {
+        "engine, exact: decode",
+        "engine, aqua: decode",
+        "engine, adaptive: decode",
+        "calibration, 2 layers: peak GiB",
+    } <= {row["name"] for row in rows if row["limit"]}
 
 
 def test_without_a_gpu_it_says_so_and_fails():
