@@ -10,7 +10,8 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native ${SOURCES}/module.cpp ${SOURCES}/pool.cpp)
+# Symbols stay, so that profiles name the kernels.
+nanobind_add_module(_native NOSTRIP ${SOURCES}/module.cpp ${SOURCES}/pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One wheel serves every CPU: the kernels are built for each instruction set, and one is chosen at run time.

@@ -46,7 +46,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             fits, longest, held[form], grown = process.submit(fill, config, bundle_path(args, config), form).result()
         print(
-            f"{form:<9}{fits:>7,} tokens fit, {longest:,} in one request; {held[form]:,} held in {grown / 2**20:.1f} MiB"
+            f"{form:<9}{fits:>7,} tokens fit, {longest:,} in one request; {held[form]:,} took {grown / 2**20:.1f} MiB"
         )
     for form in ("aqua", "adaptive"):
         verdict(f"{form} against exact", held[form] / held["exact"], 6)

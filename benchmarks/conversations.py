@@ -5,6 +5,7 @@ python benchmarks/conversations.py [MODEL]
 
 import os
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ from workload import bundle_of, make_parser, prompt, timed, verdict
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import Model, load_model
+from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.hub import locate
 
@@ -68,6 +70,21 @@ def turns(model: Model, bundle: Bundle, conversations: int, length: int, later_t
     verdict(f"  {conversations} conversations in 128 MiB", means["exact"] / means["adaptive"], 4)
 
 
+def beside_a_long_context(model: Model, bundle: Bundle) -> None:
+    engine = Engine(model, EngineConfig(cache_bytes=64 << 20), bundle)
+    alone = timed(engine, prompt(32), 400).total
+    long = tuple(prompt(engine.roster.geometry.hot_length + 1))
+    engine.add(Request(1, long, SamplingParams(engine.info.max_model_len - len(long), ignore_eos=True)))
+    while not engine.step():
+        pass
+    engine.add(Request(2, tuple(prompt(32)), SamplingParams(400, temperature=0, ignore_eos=True)))
+    start = time.perf_counter()
+    while not any(output.id == 2 and output.finish for output in engine.step()):
+        pass
+    pace = alone / (time.perf_counter() - start)
+    print(f"Beside {len(long):,} tokens attended as records, a stream keeps {pace:.2f} of its pace (target about 0.5)")
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -78,6 +95,7 @@ def main() -> None:
     print(model.decoder.ops.description)
     first_token(model, bundle, 4000, args.rounds)
     turns(model, bundle, 16, 2000, args.later_turns)
+    beside_a_long_context(model, bundle)
 
 
 if __name__ == "__main__":

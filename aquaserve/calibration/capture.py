@@ -106,7 +106,8 @@ def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
 
 
 def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
-    whole, tapped = (kind(decoder.spec, rows.shape[1], found.device) for kind in (WholeAttention, _Tapped))
+    setting = decoder.spec, rows.shape[1], found.device
+    whole, tapped = WholeAttention(*setting), _Tapped(*setting)
     rng = torch.Generator().manual_seed(0)
     with tqdm(desc="Measuring sensitivity", total=len(rows) * found.layers, unit=" layers") as progress:
         for row, ids in enumerate(rows.to(found.device)):

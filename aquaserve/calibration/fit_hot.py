@@ -19,7 +19,7 @@ ERRORS = {2: 0.1188, 4: 0.01154, 8: 0.00009}  # of each width's uniform code, on
 
 
 def _after_rope(keys: HeadStatistics, mean: Tensor, frequencies: Tensor) -> HeadStatistics:
-    """Over all positions only each RoPE pair's size survives. The mean turns too, and a page's own removes part of it."""
+    """Over all positions only each RoPE pair's size survives. The mean turns too: a page's own removes only part."""
 
     def by_pair(x: Tensor) -> Tensor:
         return x.unflatten(1, (2, -1)).mean(1).repeat(1, 2)

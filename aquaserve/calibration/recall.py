@@ -76,7 +76,8 @@ def plant(
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False).input_ids
 
-    rng, stacks, each = random.Random(0), [], max(1, min(FACTS_PER_CONTEXT, context // 100))
+    stacks: list[Haystack] = []
+    rng, each = random.Random(0), max(1, min(FACTS_PER_CONTEXT, context // 100))
     for first in range(0, facts, each):
         things = rng.sample(_THINGS, min(each, facts - first))
         starts = [f"\nThe {rng.choice(_COLOURS)} {thing}'s code is" for thing in things]

@@ -38,7 +38,10 @@ class Runner:
                 self.tiers.install(page, record)
         if plan.rebuilds and isinstance(self.cache, SealedCache):
             self.cache.rebuild([(index, page) for page, (index, _) in plan.rebuilds.items()])
-        return self._compute(plan.chunks) if plan.chunks else []
+        results = self._compute(plan.chunks) if plan.chunks else []
+        if plan.slow and self.ids.is_cuda:  # its time is what the other requests are owed, so it must be the real one
+            torch.cuda.current_stream(self.ids.device).synchronize()
+        return results
 
     def _compute(self, chunks: list[Chunk]) -> list[Result]:
         ids = [token for sequence, span, _ in chunks for token in sequence.tokens[span.start : span.end]]

@@ -32,7 +32,8 @@ class Plan:
     arrivals: list[Arrival] = field(default_factory=list)
 
     def sequences(self) -> set[Sequence]:
-        return {work.sequence for work in (*self.chunks, *self.arrivals)} | {s for _, s in self.rebuilds.values()}
+        waiting = [arrival.sequence for arrival in self.arrivals] + [s for _, s in self.rebuilds.values()]
+        return {chunk.sequence for chunk in self.chunks}.union(waiting)
 
 
 class Scheduler:
@@ -50,7 +51,9 @@ class Scheduler:
             sequence.last_step = self.steps
         self.steps += 1
 
-        arrivals, fast, slow = [], [], []
+        arrivals: list[Arrival] = []
+        fast: list[Sequence] = []
+        slow: list[Sequence] = []
         for sequence in roster.running.values():
             if sequence.fetch and (records := sequence.fetch()) is not None:
                 sequence.fetch = None

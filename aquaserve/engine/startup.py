@@ -51,9 +51,8 @@ def _memory(spec: Spec, geometry: Geometry) -> tuple[float, list[str]]:
         return bits_per_value(blocks * geometry.block_bytes, spec.heads, spec.layers)
 
     size, values, kept = geometry.nbytes, 2 * spec.layers * spec.heads.width, bits(geometry.kept_blocks)
-    lines = [
-        f"KV cache: {geometry.form}, {geometry.pages * PAGE:,} tokens in {size / 2**20:,.0f} MiB, at {kept:.2f} bits a value"
-    ]
+    fits = f"{geometry.pages * PAGE:,} tokens in {size / 2**20:,.0f} MiB"
+    lines = [f"KV cache: {geometry.form}, {fits}, at {kept:.2f} bits a value"]
     if geometry.seals:
         lines[0] += f" (8 bits would hold {size // values:,}, and 4 bits {2 * size // values:,})"
         if geometry.copy_blocks:

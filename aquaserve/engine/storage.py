@@ -43,14 +43,16 @@ def make_tiers(cache: Cache, spec: Spec, config: EngineConfig, bundle: Bundle | 
     host = HostStore(min(wanted, int(HOST_MOST * available)), cache.stored_sizes()[0], device) if wanted else None
     if not config.cache_dir:
         return Tiers(cache, b"", host, None) if host else None
-    # Stored pages are found by this, so it may never change: a new field goes in only when it isn't at its default.
-    heads, selector = spec.heads, spec.selector
-    settings = (
-        (identity(bundle), str(heads.dtype), heads.scale, spec.frequencies, spec.eps, spec.qk_norm),
-        (spec.embedding_scale, spec.residual_scale, selector and (selector.active, selector.renormalize)),
-    )
-    namespace = hashlib.sha256(repr(settings).encode()).digest()
-    return Tiers(cache, namespace, host, DiskStore(config.cache_dir, config.cache_dir_bytes))
+    disk = DiskStore(config.cache_dir, config.cache_dir_bytes)
+    return Tiers(cache, disk_namespace(spec, identity(bundle)), host, disk)
+
+
+def disk_namespace(spec: Spec, bundle_identity: str) -> bytes:
+    """Stored pages are found by this, so it never changes: a new setting counts only when not at its default."""
+    numbers = spec.heads.scale, spec.eps, spec.embedding_scale, spec.residual_scale, *spec.frequencies
+    experts = spec.selector and (spec.selector.active, spec.selector.renormalize)
+    words = bundle_identity, spec.heads.dtype, spec.qk_norm, experts, *(f"{number:.5g}" for number in numbers)
+    return hashlib.sha256(" ".join(map(str, words)).encode()).digest()
 
 
 def holdings(roster: Roster, tiers: Tiers | None) -> tuple[Holding, ...]:

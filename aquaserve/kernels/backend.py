@@ -127,6 +127,9 @@ class Backend(ABC):
     def state(self, records: Records, slot: int, layer: int) -> Tensor:
         """fp32 [PAGE, 2C]: a slot that was last advanced to `layer`. For checks."""
 
+    def arena(self, blocks: int, block_bytes: int) -> Tensor:
+        return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
+
     def partial(self, q: Tensor, heads: Heads) -> Partial:
         """Room for the attention of queries `q`."""
         return Partial(

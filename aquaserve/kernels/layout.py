@@ -10,7 +10,7 @@ Shapes use these letters everywhere:
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -187,7 +187,8 @@ class Code:
         return SCALE_BYTES + int(self.widths.sum()) * PAGE // 8
 
     def to(self, device: torch.device) -> "Code":
-        return replace(self, **{k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)})
+        moved: dict[str, Any] = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **moved)
 
     def starts(self) -> Tensor:
         """int32 [N / G]: the byte of the record at which each group's codes begin."""

@@ -36,7 +36,7 @@ class Cache(ABC):
     def __init__(self, ops: Backend, heads: Heads, geometry: Geometry, rope: Tensor, tokens: int, seqs: int) -> None:
         """A step has at most this many `tokens`, of this many sequences."""
         self.ops, self.heads, self.geometry, self.rope = ops, heads, geometry, rope
-        self.arena = torch.empty(geometry.blocks, geometry.block_bytes, dtype=torch.uint8, device=ops.device)
+        self.arena = ops.arena(geometry.blocks, geometry.block_bytes)
         self.positions = self._integers(tokens)
         self.segments = Worklist(Segment, tokens, ops.device)
         self.entries = seqs * pages_for(geometry.max_length)  # sequences may share pages, so this can pass the arena's

@@ -100,7 +100,7 @@ class Pool:
         return blocks + geometry.tail_blocks - len(lease.tail)
 
     def extend(self, lease: Lease, hits: Sequence[Page], count: int, hot: bool) -> None:
-        """Readies a lease to run: `hits` and then new pages, to `count` in all, with a tail and, if `hot`, hot copies."""
+        """Adds `hits` and then new pages, to `count` in all, with a tail and, if `hot`, hot copies."""
         geometry, before, copying = self.geometry, len(lease.pages), hot and self.geometry.copy_blocks > 0
         for page in hits:
             if not page.users:

@@ -52,7 +52,7 @@ class Tiers:
             self._write_later(self._touch, keys[::-1])
 
     def fetch(self, keys: Sequence[bytes], first_page: int) -> Callable[[], list[Tensor] | None]:
-        """Starts reading consecutive pages. The result gives None for now, and then the records up to the first miss."""
+        """Starts reading consecutive pages. The result gives None, and later the records up to the first miss."""
         now = time.monotonic()
         self._reads = {read: deadline for read, deadline in self._reads.items() if not read.done()}
         if any(deadline < now for deadline in self._reads.values()):  # a tier hangs, so don't queue behind it

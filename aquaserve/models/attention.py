@@ -18,7 +18,6 @@ class WholeAttention:
         positions = torch.arange(len(q), device=q.device) % self.length
         q, k = rotate(q, positions, self.rope), rotate(k, positions, self.rope)
         q, k, v = (x.unflatten(1, (-1, self.heads.size)).unflatten(0, (-1, self.length)) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, scale=self.heads.scale, enable_gqa=True
-        )
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.heads.scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(2).flatten(0, 1)

@@ -46,7 +46,8 @@ def serving(*arguments):
         try:
             log = ""
             while not (address := re.search(r"http://127\.0\.0\.1:\d+", log)):
-                assert (line := server.stderr.readline()), log
+                line = server.stderr.readline()
+                assert line, log
                 log += line
             with openai.OpenAI(base_url=f"{address[0]}/v1", api_key="none", max_retries=0) as client:
                 yield client, log

@@ -1,3 +1,5 @@
+import hashlib
+import struct
 import threading
 from dataclasses import replace
 
@@ -8,9 +10,14 @@ from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import load_model
 from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.engine.storage import disk_namespace
+from aquaserve.kernels.layout import Code, Heads
+from aquaserve.kernels.reference import quantize
 from aquaserve.kv_cache import tiers
 from aquaserve.kv_cache.bundle import load_bundle, save_bundle
 from aquaserve.kv_cache.host import HostStore
+from aquaserve.kv_cache.pages import first_key, next_key
+from aquaserve.models.spec import Spec
 from aquaserve.paging import PAGE
 
 PROMPT = tuple(torch.randint(3, 301, (5 * PAGE + 9,), generator=torch.Generator().manual_seed(0)).tolist())
@@ -114,3 +121,35 @@ def test_host_memory_stays_within_its_cap_and_drops_the_least_recently_used():
     assert store.usage() == (3, 4000)
     assert store.get(b"\1") is None
     assert all(store.get(key).equal(data[key]) for key in (b"\0", b"\2", b"\3"))
+
+
+def test_stored_pages_of_format_version_1_are_found_by_the_same_key(start):
+    """Spelled out, since every later release must find them."""
+
+    def sha256(data):
+        return hashlib.sha256(data).digest()
+
+    spec = Spec("llama", 1, 64, 9, Heads(1, 1, 64, 0.125, torch.bfloat16), (1.0, 1 / 3), 9, None, 1e-5, True)
+    assert disk_namespace(spec, "id") == sha256(b"id torch.bfloat16 None None 0.125 1e-05 1 1 1 0.33333")
+    key = next_key(first_key("é"), [1, 258])
+    assert key == sha256(b"page " + sha256(b"salt \xc3\xa9") + struct.pack("<2i", 1, 258))
+    lower = start().runner.tiers
+    assert lower._disk_key(key) == sha256(lower._namespace + key)
+
+
+def test_stored_records_of_format_version_1_mean_the_same(start, tiny_bundle, tiny):
+    code = Code(*[torch.zeros(0)] * 4, widths=torch.tensor([3, 1]).int(), grids=torch.zeros(0), offset=0)
+    scales = struct.pack(f"<{PAGE}e", *range(PAGE))
+    threes = sum(t % 8 << 3 * t for t in range(PAGE)).to_bytes(48, "little")
+    found = quantize.read(torch.frombuffer(bytearray(scales + threes + b"\1" * 16), dtype=torch.uint8), code)
+    assert found[0].tolist() == list(range(PAGE))
+    assert found[1].tolist() == [[t % 8, t % 8 == 0] for t in range(PAGE)]
+
+    # Page 0 is each layer's keys and values in order, and then the sinks as [layer, keys or values, token, C].
+    engine = start()
+    ask(engine)
+    lower, last = engine.runner.tiers, tiny_bundle.codes[-1].values
+    stored = lower.disk.get(lower._disk_key(next_key(first_key(""), PROMPT[:PAGE])))
+    sinks = torch.frombuffer(stored[last.offset + last.nbytes :], dtype=torch.float32).view(3, 2, 4, 128)
+    cache = tiny[1](torch.tensor([PROMPT[:4]])).past_key_values.layers[2]
+    assert torch.allclose(sinks[2], torch.cat([cache.keys, cache.values]).transpose(1, 2).flatten(2), atol=1e-4)

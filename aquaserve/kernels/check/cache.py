@@ -58,7 +58,7 @@ def random_codes(layers: int, width: int, group: int, rng: torch.Generator) -> l
         predict = torch.randn(inputs, width, generator=rng) * 0.5 / width**0.5
         mean = torch.randn(width, generator=rng)
         matrices = (m.half().contiguous() for m in (predict, basis, basis.T))
-        parts.append(Code(mean, *matrices, widths, grids.half(), offset))  # type: ignore[call-arg, arg-type]
+        parts.append(Code(mean, *matrices, widths, grids.half(), offset))  # type: ignore[call-arg]
         offset += parts[-1].nbytes
     return [LayerCode(i, parts[2 * i], parts[2 * i + 1]) for i in range(layers)]
 

@@ -41,7 +41,7 @@ def random_hot_code(heads: Heads, layer: int, widths: tuple[int, int], rng: torc
 
 
 def check_hot(backend: Backend, case: Case, widths: tuple[int, int] = (8, 4)) -> list[Finding]:
-    """`encode_hot` and `attend_hot`, with these widths for keys and values, on the pages that each sequence has filled."""
+    """`encode_hot` and `attend_hot`, with these widths for keys and values, on each sequence's full pages."""
     heads, layer = case.heads, case.layers - 1
     code = random_hot_code(heads, layer, widths, torch.Generator().manual_seed(0))
     bench = Bench(backend, case, max(int(code.places[:, 1].max()) + code.slab_bytes, case.layers * heads.sink_bytes))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Program
 from aquaserve.kernels.cpu import _native
+from aquaserve.kernels.cpu.memory import Shelf, allocate
 from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_hot_code, pack_matrix
 from aquaserve.kernels.cpu.tape import Tape
 from aquaserve.kernels.layout import (
@@ -39,6 +40,7 @@ class CpuBackend(Backend):
         self.instruction_set = instruction_set or next(iter(INSTRUCTION_SETS))
         self._kernels = INSTRUCTION_SETS[self.instruction_set]
         self._tape: Tape | None = None
+        self._shelf = Shelf()
         _native.set_threads(threads)
         self.description = f"C++, {_NAMES[self.instruction_set]}, {_native.threads()} threads"
 
@@ -82,7 +84,7 @@ class CpuBackend(Backend):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         pairs = weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
-        return pack_matrix(weight, bias, gated=gated, pairs=pairs)
+        return pack_matrix(weight, bias, self._shelf, gated=gated, pairs=pairs)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         out = self._empty(len(ids), table.inputs)
@@ -159,6 +161,9 @@ class CpuBackend(Backend):
 
     def load(self, code: LayerCode) -> LayerCode:
         return PackedLayerCode(code.layer, code.keys, code.values, PackedCode(code.keys), PackedCode(code.values))
+
+    def arena(self, blocks: int, block_bytes: int) -> Tensor:
+        return allocate(blocks * block_bytes).view(blocks, block_bytes)
 
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE // _native.PANEL, 2 * heads.width, _native.PANEL, device=device)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.cpu._native import PANEL, RUN
+from aquaserve.kernels.cpu.memory import Shelf
 from aquaserve.kernels.layout import HOT_STEPS, Code, HotBasis, HotCode, LayerCode, Matrix
 
 
@@ -22,13 +23,13 @@ def _panels(weight: Tensor, gated: bool) -> Tensor:
     return torch.cat([_pad_rows(half, PANEL // 2).unflatten(1, (-1, PANEL // 2)) for half in weight.chunk(2, 1)], 2)
 
 
-def pack_matrix(weight: Tensor, bias: Tensor | None, *, gated: bool, pairs: bool) -> Matrix:
+def pack_matrix(weight: Tensor, bias: Tensor | None, shelf: Shelf, *, gated: bool, pairs: bool) -> Matrix:
     """`pairs` is for bf16 dot products."""
     outputs, inputs = weight.shape[-2:]
     panels = _panels(weight.detach().reshape(-1, outputs, inputs), gated)
     if pairs:
         panels = (F.pad(panels, (0, 1)) if inputs % 2 else panels).contiguous().view(torch.int32)
-    data = panels.mT.clone(memory_format=torch.contiguous_format).view(weight.dtype)
+    data = shelf.copy(panels.mT).view(weight.dtype)
     bias = None if bias is None else _panels(bias.float().view(1, -1, 1), gated).flatten().clone()
     return Matrix(data, bias, outputs // (1 + gated), inputs, gated)
 

@@ -6,9 +6,9 @@
 namespace aquaserve {
 namespace {
 
-constexpr int MAX_HEAD = 128;     // a query is one run of a left operand
-constexpr int QUERY_ROWS = 96;    // queries that share a pass over the keys
-constexpr int SPLIT_PAGES = 8;    // a lone token's context is cut into tasks of this many pages
+constexpr int MAX_HEAD = 128;   // a query is one run of a left operand
+constexpr int QUERY_ROWS = 96;  // queries that share a pass over the keys
+constexpr int SPLIT_PAGES = 8;  // a lone token's context is cut into tasks of this many pages
 static_assert(MAX_HEAD <= RUN && PAGE == RUN);
 
 // Query row r of a segment and KV head is its token r / G with that head's r % G-th query head.
@@ -62,8 +62,14 @@ void attend(Rows q, const Heads& heads, Worklist<S> work, Partial into, const Fo
                 for (int head = 0; head < heads.kv; ++head)
                     for (int i = 0; i < splits; ++i, ++count, partials += splits > 1 ? rows : 0)
                         if (tasks)
-                            tasks[count] = {s, head, row, rows, pages * i / splits, pages * (i + 1) / splits,
-                                            i ? 0 : splits, splits > 1 ? partials : -1};
+                            tasks[count] = {s,
+                                            head,
+                                            row,
+                                            rows,
+                                            pages * i / splits,
+                                            pages * (i + 1) / splits,
+                                            i ? 0 : splits,
+                                            splits > 1 ? partials : -1};
             }
         }
         return count;

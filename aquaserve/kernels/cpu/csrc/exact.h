@@ -77,7 +77,8 @@ INLINE void soften(float* scores, int seen, int columns, Sums& sums, int size) {
 // What the forms that are read as slabs have in common.
 struct SlabForm {
     void begin(const Task&, Room&) const {}
-    template <class S> void end(const S&, const Task&, Room&, Sums*) const {}
+    template <class S>
+    void end(const S&, const Task&, Room&, Sums*) const {}
 
     // `next` will be read after `slab`.
     template <class T>
@@ -100,14 +101,14 @@ struct ExactForm : SlabForm {
     int visible(const Segment& s) const { return s.position + 1 - s.first * PAGE; }
     void add_page(const Segment& s, int page, const Task& task, Room& room, Sums* sums) const {
         auto slab = [&](int p) { return slab_of<const T>(pages, s.entry + p, layer, task.head); };
-        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first)), pages.heads.size, page, task.rows, room, sums);
+        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first)), pages.heads.size, page, task.rows, room,
+                 sums);
     }
 };
 
 void attend_exact(int, Rows q, ExactPages pages, Worklist<Segment> work, int layer, Partial into) {
-    with_type(pages.heads.dtype, [&](auto type) {
-        attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer});
-    });
+    with_type(pages.heads.dtype,
+              [&](auto type) { attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer}); });
 }
 
 }  // namespace

@@ -11,7 +11,9 @@ namespace {
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
 // Two bf16 numbers that are neighbours along the sum. Both operands of a bf16 dot product are made of them.
-struct BFloatPair { uint32_t bits; };
+struct BFloatPair {
+    uint32_t bits;
+};
 
 // A left operand, as [runs][rows][RUN] words of 32 bits. Rows that are a constant apart cost the kernel no registers.
 struct Left {
@@ -21,23 +23,37 @@ struct Left {
 
 // A hot copy's word. The left operand's words are then pairs of int16, and the result's are int32.
 template <int WIDTH>
-struct Codes { uint32_t bits; };
+struct Codes {
+    uint32_t bits;
+};
 
 // How many of the left operand's words go with one B.
-template <class B> constexpr int FIELDS = 1;
-template <int WIDTH> constexpr int FIELDS<Codes<WIDTH>> = 16 / WIDTH;
+template <class B>
+constexpr int FIELDS = 1;
+template <int WIDTH>
+constexpr int FIELDS<Codes<WIDTH>> = 16 / WIDTH;
 
-template <class B> INLINE Vec operand(const B* b, int) { return load(b); }
+template <class B>
+INLINE Vec operand(const B* b, int) {
+    return load(b);
+}
 INLINE Vec operand(const BFloatPair* b, int) { return load_raw<Vec>(b, LANES); }
-template <int WIDTH> INLINE Vec operand(const Codes<WIDTH>* b, int field) {
+template <int WIDTH>
+INLINE Vec operand(const Codes<WIDTH>* b, int field) {
     return Vec(load_raw<Words>(b, LANES) >> field * WIDTH & ((1 << WIDTH) - 1) * 0x10001);
 }
 
-template <class B> INLINE Vec add_product(const B*, Vec sum, Vec a, Vec b) { return sum + a * b; }
+template <class B>
+INLINE Vec add_product(const B*, Vec sum, Vec a, Vec b) {
+    return sum + a * b;
+}
 #if defined(__AVX512BF16__)
-INLINE Vec add_product(const BFloatPair*, Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+INLINE Vec add_product(const BFloatPair*, Vec sum, Vec a, Vec b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
 #endif
-template <int WIDTH> INLINE Ints add_product(const Codes<WIDTH>*, Ints sum, Vec a, Vec b) {
+template <int WIDTH>
+INLINE Ints add_product(const Codes<WIDTH>*, Ints sum, Vec a, Vec b) {
 #if defined(__AVX512VNNI__)
     return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 #elif defined(__AVX512F__)
@@ -56,7 +72,8 @@ void tile(const float* a, ptrdiff_t run_stride, int depth, const B* b, ptrdiff_t
     Sum sums[ROWS][VECTORS];
 #pragma GCC unroll 64
     for (int i = 0; i < ROWS * VECTORS; ++i)
-        sums[i / VECTORS][i % VECTORS] = Sum(accumulate ? load(c + i / VECTORS * c_stride + i % VECTORS * LANES) : Vec{});
+        sums[i / VECTORS][i % VECTORS] =
+            Sum(accumulate ? load(c + i / VECTORS * c_stride + i % VECTORS * LANES) : Vec{});
     for (; depth > 0; depth -= RUN, a += run_stride) {
         for (const float *at = a, *end = a + min(depth, RUN); at < end; at += FIELDS<B>, b += b_stride) {
 #pragma GCC unroll 8
@@ -102,7 +119,8 @@ void gemm(Left a, int depth, const B* b, ptrdiff_t b_stride, int columns, float*
         for (int t = 0; t < tiles; ++t) {
             const int row = a.rows * t / tiles, rows = a.rows * (t + 1) / tiles - row;
             (wide ? tile_of<B, 4>(rows) : tile_of<B, 2>(rows))(a.data + row * RUN, ptrdiff_t(a.rows) * RUN, depth,
-                b + column, b_stride, c + row * c_stride + column, c_stride, accumulate, ahead);
+                                                               b + column, b_stride, c + row * c_stride + column,
+                                                               c_stride, accumulate, ahead);
         }
 }
 

@@ -50,7 +50,7 @@ INLINE Vec keep_steps(Vec squares, int size, float factor, Half* steps) {
 
 template <class T>
 void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head, int size, int sinks) {
-    auto* x = (float(*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
+    auto* x = (float (*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
     auto* z = x + PAGE;
 
     for (int i = 0; i < size; ++i) {
@@ -124,7 +124,8 @@ struct HotForm {
     struct Spare {
         float queries[QUERY_ROWS][RUN], weights[QUERY_ROWS][RUN];  // as int16
         float steps[2][PAGE];
-        float unit[QUERY_ROWS], offset[QUERY_ROWS];  // of a query's integers: their size, and their sum times the centre
+        float unit[QUERY_ROWS],
+            offset[QUERY_ROWS];  // of a query's integers: their size, and their sum times the centre
         float top[QUERY_ROWS], total[QUERY_ROWS], lift[QUERY_ROWS];  // of a page's weights
     };
     static_assert(sizeof(Spare) <= sizeof(Room::spare));
@@ -154,7 +155,8 @@ struct HotForm {
         const HotSlab slab = hot_slab(hot, code, s.entry + page, task.head);
         const HotSlab next = hot_slab(hot, code, s.entry + min(page + 1, s.pages - 1), task.head);
         const ptrdiff_t ahead = (const char*)next.mean - (const char*)slab.mean;
-        for (const char* line = (const char*)next.mean; line < (const char*)next.keys; line += 64) __builtin_prefetch(line);
+        for (const char* line = (const char*)next.mean; line < (const char*)next.keys; line += 64)
+            __builtin_prefetch(line);
 
         Vec largest = splat(1e-30f);
         for (int t = 0; t < PAGE; t += LANES) largest = max(largest, load(slab.value_steps + t));
@@ -214,7 +216,8 @@ struct HotForm {
                 Vec scores = splat(-INFINITY);
                 for (int t = 0; t < SINKS; ++t) {
                     Vec dot{};
-                    for (int i = 0; i < size; i += LANES) dot += load(room.queries[r] + i) * load(sinks + t * width + i);
+                    for (int i = 0; i < size; i += LANES)
+                        dot += load(room.queries[r] + i) * load(sinks + t * width + i);
                     scores[t] = sum_of(dot);
                 }
                 const float top = max_of(scores);

@@ -12,9 +12,8 @@
 namespace aquaserve {
 
 extern const Kernels ISA = {
-    embed, rms_norm, rotate, linear,
-    select, dispatch, grouped_linear, combine,
-    store, attend_exact, attend_records, rebuild, encode, expand, encode_hot, attend_hot,
+    embed, rms_norm,     rotate,         linear,  select, dispatch, grouped_linear, combine,
+    store, attend_exact, attend_records, rebuild, encode, expand,   encode_hot,     attend_hot,
 };
 
 }  // namespace aquaserve

@@ -32,31 +32,73 @@ struct Matrix {
     bool gated;
 };
 
-struct Selector { int experts, active; bool by_norm, renormalize; };
-struct Choice { int32_t* experts; float* shares; int active; };
-struct Dispatch { int32_t* pairs; int32_t* starts; int active; };
+struct Selector {
+    int experts, active;
+    bool by_norm, renormalize;
+};
+struct Choice {
+    int32_t* experts;
+    float* shares;
+    int active;
+};
+struct Dispatch {
+    int32_t* pairs;
+    int32_t* starts;
+    int active;
+};
 
-struct Segment { int32_t row, size, position, first, entry; };
-struct RecordSegment { int32_t row, size, pages, slot, sinks; };
-struct Rebuild { int32_t block, slot; };
-struct Seal { int32_t entry, page, block, slot, sinks; };
-struct HotSegment { int32_t row, size, pages, entry, sinks; };
-struct Heat { int32_t entry, page, target, sinks; };
-struct Expand { int32_t slot, page, entry; };
+struct Segment {
+    int32_t row, size, position, first, entry;
+};
+struct RecordSegment {
+    int32_t row, size, pages, slot, sinks;
+};
+struct Rebuild {
+    int32_t block, slot;
+};
+struct Seal {
+    int32_t entry, page, block, slot, sinks;
+};
+struct HotSegment {
+    int32_t row, size, pages, entry, sinks;
+};
+struct Heat {
+    int32_t entry, page, target, sinks;
+};
+struct Expand {
+    int32_t slot, page, entry;
+};
 
 template <class T>
-struct Worklist { const T* rows; const int32_t* count; };
+struct Worklist {
+    const T* rows;
+    const int32_t* count;
+};
 
-struct Heads { int queries, kv, size; float scale; Dtype dtype; };
+struct Heads {
+    int queries, kv, size;
+    float scale;
+    Dtype dtype;
+};
 struct Arena {
     uint8_t* data;
     ptrdiff_t block_bytes;
     uint8_t* operator[](ptrdiff_t block) const { return data + block * block_bytes; }
 };
-struct ExactPages { Heads heads; Arena arena; const int32_t* table; int parts, slabs_per_block; };
+struct ExactPages {
+    Heads heads;
+    Arena arena;
+    const int32_t* table;
+    int parts, slabs_per_block;
+};
 
 // A scratch slot is [PAGE / PANEL][2C][PANEL]: tokens lie across vector lanes, and each strip of them stands alone.
-struct Records { Heads heads; Arena arena; float* scratch; const float* rope; };
+struct Records {
+    Heads heads;
+    Arena arena;
+    float* scratch;
+    const float* rope;
+};
 
 // The three matrices are transposed, in fp32, and laid out as left operands (see gemm.h).
 struct Code {
@@ -64,7 +106,10 @@ struct Code {
     const int32_t *widths, *starts;
     int inputs, groups, group_size, offset;
 };
-struct LayerCode { int layer; Code keys, values; };
+struct LayerCode {
+    int layer;
+    Code keys, values;
+};
 
 // For each head: `from_keys` is the keys' analyse, transposed, as a left operand. The others are fp16 [D][D]: the
 // keys' synthesize, transposed, and the values' analyse and synthesize.
@@ -75,9 +120,16 @@ struct HotCode {
     const uint16_t *from_queries, *from_values, *to_values;
     const int32_t* places;
 };
-struct HotPages { Heads heads; Arena arena; const int32_t* table; int parts; };
+struct HotPages {
+    Heads heads;
+    Arena arena;
+    const int32_t* table;
+    int parts;
+};
 
-struct Partial { Rows out, lse; };
+struct Partial {
+    Rows out, lse;
+};
 
 struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);

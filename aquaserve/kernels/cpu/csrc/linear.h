@@ -7,9 +7,11 @@ namespace aquaserve {
 namespace {
 
 #if defined(__AVX512BF16__)
-template <class T> using Packed = std::conditional_t<std::is_same_v<T, BFloat>, BFloatPair, T>;
+template <class T>
+using Packed = std::conditional_t<std::is_same_v<T, BFloat>, BFloatPair, T>;
 #else
-template <class T> using Packed = T;
+template <class T>
+using Packed = T;
 #endif
 
 constexpr int BLOCK_BYTES = 256 << 10;  // of activations, which stay in the L2 cache while the weights pass by
@@ -17,7 +19,9 @@ constexpr int BLOCK_ROWS = 192;
 constexpr int STREAM_AHEAD = 4096;
 
 // Rows that go through the same expert together.
-struct Block { int first, rows, expert; };
+struct Block {
+    int first, rows, expert;
+};
 
 // Writes one row of a left operand whose runs are `run_stride` apart.
 template <class B>
@@ -83,7 +87,8 @@ void multiply(const Matrix& m, const int32_t* starts, Input&& input, Output&& ou
 void linear(int rows, Rows x, Matrix m, Rows residual, float scale, Rows out) {
     const int32_t starts[] = {0, rows};
     with_type(m.dtype, [&](auto type) {
-        multiply<Packed<decltype(type)>>(m, starts, [&](int row) { return x[row]; },
+        multiply<Packed<decltype(type)>>(
+            m, starts, [&](int row) { return x[row]; },
             [&](int row, int column, Vec y, int n) __attribute__((always_inline)) {
                 put(out[row] + column, y * scale + (residual.data ? load(residual[row] + column, n) : Vec{}), n);
             });
@@ -111,7 +116,8 @@ void embed(int rows, const int32_t* ids, Matrix table, float scale, Rows out) {
         using T = decltype(type);
         constexpr int TOGETHER = sizeof(Packed<T>) / sizeof(T);
         for_rows(rows, 16 * table.inputs, [&](int row) {
-            const T* column = (const T*)(table.data + ids[row] / PANEL * table.panel_bytes) + ids[row] % PANEL * TOGETHER;
+            const T* column =
+                (const T*)(table.data + ids[row] / PANEL * table.panel_bytes) + ids[row] % PANEL * TOGETHER;
             for (int i = 0; i < table.inputs; ++i)
                 out[row][i] = scale * load_one(column + i / TOGETHER * PANEL * TOGETHER + i % TOGETHER);
         });

@@ -19,21 +19,32 @@ namespace {
 
 using Op = std::function<void(int rows)>;
 
-template <class T> struct As {};
-template <class T> T convert(handle value) { return read(value, As<T>{}); }
+template <class T>
+struct As {};
+template <class T>
+T convert(handle value) {
+    return read(value, As<T>{});
+}
 
 // A Python value that turns into whichever argument or field it initializes.
 struct Any {
     nb::object value;
-    template <class T> operator T() const { return convert<T>(value); }
+    template <class T>
+    operator T() const {
+        return convert<T>(value);
+    }
     Any operator[](const char* name) const { return {value.attr(name)}; }
     int size(int dimension) const { return nb::cast<int>(value.attr("size")(dimension)); }
     ptrdiff_t stride(int dimension) const { return nb::cast<ptrdiff_t>(value.attr("stride")(dimension)); }
 };
 Any any(handle value) { return {nb::borrow(value)}; }
 
-template <class T> std::enable_if_t<std::is_arithmetic_v<T>, T> read(handle h, As<T>) { return nb::cast<T>(h); }
-template <class T> T* read(handle h, As<T*>) {
+template <class T>
+std::enable_if_t<std::is_arithmetic_v<T>, T> read(handle h, As<T>) {
+    return nb::cast<T>(h);
+}
+template <class T>
+T* read(handle h, As<T*>) {
     return h.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(h.attr("data_ptr")()));
 }
 Source read(handle h, As<Source>) { return Source(nb::cast<int>(nb::int_(h))); }
@@ -54,8 +65,9 @@ Rows read(handle h, As<Rows>) {
 Arena read(handle h, As<Arena>) { return {convert<uint8_t*>(h), any(h).stride(0)}; }
 Matrix read(handle h, As<Matrix>) {
     const Any m = any(h), data = m["data"];
-    return {data, data["dtype"], m["bias"], data.size(0), data.size(1), m["outputs"], m["inputs"],
-            data.stride(1) * int(data["itemsize"]), m["gated"]};
+    return {data,         data["dtype"], m["bias"],   data.size(0),
+            data.size(1), m["outputs"],  m["inputs"], data.stride(1) * int(data["itemsize"]),
+            m["gated"]};
 }
 Selector read(handle h, As<Selector>) {
     const Any s = any(h);
@@ -64,7 +76,8 @@ Selector read(handle h, As<Selector>) {
 Choice read(handle h, As<Choice>) { return {any(h)["experts"], any(h)["shares"], any(h)["experts"].size(1)}; }
 Dispatch read(handle h, As<Dispatch>) { return {any(h)["pairs"], any(h)["starts"], any(h)["pairs"].size(1)}; }
 Partial read(handle h, As<Partial>) { return {any(h)["out"], any(h)["lse"]}; }
-template <class T> Worklist<T> read(handle h, As<Worklist<T>>) {
+template <class T>
+Worklist<T> read(handle h, As<Worklist<T>>) {
     return {any(h)["data"], reinterpret_cast<const int32_t*>(uintptr_t(any(h)["count"]["ctypes"]["data"]))};
 }
 Heads read(handle h, As<Heads>) {
@@ -113,7 +126,8 @@ void define(nb::class_<Kernels>& type, const char* name, void (*Kernels::*kernel
 nb::dict available() {
     nb::dict found;
 #if defined(__x86_64__)
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+    const bool has_avx2 =
+        __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
     const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
@@ -141,11 +155,12 @@ NB_MODULE(_native, m) {
     });
 
     nb::class_<Op>(m, "Op")
-        .def("__init__", [](Op* self, std::vector<Op> ops) {
-            new (self) Op([ops = std::move(ops)](int rows) {
-                for (const Op& op : ops) op(rows);
-            });
-        })
+        .def("__init__",
+             [](Op* self, std::vector<Op> ops) {
+                 new (self) Op([ops = std::move(ops)](int rows) {
+                     for (const Op& op : ops) op(rows);
+                 });
+             })
         .def("__call__", [](const Op& op, int rows) {
             nb::gil_scoped_release released;
             std::lock_guard lock(running);

@@ -83,7 +83,9 @@ void run_tasks(int count, void (*task)(void*, int), void* context) {
     pool.finished.store(0, std::memory_order_relaxed);
     pool.unclaimed.store(count);
     if (pool.sleepers.load()) {
-        { std::lock_guard lock(pool.mutex); }
+        {
+            std::lock_guard lock(pool.mutex);
+        }
         pool.wake.notify_all();
     }
     pool.drain();
@@ -91,8 +93,13 @@ void run_tasks(int count, void (*task)(void*, int), void* context) {
 }
 
 void* workspace(Area area, size_t bytes) {
-    struct alignas(64) Line { char bytes[64]; };
-    thread_local struct { std::unique_ptr<Line[]> data; size_t lines = 0; } areas[3];
+    struct alignas(64) Line {
+        char bytes[64];
+    };
+    thread_local struct {
+        std::unique_ptr<Line[]> data;
+        size_t lines = 0;
+    } areas[3];
     auto& held = areas[static_cast<int>(area)];
     if (const size_t lines = bytes / sizeof(Line) + 1; lines > held.lines) {
         held.data.reset(new Line[lines + lines / 4]);

@@ -35,7 +35,8 @@ void correct(const Code& code, const uint8_t* record, int strip, int width, Line
                 for (int i = 0; i < 8; ++i, codes >>= bits) points[g][t + i] = grid[codes & ((1 << bits) - 1)];
             else
                 for (int i = 0; i < 8; ++i, codes >>= bits)
-                    for (int j = 0; j < size; ++j) points[g * size + j][t + i] = grid[(codes & ((1 << bits) - 1)) * size + j];
+                    for (int j = 0; j < size; ++j)
+                        points[g * size + j][t + i] = grid[(codes & ((1 << bits) - 1)) * size + j];
         }
     }
     for (int t = 0; t < PANEL; t += LANES) {
@@ -172,7 +173,8 @@ void expand_head(const Records& records, const LayerCode& code, int slot, int pa
                 for (int lane = 0; lane < LANES; ++lane) square[lane] = load(state[width + i + lane] + t);
                 transpose(square);
                 const Vec centre = load(code.values.mean + head * size + i);
-                for (int lane = 0; lane < LANES; ++lane) put(values + (first + t + lane) * size + i, square[lane] + centre);
+                for (int lane = 0; lane < LANES; ++lane)
+                    put(values + (first + t + lane) * size + i, square[lane] + centre);
             }
     }
 }
@@ -200,7 +202,8 @@ struct RecordForm : SlabForm {
         expand_head(records, code, s.slot + page, page, task.head, slab);
         if (!page)
             with_type(records.heads.dtype, [&](auto type) {
-                const auto* sinks = sinks_of<decltype(type)>(records.heads, records.arena, s.sinks, code.layer, task.head);
+                const auto* sinks =
+                    sinks_of<decltype(type)>(records.heads, records.arena, s.sinks, code.layer, task.head);
                 for (int t = 0; t < SINKS; ++t)
                     for (int i = 0; i < size; ++i) {
                         slab[i * PAGE + t] = load_one(sinks + t * width + i);

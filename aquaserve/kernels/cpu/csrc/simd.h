@@ -29,8 +29,12 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+struct Half {
+    uint16_t bits;
+};
+struct BFloat {
+    uint16_t bits;
+};
 
 // Calls f with a value of the type that `dtype` names.
 template <class F>
@@ -38,8 +42,14 @@ INLINE void with_type(Dtype dtype, F&& f) {
     dtype == Dtype::Float32 ? f(float{}) : dtype == Dtype::Float16 ? f(Half{}) : f(BFloat{});
 }
 
-template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
-template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T>
+INLINE T min(T a, T b) {
+    return a < b ? a : b;
+}
+template <class T>
+INLINE T max(T a, T b) {
+    return a > b ? a : b;
+}
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
@@ -101,13 +111,16 @@ INLINE void put(Half* to, Vec v, int n = LANES) {
     const Vec size = min(Vec(Words(v) & 0x7fffffff), splat(65536.f));
     const Words power = Words(max(size, splat(0x1p-14f))) & 0x7f800000, lift = power + (13 << 23);
     const Words rounded = (Words(size + Vec(lift)) - lift) + ((power - (113 << 23)) >> 13);
-    const Shorts bits = __builtin_convertvector((v == v ? rounded : Words{} + 0x7e00) | (Words(v) >> 16 & 0x8000), Shorts);
+    const Shorts bits =
+        __builtin_convertvector((v == v ? rounded : Words{} + 0x7e00) | (Words(v) >> 16 & 0x8000), Shorts);
 #endif
     std::memcpy(to, &bits, 2 * n);
 }
 
 template <class T>
-INLINE float load_one(const T* from) { return load(from, 1)[0]; }
+INLINE float load_one(const T* from) {
+    return load(from, 1)[0];
+}
 
 // Calls f(first, lanes) for each vector of `count` numbers. All but the last call compile with a constant `lanes`.
 template <class F>

@@ -1,0 +1,35 @@
+"""Memory in huge pages. Decoding streams every weight once a token, and with 4 KiB pages it waits on the TLB."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CHUNK = 64 << 20
+
+
+def allocate(size: int) -> Tensor:
+    """uint8 [size]. It takes no real memory until it is written."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system has them
+        region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return whole[start : start + size]
+
+
+class Shelf:
+    """Lays long-lived tensors side by side, since most are smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy."""
+        size = -(-tensor.nbytes // 64) * 64
+        if size > len(self._room):
+            self._room = allocate(max(size, _CHUNK))
+        own, self._room = self._room[: tensor.nbytes], self._room[size:]
+        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
