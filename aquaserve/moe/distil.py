@@ -9,6 +9,7 @@ from torch import Tensor
 from aquaserve.models.feed_forward import Routed
 from aquaserve.moe.factorize import Expert, factorize
 from aquaserve.moe.parallel import side_by_side
+from aquaserve.moe.refit import refit
 from aquaserve.moe.seed import seed_columns
 
 LEAST_TOKENS = 4096  # an expert that fewer chose also learns from those that came closest to choosing it
@@ -26,10 +27,13 @@ def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
 
     def fit(e: int) -> Expert:
         count = max(int((margins[:, e] >= 0).sum()), LEAST_TOKENS)
+        # Rounded up, since the CPU's bf16 matmul is compiled anew for each shape.
         mine = margins[:, e].topk(min(-(-count // 512) * 512, len(x))).indices.sort().values
         weights = log_shares[mine, e].softmax(0) * len(mine)
-        expert = factorize(routed.gate_up.data[e], routed.down.data[e], seeds[e], x[mine], weights, d_low)
-        return Expert(*(matrix.to(x.dtype) for matrix in _quieten(expert, x[mine[:: -(-len(mine) // 256)]])))
+        inputs, gate_up = x[mine], routed.gate_up.data[e]
+        expert = factorize(gate_up, routed.down.data[e], seeds[e], inputs, weights, d_low)
+        expert = refit(expert, gate_up, inputs, weights)
+        return Expert(*(matrix.to(x.dtype) for matrix in _quieten(expert, inputs[:: -(-len(mine) // 256)])))
 
     size = 4 * (8 * (ffn + x.shape[1]) ** 2 + x.numel())
     return Expert(*map(torch.stack, zip(*side_by_side(fit, range(selector.experts), x.device, size), strict=True)))

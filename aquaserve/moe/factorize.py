@@ -13,7 +13,10 @@ from torch import Tensor
 
 from aquaserve.moe.moments import damped, second_moment
 
-INPUT_DAMPING, OUTPUT_DAMPING = 0.1, 0.1
+INPUT_DAMPING = 0.3
+# Large, because a neuron that the text leaves dormant has no slope and looks free to drop. Some of those fire rarely
+# and decisively, such as the ones in a last layer that stop a model from repeating a word.
+OUTPUT_DAMPING = 2.0
 SLOPE_TOKENS = 4096  # about as many as M needs
 
 
