@@ -1,5 +1,6 @@
 """The commands, as a user types them."""
 
+import argparse
 import json
 import os
 import re
@@ -7,12 +8,18 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
 import pytest
+import torch
 
+from aquaserve.calibration.calibrate import calibrate_on
+from aquaserve.calibration.settings import Settings
+from aquaserve.calibration.text import file_rows
 from aquaserve.cli.main import main
 from aquaserve.cli.options import share, size
+from aquaserve.engine.config import ModelConfig
 from aquaserve.kv_cache.bundle import save_bundle
 
 
@@ -74,6 +81,23 @@ def test_serve_calibrates_once_and_finds_its_pages_on_disk_after_a_restart(tiny,
         assert "No calibration" not in log
         *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
         assert (len(chunks), last.usage.prompt_tokens_details.cached_tokens) == (5, 256)
+
+
+@pytest.mark.real_model
+def test_the_openai_client_streams_an_answer_that_smollm2_read_from_two_bit_records(smollm, tmp_path):
+    """Calibrated on a quarter of the usual text, so the limits on the loss are looser than the default's."""
+    rows = torch.tensor(file_rows(Path(argparse.__file__), smollm, 512, 5120), dtype=torch.int32)
+    bundle = calibrate_on(ModelConfig(smollm), "SmolLM2", rows, Settings(bits=2))
+    assert all(0 < loss.kl < 0.02 for loss in bundle.losses.values())
+    save_bundle(bundle, tmp_path / "bundle")
+    story = "The name of my cat is Biscuit. " + "The weather was mild that day, and nothing else happened. " * 25
+    with serving(smollm, "--kv-cache", "aqua", "--kv-bundle", tmp_path / "bundle") as (client, log):
+        assert "at 2.00 bits a value" in log
+        messages = [{"role": "user", "content": story + "What is the name of my cat?"}]
+        stream = client.chat.completions.create(
+            model=str(smollm), messages=messages, temperature=0, max_tokens=30, stream=True
+        )
+        assert "Biscuit" in "".join(chunk.choices[0].delta.content for chunk in stream)
 
 
 def test_calibrate_takes_a_users_text_and_eval_scores_and_draws_it(tiny, text, bundle, tmp_path, capsys):
