@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from aquaserve.errors import UserError
 
@@ -91,3 +91,7 @@ class AoEConfig(PreTrainedConfig):
         self.mlp_only_layers = mlp_only_layers or []
         self.intermediate_size = intermediate_size
         super().__init__(**kwargs)
+
+
+# Here rather than with the trainable model, because AutoTokenizer reads the config too, and warns of a type it lacks.
+AutoConfig.register(AoEConfig.model_type, AoEConfig, exist_ok=True)

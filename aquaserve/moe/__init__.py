@@ -3,12 +3,11 @@
 The two names below are public, and keep working in later releases. The modules are private.
 """
 
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from aquaserve.models.aoe import AoEConfig
 from aquaserve.moe.model import AoEForCausalLM
 
 __all__ = ["AoEConfig", "AoEForCausalLM"]
 
-AutoConfig.register(AoEConfig.model_type, AoEConfig, exist_ok=True)
 AutoModelForCausalLM.register(AoEConfig, AoEForCausalLM, exist_ok=True)

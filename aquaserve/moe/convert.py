@@ -168,6 +168,10 @@ def _write_weights(destination: Destination, source: StreamedModel, plan: Plan, 
     names = [[key for key in plan.kept if key.startswith(f"{LAYERS}{i}.")] for i in range(layers)]
     names.append([key for key in plan.kept if not key.startswith(LAYERS)])
 
+    def expert_names(index: int) -> list[str]:
+        dense = index == layers or index in plan.config.mlp_only_layers
+        return [] if dense else [f"{LAYERS}{index}.mlp.{field}" for field in Expert._fields]
+
     def write(shard: int, new: dict[str, Tensor]) -> None:
         tensors = {key: source.tensors[key] for key in names[shard]} | new
         destination.write_tensors(paths[shard], {key: tensor.to(dtype) for key, tensor in tensors.items()})
@@ -182,10 +186,6 @@ def _write_weights(destination: Destination, source: StreamedModel, plan: Plan, 
             experts = distil(block, torch.cat(inputs), plan.config.d_low) if isinstance(block, Routed) else ()
             write(index, dict(zip(expert_names(index), experts, strict=True)))
         return streams
-
-    def expert_names(index: int) -> list[str]:
-        dense = index == layers or index in plan.config.mlp_only_layers
-        return [] if dense else [f"{LAYERS}{index}.mlp.{field}" for field in Expert._fields]
 
     if not paths[-1].exists():  # it is written last
         streams = source.embed(rows)

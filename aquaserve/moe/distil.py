@@ -17,10 +17,10 @@ QUIET = 1 / 32  # the other columns' norm, over the seed column's. They then mov
 
 
 def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
-    """All the layer's experts, stacked, in x's dtype."""
+    """All the layer's experts, stacked, in the dtype of the routed weights."""
     selector, ffn = routed.selector, routed.gate_up.outputs
     seeds = seed_columns(routed.router.data, x, selector)
-    logits = F.linear(x, routed.router.data).float()
+    logits = F.linear(x, routed.router.data.to(x.dtype)).float()
     top = logits.topk(selector.active).values
     margins = logits - top[:, -1:]
     log_shares = logits - (top if selector.renormalize else logits).logsumexp(1, keepdim=True)
@@ -33,9 +33,9 @@ def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
         inputs, gate_up = x[mine], routed.gate_up.data[e]
         expert = factorize(gate_up, routed.down.data[e], seeds[e], inputs, weights, d_low)
         expert = refit(expert, gate_up, inputs, weights)
-        return Expert(*(matrix.to(x.dtype) for matrix in _quieten(expert, inputs[:: -(-len(mine) // 256)])))
+        return Expert(*(matrix.to(gate_up.dtype) for matrix in _quieten(expert, inputs[:: -(-len(mine) // 256)])))
 
-    size = 4 * (8 * (ffn + x.shape[1]) ** 2 + x.numel())
+    size = 4 * (8 * (ffn + x.shape[1]) ** 2 + x.numel())  # a few square matrices in fp32, and copies of the inputs
     return Expert(*map(torch.stack, zip(*side_by_side(fit, range(selector.experts), x.device, size), strict=True)))
 
 

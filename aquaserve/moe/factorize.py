@@ -34,9 +34,9 @@ def factorize(gate_up: Tensor, out: Tensor, seed: Tensor, x: Tensor, weights: Te
     roots = weights.sqrt().to(x.dtype)[:, None]
     inputs = damped(second_moment(x * roots), INPUT_DAMPING)
     step = max(len(x) // SLOPE_TOKENS, 1)
-    g, u = F.linear(x[::step], gate_up).chunk(2, 1)
+    g, u = F.linear(x[::step], gate_up.to(x.dtype)).chunk(2, 1)
     slopes = torch.ops.aten.silu_backward(u * roots[::step], g)
-    cost = second_moment(out) * second_moment(slopes)
+    cost = second_moment(out.to(x.dtype)) * second_moment(slopes)
     root = torch.linalg.cholesky(damped(cost / cost.diagonal().mean().clamp(min=1e-30), OUTPUT_DAMPING), upper=True)
 
     gate, w_p = gate_up.float().chunk(2)

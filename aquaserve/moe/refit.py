@@ -21,7 +21,7 @@ def refit(expert: Expert, gate_up: Tensor, x: Tensor, weights: Tensor) -> Expert
     """`gate_up` is the routed expert's. `x` and `weights` are as for `factorize`."""
     step = max(len(x) // TOKENS, 1)
     x, roots = x[::step], weights[::step, None].sqrt().to(x.dtype)
-    g, u = F.linear(x, gate_up).chunk(2, 1)
+    g, u = F.linear(x, gate_up.to(x.dtype)).chunk(2, 1)
     u = u * roots
     wide = F.silu(F.linear(F.linear(x, expert.w_down.to(x.dtype)), expert.w_up.to(x.dtype))) * u
     moment, missing = second_moment(wide), second_moment(wide, F.silu(g) * u - wide)

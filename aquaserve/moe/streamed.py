@@ -26,7 +26,7 @@ class StreamedModel:
         self.attention = WholeAttention(spec, length, self.device)
 
     def layer(self, index: int) -> Layer:
-        return Layer(index, self.spec, Weights(self.tensors, self.ops, self.dtype))
+        return Layer(index, self.spec, Weights(self.tensors, self.ops, self.spec.heads.dtype))
 
     def ends(self) -> Decoder:
         """The embedding and the head: a decoder with no layers."""
