@@ -4,9 +4,10 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from aquaserve.calibration.capture import capture
+from aquaserve.calibration.capture import capture, check_room
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
 from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, excessive, widen
@@ -15,6 +16,7 @@ from aquaserve.calibration.settings import Settings
 from aquaserve.calibration.text import CONTEXT, sample_tokens
 from aquaserve.engine.config import ModelConfig
 from aquaserve.engine.model import load_model
+from aquaserve.errors import UserError
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.families import read_spec
@@ -32,21 +34,19 @@ def tokens_wanted(width: int) -> int:
 def calibrate_on(model: ModelConfig, name: str, rows: Tensor, settings: Settings) -> Bundle:
     """`rows` are two or more sequences of token ids. The last are held out, to measure the loss."""
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
-    fingerprint, fitted = Checkpoint(model.path).fingerprint(), None
-    widths = Widths(settings.bits or RECORD_BITS[method][0], HOT_BITS[0])
+    fingerprint, spec = Checkpoint(model.path).fingerprint(), read_spec(model.path)
+    fit = fit_paper if method == "paper" else fit_fisher
+    widths, fitted = Widths(settings.bits or RECORD_BITS[method][0], HOT_BITS[0]), None
     with capture(model.path, rows[:-held_out]) as found:
         statistics = tuple(head_statistics(found, layer) for layer in range(found.layers))
-        loaded = load_model(model)
         while True:
             if fitted != widths.record:
-                codes, fitted = (
-                    tuple((fit_paper if method == "paper" else fit_fisher)(found, widths.record)),
-                    widths.record,
-                )
-            hot = fit_hot(codes, statistics, loaded.decoder.spec.frequencies, widths.hot)
+                codes, fitted = tuple(fit(found, widths.record)), widths.record
+            hot = fit_hot(codes, statistics, spec.frequencies, widths.hot)
             bundle = Bundle(name, fingerprint, method, widths.record, codes, hot, statistics)
-            scores = score(readers(loaded, bundle, rows.shape[1]), rows[-held_out:].tolist())
-            losses = {path: found.loss for path, found in scores.items() if path != "exact"}
+            # The model is loaded anew each time, so that it and the fit never need memory together.
+            scores = score(readers(load_model(model), bundle, rows.shape[1]), rows[-held_out:].tolist())
+            losses = {path: result.loss for path, result in scores.items() if path != "exact"}
             for path, loss in losses.items():
                 log.info("%s, %.2f bits: %s", path, scores[path].bits, loss)
             kl = {path: loss.kl for path, loss in losses.items()}
@@ -62,10 +62,16 @@ def calibrate_on(model: ModelConfig, name: str, rows: Tensor, settings: Settings
 
 
 def calibrate(model: ModelConfig, name: str, settings: Settings, data: Path | None = None) -> Bundle:
-    wanted = tokens_wanted(read_spec(model.path).heads.width) + HELD_OUT_ROWS * CONTEXT
-    rows = sample_tokens(model, wanted, data)
-    if rows.numel() < wanted:
-        log.warning(
-            "There are %d tokens to calibrate on. With fewer than %d the cache loses more.", rows.numel(), wanted
-        )
-    return calibrate_on(model, name, rows, settings)
+    spec = read_spec(model.path)
+    wanted = tokens_wanted(spec.heads.width) + HELD_OUT_ROWS * CONTEXT
+    if data is None:  # a user's text may be shorter, and is read at once
+        check_room(spec, wanted)
+    try:
+        rows = sample_tokens(model, wanted, data)
+        if rows.numel() < wanted:
+            log.warning("There are only %d tokens to calibrate on. With %d the cache loses less.", rows.numel(), wanted)
+        return calibrate_on(model, name, rows, settings)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "Calibration ran out of GPU memory. Pass a --kv-bundle from a larger GPU, or use --kv-cache exact."
+        ) from None

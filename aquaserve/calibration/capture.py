@@ -7,6 +7,7 @@ Only one layer's activations are held at a time: the backward pass computes each
 gradients go into running sums, and the keys and values go to a temporary file.
 """
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from aquaserve.models.attention import WholeAttention
 from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.families import read_spec
+from aquaserve.models.spec import Spec
 from aquaserve.paging import PAGE, SINKS
 
 LOGIT_ROWS = 256
@@ -130,6 +132,14 @@ def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
                 progress.update()
     if not found.fisher.isfinite().all():
         raise UserError("The model's activations are not finite on the calibration text. Its weights may be damaged.")
+
+
+def check_room(spec: Spec, tokens: int) -> None:
+    """For the temporary file, before the text is written."""
+    size = tokens * spec.layers * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
+    folder = tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(f"Calibration needs {size >> 20} MiB in {folder}, which has {free >> 20}. TMPDIR can move it.")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -30,6 +31,7 @@ log = logging.getLogger("aquaserve")
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # by default. On a CPU more is no faster, and holds up running streams.
 IDLE_SECONDS = 0.005  # the longest that a step waits for a lower tier
+_OVERFLOW = "The model's activations are not finite. If it runs in float16, try --dtype bfloat16."
 
 
 class Engine:
@@ -59,12 +61,19 @@ class Engine:
         return cls(loaded, config, bundle, warm=on_gpu)
 
     def _warm(self, tokens: int) -> None:
-        """On a roster of its own, so that it leaves no trace."""
-        self.roster = Roster(self.runner.cache.geometry, 1, caching=False)
-        self.scheduler = Scheduler(self.roster, tokens)
+        """Takes each path once. On rosters of its own, so that it leaves no trace."""
+        geometry = self.runner.cache.geometry
         prompt = (0,) * max(1, min(5 * PAGE - 1, self.info.max_model_len - 3))
         params = SamplingParams(min(3, self.info.max_model_len - len(prompt)), top_p=0.9, ignore_eos=True)
-        list(self.run([Request(0, prompt, params)]))
+        slow = geometry.copy_blocks and geometry.hot_length < geometry.max_length
+        for limits in (geometry, replace(geometry, hot_length=0)) if slow else (geometry,):
+            self.roster = Roster(limits, 1, caching=False)
+            self.scheduler = Scheduler(self.roster, tokens)
+            list(self.run([Request(0, prompt, params)]))
+        if geometry.copy_blocks and geometry.hot_pages:
+            any_one = Sequence(Request(0, prompt, params), frozenset())
+            self.roster.pool.extend(any_one.lease, [], 1, hot=True)  # any bytes are a record
+            self.runner.run(Plan(slow=False, rebuilds={any_one.lease.pages[0]: (0, any_one)}))
         for layer in self.decoder.expert_layers():
             layer.load.zero_()
 
@@ -107,27 +116,25 @@ class Engine:
         if tiers and not (plan.chunks or plan.rebuilds or plan.arrivals):
             tiers.wait(IDLE_SECONDS)
         with torch.no_grad(), self.decoder.ops.exclusive():
-            results = self.runner.run(plan)
-            for key, page in self.scheduler.commit(plan, time.perf_counter() - start):
+            results = list(zip(plan.chunks, self.runner.run(plan), strict=True))
+            sound = replace(plan, chunks=[chunk for chunk, result in results if result.finite])
+            for key, page in self.scheduler.commit(sound, time.perf_counter() - start):
                 if tiers:
                     tiers.save(key, page)
         outputs = []
-        for chunk, result in zip(plan.chunks, results, strict=True):
-            chunk.sequence.prompt_logprobs += result.prompt_logprobs
-            if chunk.completes:
-                outputs.append(self._advance(chunk.sequence, result))
+        for (sequence, _, completes), result in results:
+            sequence.prompt_logprobs += result.prompt_logprobs
+            if not result.finite:
+                self.abort(sequence.id)
+                outputs.append(Output(sequence.id, finish="error", error=_OVERFLOW))
+            elif completes:
+                outputs.append(self._advance(sequence, result))
         return outputs
 
     def _advance(self, sequence: Sequence, result: Result) -> Output:
         first = not sequence.generated
         scored = tuple(sequence.prompt_logprobs) if first and sequence.params.prompt_logprobs is not None else None
-        finish: FinishReason | None = "length"
-        if result.token is not None:
-            finish = sequence.append(result.token)
-        elif sequence.params.max_tokens:
-            self.abort(sequence.id)
-            error = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
-            return Output(sequence.id, finish="error", error=error)
+        finish: FinishReason | None = "length" if result.token is None else sequence.append(result.token)
         if finish:
             self.abort(sequence.id)
         cached = first * (sequence.cached or 0)

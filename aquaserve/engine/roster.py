@@ -17,7 +17,8 @@ from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.kv_cache.pages import Page, Pool
 from aquaserve.paging import PAGE, pages_for
 
-FETCH_PAGES = 32  # read from a lower tier at a time, which bounds the memory of the copies
+FETCH_PAGES = 32  # read from a lower tier at a time, by each of at most
+FETCHERS = 4  # sequences, which bounds the memory of the copies
 
 Fetcher = Callable[[list[bytes], int], Fetch]  # takes the keys, and the index of their first page
 
@@ -65,19 +66,21 @@ class Roster:
             return []
         backlog = sum(s.remaining for s in self.running.values() if not s.fetch and not self.is_slow(s))
         claimed = {self._next_key(sequence) for sequence in self.running.values()}
-        admitted = []
+        fetching, admitted = sum(bool(sequence.fetch) for sequence in self.running.values()), []
         for sequence in list(islice(self.waiting.values(), self.max_seqs)):
             if backlog >= step_tokens or len(self.running) >= self.max_seqs:
                 break
             reusable, held = sequence.reusable_pages * self.caching, len(sequence.lease.pages)
             hits = self.pool.match(map(sequence.key, range(held, reusable)))
-            if held + len(hits) < reusable and sequence.key(held + len(hits)) in claimed:
-                continue  # another is computing its next page, as with the choices of one request
+            missing = held + len(hits)
+            if missing < reusable and (sequence.key(missing) in claimed or fetching >= FETCHERS):
+                continue  # another is computing its next page, as one request's choices do, or the tiers are busy
             if not self._start(sequence, hits):
                 break
             admitted.append(sequence)
             claimed.add(self._next_key(sequence))
-            backlog += 0 if sequence.fetch or self.is_slow(sequence) else sequence.remaining
+            fetching += bool(sequence.fetch)
+            backlog += 0 if self.is_slow(sequence) else sequence.remaining
         return admitted
 
     def advance(self, sequence: Sequence, pages: int, *, fetch: bool) -> None:

@@ -13,6 +13,7 @@ from aquaserve.kv_cache.cache import Cache, upload
 from aquaserve.kv_cache.sealed import SealedCache
 from aquaserve.kv_cache.tiers import Tiers
 from aquaserve.models.decoder import Decoder
+from aquaserve.paging import PAGE
 
 LOGIT_ROWS = 64  # of a prompt at a time, which bounds their memory
 
@@ -21,8 +22,9 @@ class Result(NamedTuple):
     """For one chunk."""
 
     prompt_logprobs: list[Logprob]
-    token: int | None = None  # None if none was due, or the logits were not numbers
+    token: int | None = None  # None if none was due
     logprob: Logprob | None = None
+    finite: bool = True
 
 
 class Runner:
@@ -56,8 +58,11 @@ class Runner:
             if self.observer:
                 self.observer(chunk, states[first:row])
             scored = chunk.sequence.params.prompt_logprobs is not None
-            results.append(Result(self._score_prompt(chunk, states[first:row]) if scored else []))
-            if chunk.completes and chunk.sequence.params.max_tokens:
+            # Sealing would turn an overflow into plausible numbers, which others would then share.
+            shared = chunk.span.end // PAGE > chunk.span.start // PAGE
+            finite = not (scored or shared) or bool(states[first:row].sum(dtype=torch.float32).isfinite())
+            results.append(Result(self._score_prompt(chunk, states[first:row]) if scored else [], finite=finite))
+            if finite and chunk.completes and chunk.sequence.params.max_tokens:
                 due.append(index)
                 last_rows.append(row - 1)
         if not due:
@@ -71,7 +76,7 @@ class Runner:
         found = sampler.logprobs(logits[asking], [tokens[i] or 0 for i in asking], tops) if asking else []
         logprobs = dict(zip(asking, found, strict=True))
         for i, index in enumerate(due):
-            results[index] = Result(results[index].prompt_logprobs, tokens[i], logprobs.get(i))
+            results[index] = Result(results[index].prompt_logprobs, tokens[i], logprobs.get(i), tokens[i] is not None)
         return results
 
     def _score_prompt(self, chunk: Chunk, states: Tensor) -> list[Logprob]:

@@ -8,7 +8,7 @@ from aquaserve.engine.sequence import Sequence
 from aquaserve.kv_cache.pages import Page, Span
 from aquaserve.paging import PAGE
 
-REBUILD_TOKENS = 12  # what rebuilding a page's hot copy costs, in tokens of prefill
+PAGE_TOKENS = 12  # what sealing a tail or rebuilding a hot copy costs, in tokens of prefill
 
 
 class Chunk(NamedTuple):
@@ -47,55 +47,58 @@ class Scheduler:
         """It has work, unless every running sequence is waiting for a lower tier."""
         roster = self.roster
         roster.grow()
+        arrivals = self._collect()
         for sequence in roster.admit(self.step_tokens):
             sequence.last_step = self.steps
         self.steps += 1
 
-        arrivals: list[Arrival] = []
-        fast: list[Sequence] = []
-        slow: list[Sequence] = []
-        for sequence in roster.running.values():
-            if sequence.fetch and (records := sequence.fetch()) is not None:
-                sequence.fetch = None
-                if records:
-                    pages = sequence.lease.pages[sequence.computed // PAGE :]
-                    arrivals.append(Arrival(sequence, list(zip(pages, records, strict=False))))
-                    continue
-            if not sequence.fetch:
-                (slow if roster.is_slow(sequence) else fast).append(sequence)
+        arriving = {arrival.sequence for arrival in arrivals}
+        ready = [s for s in roster.running.values() if not s.fetch and s not in arriving]
+        fast, slow = [s for s in ready if not roster.is_slow(s)], [s for s in ready if roster.is_slow(s)]
         if not fast:
             self._debt = 0
         plan = Plan(slow=bool(slow) and self._debt <= 0, arrivals=arrivals)
-        self._fill(plan, slow if plan.slow else fast)
+        if plan.slow or self.geometry.form == "aqua":
+            # Scratch may not hold all their records, so whoever has waited longest goes first.
+            self._fill(plan, sorted(slow or fast, key=lambda sequence: sequence.last_step))
+        else:
+            self._fill(plan, fast)
         return plan
 
+    def _collect(self) -> list[Arrival]:
+        arrivals = []
+        for sequence in self.roster.running.values():
+            if sequence.fetch and (records := sequence.fetch()) is not None:
+                sequence.fetch, pages = None, sequence.lease.pages[sequence.computed // PAGE :]
+                arrivals += [Arrival(sequence, list(zip(pages, records, strict=False)))] if records else []
+        return arrivals
+
     def _fill(self, plan: Plan, sequences: list[Sequence]) -> None:
-        geometry, slots = self.geometry, self.geometry.scratch_pages
+        geometry, slots, sealing = self.geometry, self.geometry.scratch_pages, False
         tokens = everything = self.step_tokens - len(sequences)  # each has one token, and they share the rest
-        # When scratch or the budget can't take them all, whoever has waited longest goes first.
-        for sequence in sorted(sequences, key=lambda sequence: sequence.last_step):
+        for sequence in sequences:
             lease, start = sequence.lease, sequence.computed
             if sequence.cold:
                 sequence.cold = [i for i in sequence.cold if not lease.pages[i].copy_ready]
                 due = [i for i in sequence.cold if lease.pages[i] not in plan.rebuilds]
-                due = due[: max(tokens // REBUILD_TOKENS, tokens == everything and not plan.rebuilds)]
+                due = due[: max(tokens // PAGE_TOKENS, tokens == everything and not plan.rebuilds)]
                 plan.rebuilds.update({lease.pages[i]: (i, sequence) for i in due})
-                tokens = max(tokens - len(due) * REBUILD_TOKENS, 0)
+                tokens = max(tokens - len(due) * PAGE_TOKENS, 0)
                 if sequence.cold:
                     continue
             end = self._end(sequence, 1 + tokens)
             completes, need = end == len(sequence.tokens), geometry.slots_for(start, end, sequence.hot)
-            crumb = (
-                geometry.seals and not completes and end % PAGE and tokens < everything
-            )  # it would cost a step later
-            if need > slots or crumb:
+            fills_tail = geometry.seals and start % PAGE > 0 and end % PAGE == 0
+            # Part of a page from what another prompt left over would cost this one a whole step later.
+            crumb = geometry.seals and not completes and end % PAGE and tokens < everything
+            if need > slots or crumb or (fills_tail and sealing and tokens < PAGE_TOKENS):
                 continue
             kept = lease.table.tobytes()
             hot = (lease.copy_table.tobytes() or kept) if sequence.hot else b""
-            plan.chunks.append(
-                Chunk(sequence, Span(start, end, kept, hot, lease.tail, lease.pages[0].sinks), completes)
-            )
-            slots, tokens = slots - need, tokens - (end - start - 1)
+            span = Span(start, end, kept, hot, lease.tail, lease.pages[0].sinks)
+            plan.chunks.append(Chunk(sequence, span, completes))
+            slots, sealing = slots - need, sealing or fills_tail
+            tokens = max(tokens - (end - start - 1) - fills_tail * PAGE_TOKENS, 0)
 
     def _end(self, sequence: Sequence, tokens: int) -> int:
         start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + tokens)

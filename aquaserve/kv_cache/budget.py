@@ -25,18 +25,19 @@ class Demand:
     sequences: int | None  # the most that could be cached at once, if there is a limit
 
 
-def _room(device: torch.device) -> tuple[int, int]:
-    """The most bytes that a cache could have, and how many it gets by default."""
+def _room(device: torch.device, code_bytes: int) -> tuple[int, int]:
+    """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
-        return available_memory(), min(CPU_DEFAULT, available_memory() // 2)
+        free = max(available_memory() - 2 * code_bytes, 0)  # in fp32
+        return free, min(CPU_DEFAULT, free // 2)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return free, free - max(int(GPU_RESERVE * total), 1 << 30)
+    return max(free - code_bytes, 0), free - code_bytes - max(int(GPU_RESERVE * total), 1 << 30)
 
 
 def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: Demand) -> Geometry:
     """If no sequence of the length demanded fits, the result has the longest that does."""
-    (most, default), budget = _room(ops.device), demand.budget
+    (most, default), budget = _room(ops.device, placement.code_bytes), demand.budget
     if budget is not None and budget > most:
         raise UserError(f"--kv-cache-memory-bytes asks for {budget >> 20} MiB, but only {most >> 20} MiB are free.")
     total, longest = default if budget is None else budget, pages_for(demand.max_length)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from aquaserve.kernels.layout import Heads, HotCode, LayerCode
-from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.kv_cache.bundle import HALVES, Bundle
 from aquaserve.paging import PAGE
 
 MOST_RECORD_BLOCKS = 4  # each needs work lists of its own
@@ -19,6 +19,11 @@ class Placement:
     parts: tuple[int, ...] = ()  # which of a record's blocks holds each layer
     hot: tuple[HotCode, ...] = ()
     hot_blocks: int = 0
+
+    @property
+    def code_bytes(self) -> int:
+        parts = [getattr(code, half) for code in (*self.codes, *self.hot) for half in HALVES]
+        return sum(t.nbytes for part in parts for t in vars(part).values() if isinstance(t, torch.Tensor))
 
     @property
     def record_blocks(self) -> int:

@@ -50,7 +50,9 @@ class Decoder:
         self.embedding = self.head = weights.matrix({"model.embed_tokens": spec.vocab}, spec.hidden)
         self.layers = [Layer(i, spec, weights) for i in range(spec.layers)]
         self.final_gain = weights.gain("model.norm", spec.hidden)
-        if spec.tied:
+        # As in transformers, a head that differs from the embedding counts, whatever the config says.
+        head = tensors.get("lm_head.weight") if spec.tied else None
+        if spec.tied and (head is None or head.equal(tensors["model.embed_tokens.weight"])):
             weights.unused.discard("lm_head.weight")
         else:
             self.head = weights.matrix({"lm_head": spec.vocab}, spec.hidden)

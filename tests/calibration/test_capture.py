@@ -1,6 +1,9 @@
+import pytest
 import torch
 
 from aquaserve.calibration import capture as module
+from aquaserve.errors import UserError
+from aquaserve.models.families import read_spec
 from aquaserve.paging import PAGE, SINKS
 
 
@@ -19,3 +22,8 @@ def test_keys_and_values_are_transformers_own_before_rope(tiny, monkeypatch):
 def test_errors_in_a_page_that_nothing_reads_back_have_no_cost(tiny):
     with module.capture(tiny[0], torch.ones(1, PAGE, dtype=torch.int32)) as found:
         assert not found.fisher.any()
+
+
+def test_too_little_temporary_space_is_found_before_any_work(tiny):
+    with pytest.raises(UserError, match="TMPDIR"):
+        module.check_room(read_spec(tiny[0]), 2**50)

@@ -1,4 +1,5 @@
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import load_model
 from aquaserve.engine.request import InvalidRequest, Request, SamplingParams
+from aquaserve.models.checkpoint import Checkpoint
+from aquaserve.models.decoder import Decoder
 from aquaserve.paging import PAGE
 
 SEALED = [{"form": "aqua"}, {"form": "direct"}, {"form": "adaptive"}, {"form": "adaptive", "via_records": True}]
@@ -188,3 +191,23 @@ def test_a_request_that_overflows_harms_no_other(model):
     spoiled, sound = run(engine, (prompt(7), greedy(5)), (prompt(9), greedy(5)))
     assert "not finite" in spoiled[-1].error
     assert tokens(sound) == alone
+
+
+@pytest.mark.parametrize("form", ["exact", "aqua", "direct", "adaptive"])
+@pytest.mark.parametrize("params", [greedy(2), greedy(0, prompt_logprobs=0)])
+def test_an_overflow_in_a_prompt_is_an_error_and_is_never_cached(tiny, tiny_bundle, form, params):
+    sound = load_model(ModelConfig(tiny[0]))
+    tensors = {name: tensor.clone() for name, tensor in Checkpoint(tiny[0]).items()}
+    tensors["model.embed_tokens.weight"][1] = torch.inf
+    model = replace(sound, decoder=Decoder(sound.decoder.spec, tensors, sound.decoder.ops))
+    engine = poisoned(model, tiny_bundle, form=form, prefix_caching=True)
+    assert "not finite" in run(engine, ((*prompt(50), 1, *prompt(250)), params))[0][-1].error
+    assert engine.roster.pool.pages == 0
+
+
+@pytest.mark.parametrize("budget", [1_750_000, 2**24])
+def test_warming_up_leaves_no_trace(model, tiny_bundle, budget):
+    config = EngineConfig(cache_bytes=budget, max_num_batched_tokens=PAGE)
+    warm, cold = (Engine(model, config, tiny_bundle, warm=warm) for warm in (True, False))
+    assert warm.stats() == cold.stats()
+    assert logprobs_of(warm, prompt(300)).equal(logprobs_of(cold, prompt(300)))

@@ -7,7 +7,7 @@ import pytest
 
 from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.engine.roster import Roster
-from aquaserve.engine.scheduler import Scheduler
+from aquaserve.engine.scheduler import PAGE_TOKENS, Scheduler
 from aquaserve.engine.sequence import Sequence
 from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.paging import PAGE
@@ -219,3 +219,26 @@ def test_a_request_waiting_for_a_lower_tier_holds_up_no_other():
     for _ in range(5):
         run.step()
     assert (stuck.computed, twin.computed, other.generated) == (0, 0, 5)
+
+
+@pytest.mark.parametrize("form", ["aqua", "adaptive"])
+def test_a_burst_of_prompts_is_served_in_order_also_with_a_lower_tier(form):
+    run = Simulation(make_geometry(form, 2000), seqs=16)
+    run.roster.fetcher = lambda keys, first_page: list
+    burst, first_tokens = [run.add(2000, 1) for _ in range(16)], []
+    for step in range(100):
+        first_tokens += [step] * (sum(sequence.generated for sequence in burst) - len(first_tokens))
+        assert len(run.roster.running) <= 2
+        if run.busy:
+            run.step()
+    assert len(first_tokens) == 16 and first_tokens[0] <= 6
+
+
+def test_tails_that_fill_together_are_sealed_over_several_steps():
+    run = Simulation(make_geometry("adaptive", 3000), budget=256, seqs=100)
+    for _ in range(100):
+        run.add(1, PAGE + 9)
+    sealed = []
+    while run.busy:
+        sealed.append(sum(chunk.span.end == PAGE for chunk in run.step().chunks))
+    assert sum(sealed) == 100 and max(sealed) * PAGE_TOKENS <= 256

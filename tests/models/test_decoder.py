@@ -13,6 +13,7 @@ from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.errors import UserError
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.models.checkpoint import Checkpoint
+from aquaserve.models.decoder import Decoder
 from aquaserve.models.families import read_eos_ids, read_spec
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -86,8 +87,6 @@ def test_sixteen_bit_weights_are_no_further_from_the_truth_than_in_transformers(
     ],
 )
 def test_scaled_rope_gives_transformers_logits_up_to_position_131071(make_model, family, fields):
-    from aquaserve.models.decoder import Decoder
-
     folder, model = make_model(family, head_dim=128, **fields)
     spec, ops = read_spec(folder), choose_backend()
     assert spec.max_length == 2**17
@@ -184,3 +183,9 @@ def test_every_config_can_name_an_end_of_text(make_model):
     edit(folder, "tokenizer_config.json", eos_token={"content": "<end>"})
     edit(folder, "tokenizer.json", added_tokens=[{"id": 7, "content": "<end>"}, {"id": 8, "content": "<other>"}])
     assert read_eos_ids(folder, 301) == {2, 5, 6, 7}
+
+
+def test_a_head_that_differs_from_the_embedding_counts_though_the_config_ties_them(make_model):
+    folder, model = make_model()
+    edit(folder, tie_word_embeddings=True)
+    assert error(served_logits(folder, IDS[:9]), model(IDS[None, :9]).logits[0]) < 2e-5
