@@ -36,7 +36,8 @@ def first_token(model: Model, bundle: Bundle, length: int, rounds: int) -> None:
             config, ids = replace(SMALL, cache_dir=Path(folder)), prompt(length, turn)
             engine = Engine(model, config, bundle)
             times["cold"].append(timed(engine, ids, 1).first_token)
-            timed(engine, prompt(engine.roster.geometry.hot_length - length // 3, -1 - turn), 1)  # takes the hot copies
+            for other in range(3):  # these take the room of its hot copies
+                timed(engine, prompt(length, 100 + other), 1)
             before = engine.stats().rebuilds
             timing = timed(engine, ids, 1)
             if (engine.stats().rebuilds - before) * engine.info.block_size != timing.cached:

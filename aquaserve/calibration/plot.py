@@ -20,7 +20,8 @@ def plot_loss(runs: Mapping[str, Mapping[str, Score]], title: str, path: Path) -
         axes.scatter([p[0] for p in points], [p[1] for p in points], marker=marker, label=name)
         for bits, kl, label in points if len(runs) > 1 and name != "hot" else ():
             axes.annotate(label, (bits, kl), (6, -3), textcoords="offset points", fontsize=8, parse_math=False)
-    axes.set(xlabel="bits a value", ylabel="KL divergence from the exact cache (nats)", xlim=(0, 9), ylim=(0, None))
+    axes.set(xlabel="bits a value", ylabel="KL divergence from the exact cache (nats)", xlim=(0, 9))
+    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     axes.set_title(title, fontsize=10, parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()

@@ -104,7 +104,7 @@ def plant(
 def recall(readers: dict[str, Reader], stacks: Sequence[Haystack]) -> dict[str, int]:
     """How many facts each reader recalls."""
     found = dict.fromkeys(readers, 0)
-    for tokens, answers in tqdm(stacks, desc="Measuring recall", unit=" texts"):
+    for tokens, answers in tqdm(stacks, desc="Measuring recall", unit=" texts") if stacks else ():
         positions = torch.tensor([position for answer in answers for position in answer])
         for name, reader in readers.items():
             guesses = reader.engine.decoder.logits(reader.states(tokens)[positions - 1]).argmax(1).cpu()

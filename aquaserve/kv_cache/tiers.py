@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
+from itertools import count
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ class Tiers:
         self._record_bytes, self._sink_bytes = cache.stored_sizes()
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._readers, self._writer = ThreadPoolExecutor(2, "kv-read"), ThreadPoolExecutor(1, "kv-write")
+        self._pages = ThreadPoolExecutor(8, "kv-page")
         self._backlog = threading.Semaphore(max(64, BACKLOG_BYTES // self._record_bytes))
         self._reads: dict[Future[list[Tensor]], float] = {}  # unfinished ones, with their deadlines
         self._dropping = False
@@ -126,16 +128,24 @@ class Tiers:
             self.disk.touch([self._disk_key(key) for key in keys])
 
     def _read(self, keys: Sequence[bytes], first_page: int) -> list[Tensor]:
-        found = []
-        with torch.cuda.stream(self._stream):
-            for page, key in enumerate(keys, first_page):
-                data = self.host.get(key) if self.host else None
-                if data is None:
-                    raw = self.disk.get(self._disk_key(key)) if self.disk else None
-                    if raw is None or len(raw) != self._record_bytes + (not page) * self._sink_bytes:
-                        break
-                    data = torch.frombuffer(raw, dtype=torch.uint8)
-                    if self.host:
-                        self.host.put(key, data)
-                found.append(data.to(self._device))
+        # Most reads miss at once. After a hit the rest go together, since a disk is far quicker with a queue.
+        if (first := self._read_page(keys[0], first_page)) is None:
+            return []
+        found = [first]
+        for data in self._pages.map(self._read_page, keys[1:], count(first_page + 1)):
+            if data is None:
+                break
+            found.append(data)
         return found
+
+    def _read_page(self, key: bytes, page: int) -> Tensor | None:
+        with torch.cuda.stream(self._stream):
+            if self.host and (data := self.host.get(key)) is not None:
+                return data
+            raw = self.disk.get(self._disk_key(key)) if self.disk else None
+            if raw is None or len(raw) != self._record_bytes + (not page) * self._sink_bytes:
+                return None
+            data = torch.frombuffer(raw, dtype=torch.uint8)
+            if self.host:
+                self.host.put(key, data)
+            return data.to(self._device)

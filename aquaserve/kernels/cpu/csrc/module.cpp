@@ -146,6 +146,7 @@ std::mutex running;  // the pool takes one caller at a time
 
 NB_MODULE(_native, m) {
     using namespace aquaserve;
+    nb::set_leak_warnings(false);  // the kernel tables live until exit
     m.attr("PANEL") = PANEL, m.attr("RUN") = RUN;
     m.def("available", available);
     m.def("threads", threads);
