@@ -2,7 +2,7 @@
 
     python benchmarks/capacity.py [MODEL]
 
-Each form runs in a fresh process, which fills its cache with distinct prompts. One of them is as long as it allows.
+Each form runs in a fresh process, which fills its cache with distinct prompts, each as long as it allows.
 """
 
 import ctypes
@@ -27,16 +27,16 @@ def resident() -> int:
 
 
 def fill(config: ModelConfig, bundle: Path, form: str) -> tuple[int, int, int, int]:
-    """The tokens that it says fit, the longest request, the tokens then cached, and the memory that they took."""
+    """The tokens that it says fit, the longest request, the most that it held, and the memory that they took."""
     settings = EngineConfig(form=form, cache_bytes=BUDGET, max_model_len=8192)
     engine = Engine(load_model(config), settings, open_bundle(bundle, config))
-    info, before, seed = engine.info, resident(), 0
+    engine.runner.forward(len(engine.runner.ids))  # with no work for the cache, this touches only the activations
+    info, before, pages = engine.info, resident(), []
+    engine.runner.observer = lambda *_: pages.append(engine.roster.pool.pages)
     fits = info.num_blocks * info.block_size
-    while (cached := engine.roster.pool.pages * info.block_size) < fits - info.block_size:
-        seed += 1
-        # Adaptive is filled by requests too long to be hot, since hot copies would take the room of records.
-        timed(engine, prompt(min(info.max_model_len - 1, fits - cached if form != "adaptive" else fits), seed), 1)
-    return fits, info.max_model_len, cached, resident() - before
+    for seed in range(-(-fits // info.max_model_len)):
+        timed(engine, prompt(info.max_model_len - 1, seed), 1)
+    return fits, info.max_model_len, max(pages) * info.block_size, resident() - before
 
 
 def main() -> None:
