@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from aquaserve.calibration.loss import Reader
 from aquaserve.calibration.text import file_rows
-from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.engine import Engine
+from aquaserve.engine.config import ModelConfig
 from aquaserve.engine.model import Model, load_model
-from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.models.hub import locate
 
 LOGIT_ROWS = 256
@@ -22,14 +21,8 @@ LOGIT_ROWS = 256
 
 def final_streams(model: Model, rows: list[list[int]]) -> Tensor:
     """At every position that has a next token. The cache is exact."""
-    engine, streams = Engine(model, EngineConfig(max_model_len=len(rows[0]), max_num_seqs=1)), []
-    parts: list[Tensor] = []
-    engine.runner.observer = lambda chunk, states: parts.append(states.clone())
-    for row in rows:
-        list(engine.run([Request(0, tuple(row), SamplingParams(max_tokens=0))]))
-        streams.append(torch.cat(parts)[:-1])
-        parts.clear()
-    return torch.cat(streams)
+    reader = Reader(model, None, "exact", len(rows[0]))
+    return torch.cat([reader.states(row)[:-1] for row in rows])
 
 
 def score(models: list[Model], rows: list[list[int]]) -> list[list[float]]:

@@ -29,10 +29,9 @@ def widen(method: str, widths: Widths, kl: Mapping[str, float], max_loss: float)
         return None
     ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
     wider = {name: [bits for bits in ladder if bits > getattr(widths, name)] for name, ladder in ladders.items()}
-    # A rebuilt copy has the errors of both forms. If neither fails alone, the larger is cut.
-    chosen = [name for name in ladders if name in failing] or sorted(filter(wider.get, ladders), key=kl.__getitem__)[
-        -1:
-    ]
+    chosen = [name for name in ladders if name in failing]
+    if not chosen:  # only the rebuilt copy fails. It has the errors of both forms, so the larger is cut.
+        chosen = sorted(filter(wider.get, ladders), key=kl.__getitem__)[-1:]
     if not chosen or not all(wider[name] for name in chosen):
         worst = max(failing, key=kl.__getitem__)
         raise UserError(

@@ -59,8 +59,8 @@ class Reader:
         return torch.cat(parts)
 
 
-def readers(model: Model, bundle: Bundle, context: int, paths: Sequence[str] = PATHS["adaptive"]) -> dict[str, Reader]:
-    return {path: Reader(model, bundle, path, context) for path in ("exact", *paths)}
+def readers(model: Model, bundle: Bundle, context: int) -> dict[str, Reader]:
+    return {path: Reader(model, bundle, path, context) for path in ("exact", *PATHS["adaptive"])}
 
 
 def score(readers: dict[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:

@@ -43,10 +43,10 @@ class Engine:
         cache = make_cache(decoder, config, bundle, length, tokens, seqs)
         tiers = make_tiers(cache, decoder.spec, config, bundle)
         self.info = describe(model, config, cache.geometry, bundle, tiers)
-        self.runner = Runner(decoder, cache, None, tokens)
+        self.runner = Runner(decoder, cache, tokens)
         if warm:
             self._warm(tokens)
-        self.runner.tiers = tiers
+        self.runner.tiers = tiers  # after warming, which must not touch them
         self.roster = Roster(cache.geometry, seqs, config.prefix_caching, tiers.fetch if tiers else None)
         self.scheduler = Scheduler(self.roster, tokens)
 

@@ -28,8 +28,9 @@ class Result(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: Cache, tiers: Tiers | None, step_tokens: int) -> None:
-        self.decoder, self.cache, self.tiers = decoder, cache, tiers
+    def __init__(self, decoder: Decoder, cache: Cache, step_tokens: int) -> None:
+        self.decoder, self.cache = decoder, cache
+        self.tiers: Tiers | None = None
         self.ids = torch.zeros(step_tokens, dtype=torch.int32, device=decoder.ops.device)
         self.forward = decoder.ops.record(lambda ids: decoder.forward(ids, cache.attention), self.ids)
         self.observer: Callable[[Chunk, Tensor], None] | None = None  # shown each chunk's last residual stream

@@ -26,9 +26,14 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def limit_threads() -> None:
+    """Holds torch to the container's cores, since it counts the host's."""
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+
+
 def choose_backend(kernels: str = "auto") -> Backend:
     """`kernels` is one of engine.config.KERNELS."""
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    limit_threads()
     device = best_device()
     if kernels == "reference":
         return ReferenceBackend(device)

@@ -21,9 +21,9 @@ from aquaserve import __version__
 from aquaserve.calibration.text import load_tokenizer, read_text, sample_tokens
 from aquaserve.engine.config import ModelConfig
 from aquaserve.errors import UserError
-from aquaserve.kernels.choose import best_device
+from aquaserve.kernels.choose import best_device, limit_threads
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.machine import available_memory, usable_cores
+from aquaserve.machine import available_memory
 from aquaserve.models.aoe import AoEConfig
 from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
 def convert(name: str, folder: Path, out: Path, d_low: int | None, tokens: int, data: Path | None) -> Report:
     """`name` is what the user calls the model in `folder`."""
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    limit_threads()
     config = read_config(folder)
     spec = make_spec(config)
     if spec.selector is not None and spec.selector.by_norm:
@@ -127,7 +127,7 @@ def _plan(name: str, config: Any, spec: Spec, checkpoint: Checkpoint, d_low: int
         hidden_size=d,
         num_hidden_layers=spec.layers,
         num_attention_heads=spec.heads.queries,
-        num_key_value_heads=spec.heads.width // spec.heads.size,
+        num_key_value_heads=spec.heads.kv,
         head_dim=spec.heads.size,
         sliding_window=spec.window,
         rms_norm_eps=spec.eps,
