@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+TOOL_PARSERS = ("hermes", "llama3_json", "granite")
+REASONING_PARSERS = ("qwen3", "deepseek_r1")
+
 
 @dataclass(frozen=True)
 class ServerConfig:
@@ -12,3 +15,6 @@ class ServerConfig:
     max_unfinished: int = 4096  # choices running or waiting; more get a 429
     drain_seconds: float = 20  # for running requests after SIGTERM; Kubernetes kills at 30
     stall_seconds: float = 120  # a step that takes longer is a hang
+    chat_template: str | None = None  # Jinja source that replaces the model's own
+    tool_parser: str | None = None  # one of TOOL_PARSERS; if unset, the chat template suggests it
+    reasoning_parser: str | None = None  # one of REASONING_PARSERS
