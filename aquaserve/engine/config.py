@@ -30,4 +30,6 @@ class EngineConfig:
     prefix_caching: bool = True
     cache_dir: Path | None = None
     cache_dir_bytes: int = 16 << 30
+    gpu_memory_utilization: float = 0.9  # the share of a GPU's memory to take in all, unless `cache_bytes` is set
+    enforce_eager: bool = False  # launch every step on a GPU kernel by kernel, with no CUDA graphs
     via_records: bool = False  # makes every hot copy a rebuilt one, to measure that path
