@@ -1,0 +1,118 @@
+// The server's figures, from /metrics.
+
+const FORMS = { record: "records", hot: "hot copies", exact: "exact" };
+const KEPT = { adaptive: "record", aqua: "record", direct: "hot" }; // the form that every page has, by mode
+const HISTORY = 60; // readings of the speed
+const speeds = Array(HISTORY + 1).fill(0);
+let previous = null;
+
+// Prometheus text, as a function from a metric's name to its samples: each one's labels, and `value`.
+function parseMetrics(text) {
+  const found = {};
+  for (const [, name, labels, value] of text.matchAll(/^([\w:]+)\{(.*)\} (\S+)/gm)) {
+    const pairs = [...labels.matchAll(/(\w+)="((?:[^"\\]|\\.)*)"/g)].map((match) => match.slice(1));
+    (found[name] ??= []).push({ ...Object.fromEntries(pairs), value: Number(value) });
+  }
+  return (name) => found[name] ?? [];
+}
+
+const total = (samples) => samples.reduce((sum, { value }) => sum + value, 0);
+const count = (number) => Math.round(number).toLocaleString("en");
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  const number = bytes / 1024 ** power;
+  return `${number.toFixed(power && number < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+function showSpeed(metric) {
+  const now = { time: performance.now(), tokens: total(metric("vllm:generation_tokens_total")) };
+  // The counter falls when the server restarts.
+  const speed = previous ? (1000 * Math.max(0, now.tokens - previous.tokens)) / (now.time - previous.time) : 0;
+  previous = now;
+  speeds.push(speed);
+  speeds.shift();
+  const most = Math.max(1, ...speeds);
+  $("speed").textContent = speed && speed < 10 ? speed.toFixed(1) : count(speed);
+  $("history").setAttribute("points", speeds.map((value, x) => `${x},${20 - (20 * value) / most}`).join(" "));
+  const [running, waiting] = ["running", "waiting"].map((state) => total(metric(`vllm:num_requests_${state}`)));
+  $("requests").textContent = `${count(running)} running, ${count(waiting)} waiting, ${count(now.tokens)} tokens so far`;
+}
+
+function showCache(metric) {
+  const [config] = metric("vllm:cache_config_info");
+  const [budget, bits] = ["bytes", "bits_per_value"].map((name) => total(metric(`aquaserve:kv_cache_${name}`)));
+  const held = (name, form, tier) =>
+    total(metric(`aquaserve:kv_${name}`).filter((one) => one.form === form && one.tier === tier));
+  const used = total(metric("aquaserve:kv_bytes").filter((one) => one.tier === "device"));
+
+  $("mode").textContent = `${config.cache_dtype}, ${bits.toFixed(2)} bits a value: ${size(used)} of ${size(budget)}`;
+  for (const part of $("fill").children) part.style.width = `${(100 * held("bytes", part.className, "device")) / budget}%`;
+  const places = new Map(metric("aquaserve:kv_pages").map((one) => [`${one.form} ${one.tier}`, one]));
+  const rows = [...places.values()].map(({ form, tier }) => {
+    const cells = [FORMS[form] ?? form, tier, count(held("pages", form, tier)), size(held("bytes", form, tier))];
+    return element("tr", form, ...cells.map((text) => element("td", "", text)));
+  });
+  $("holdings").replaceChildren(...rows);
+  $("capacity").textContent = `A page is ${config.block_size} tokens, and ${count(config.block_size * config.num_gpu_blocks)} tokens fit.`;
+
+  // Every form on the device counts against the saving, also hot copies that would make way if memory ran short.
+  const form = KEPT[config.cache_dtype];
+  const kept = held("bytes", form, "device");
+  const plain = (kept * 16) / bits;
+  $("saved").textContent = size(Math.max(0, plain - used));
+  $("saving").textContent = !form
+    ? "This cache is not compressed."
+    : !kept
+      ? `Pages are kept once a conversation passes ${config.block_size} tokens.`
+      : `At 16 bits these pages would take ${size(plain)}. They take ${size(used)}` +
+        (used > kept ? `, and ${size(kept)} as ${FORMS[form]} alone.` : ".");
+}
+
+function showExperts(metric) {
+  const layers = [];
+  for (const { layer, expert, value } of metric("aquaserve:expert_tokens_total")) {
+    (layers[layer] ??= [])[expert] = (layers[layer][expert] ?? 0) + value;
+  }
+  $("experts").hidden = !layers.length;
+  if (!layers.length) return;
+  const cells = layers.flatMap((loads, layer) => {
+    const even = loads.reduce((a, b) => a + b) / loads.length;
+    return loads.map((tokens, expert) => ({ layer, expert, tokens, share: even ? tokens / even : 0 }));
+  });
+  const busiest = cells.reduce((a, b) => (b.share > a.share ? b : a));
+  const grid = $("load");
+  if (grid.children.length !== cells.length) grid.replaceChildren(...cells.map(() => element("i", "")));
+  grid.style.gridTemplateColumns = `repeat(${layers[0].length}, 1fr)`;
+  cells.forEach(({ layer, expert, tokens, share }, index) => {
+    grid.children[index].title = `Layer ${layer}, expert ${expert}: ${count(tokens)} tokens`;
+    grid.children[index].style.setProperty("--load", `${Math.round((100 * share) / (busiest.share || 1))}%`);
+  });
+  $("balance").textContent =
+    "A row for each layer, and a column for each expert. " +
+    (busiest.share
+      ? `The busiest is expert ${busiest.expert} of layer ${busiest.layer}, with ${busiest.share.toFixed(1)}× an even share. ` +
+        `Unused: ${count(cells.filter((cell) => !cell.tokens).length)} of ${count(cells.length)}.`
+      : "None has had a token yet.");
+}
+
+async function poll() {
+  const start = performance.now();
+  let problem = "";
+  try {
+    if (document.hidden) {
+      previous = null; // a tab that nobody sees costs the server nothing
+    } else {
+      const metric = parseMetrics(await (await request("metrics", { signal: AbortSignal.timeout(15000) })).text());
+      for (const show of [showSpeed, showCache, showExperts]) show(metric);
+    }
+  } catch (error) {
+    problem = `No figures. ${error.message}`;
+  }
+  if ($("state").textContent !== problem) $("state").textContent = problem;
+  document.querySelector("aside").classList.toggle("stale", problem !== "");
+  // Thousands of experts make a reading dear, so then it is taken less often.
+  setTimeout(poll, Math.min(Math.max(1000, 20 * (performance.now() - start)), 5000));
+}
+
+poll();
