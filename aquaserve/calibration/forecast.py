@@ -1,0 +1,83 @@
+"""Says how much a cache would hold before any calibration, by planning it for a bundle that has only shapes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aquaserve.calibration.fit_hot import allocate_widths
+from aquaserve.calibration.guard import HOT_BITS
+from aquaserve.engine.config import EngineConfig
+from aquaserve.engine.engine import STEP_TOKENS
+from aquaserve.engine.startup import longest_sequence
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import SCALE_BYTES, Code, HotBasis, LayerCode
+from aquaserve.kv_cache.budget import Demand, plan_memory
+from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
+from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.placement import Placement, place
+from aquaserve.models.spec import Spec
+from aquaserve.paging import PAGE, pages_for
+
+
+def _shape(*sizes: int) -> Tensor:
+    return torch.empty(sizes, dtype=torch.float16, device="meta")
+
+
+def sketch_bundle(spec: Spec, bits: float) -> Bundle:
+    """As large as calibration's first attempt at `bits` a value, but with the bits spread evenly over the layers."""
+    heads, parts, width = spec.heads, 2 * spec.layers, spec.heads.width
+    record_bytes = int(bits * PAGE * parts * width / 8) // 256 * 256
+    even, extra = divmod(max(record_bytes - parts * SCALE_BYTES, 0) * 8 // PAGE, parts)
+
+    def code(part: int) -> Code:
+        predict, basis = _shape((part % 2 + (part > 1)) * width, width), _shape(width, width)
+        return Code(_shape(width), predict, basis, basis, torch.tensor([even + (part < extra)]), _shape(0), 0)
+
+    turn = _shape(heads.kv, heads.size, heads.size)
+    bases = [HotBasis(w, turn, turn) for w in allocate_widths([1] * parts, HOT_BITS[0] - 16 / heads.size - 8 / PAGE)]
+    codes = tuple(LayerCode(i, code(2 * i), code(2 * i + 1)) for i in range(spec.layers))
+    hot = tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], _shape(width)) for i in range(spec.layers))
+    return Bundle("", "", "fisher", bits, codes, hot, ())
+
+
+@dataclass(frozen=True)
+class _Unloaded(Placement):
+    """`plan_memory` takes `code_bytes` off the memory that is free now. This adds other bytes to those."""
+
+    other_bytes: int = 0
+
+    @property
+    def code_bytes(self) -> int:
+        return super().code_bytes + self.other_bytes
+
+
+def forecast(ops: Backend, spec: Spec, config: EngineConfig, bundle: Bundle, weight_bytes: int) -> Geometry:
+    """What the engine would plan once its weights are loaded. A size that is given need not fit this machine."""
+    placement = place(config.form, spec.heads, spec.layers, bundle)
+    if config.cache_bytes:
+        other = -config.cache_bytes - placement.code_bytes
+    else:
+        other = weight_bytes // (2 if ops.device.type == "cpu" else 1)  # a CPU's codes are counted twice, as fp32
+    tokens = config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
+    demand = Demand(config.cache_bytes, longest_sequence(spec, config.max_model_len), tokens, None)
+    unloaded = _Unloaded(**vars(placement), other_bytes=other)
+    return plan_memory(config.form, ops, spec.heads, spec.layers, unloaded, demand)
+
+
+def _blocks(geometry: Geometry, context: int) -> tuple[int, int]:
+    """Those that a sequence keeps, and those that it adds while it runs."""
+    pages, hot = pages_for(context), context <= geometry.hot_length
+    return pages * geometry.kept_blocks + geometry.seals, geometry.tail_blocks + hot * pages * geometry.copy_blocks
+
+
+def running_users(geometry: Geometry, context: int) -> int:
+    """How many requests of this length, with no prefix in common, the roster admits together."""
+    headroom = geometry.kept_blocks + geometry.copy_blocks  # to open another page. One that is alone needs none.
+    return max(1, geometry.blocks // (sum(_blocks(geometry, context)) + headroom)) * (context <= geometry.max_length)
+
+
+def idle_users(geometry: Geometry, context: int) -> int:
+    """How many conversations of this length stay cached, if they take their turns one at a time."""
+    kept, added = _blocks(geometry, context)
+    return (geometry.blocks - added) // kept if context <= geometry.max_length else 0

@@ -1,0 +1,85 @@
+"""The second half of `doctor`: how many tokens and users each form of the cache holds, from a config alone."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+from aquaserve.calibration.forecast import forecast, idle_users, running_users, sketch_bundle
+from aquaserve.calibration.guard import HOT_BITS
+from aquaserve.engine.config import CACHE_FORMS, EngineConfig
+from aquaserve.errors import UserError
+from aquaserve.kernels.backend import Backend
+from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.placement import bits_per_value
+from aquaserve.models.aoe import AoEConfig
+from aquaserve.models.spec import Spec
+from aquaserve.paging import PAGE
+
+
+def locate_config(name: str) -> Path:
+    """A folder with the model's config.json, which is all that is downloaded."""
+    if (folder := Path(name).expanduser()).exists():
+        return folder.parent if folder.name == "config.json" else folder
+    try:
+        return Path(hf_hub_download(name, "config.json")).parent
+    except (OSError, HFValidationError):
+        raise UserError(
+            f"{name} is not a folder, and its config.json can't be had from the hub. If it is gated, set HF_TOKEN."
+        ) from None
+
+
+def _parameters(model: PreTrainedConfig) -> int:
+    if isinstance(model, AoEConfig):
+        import aquaserve.moe  # noqa: F401 (it teaches transformers the model)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(model).num_parameters()
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 10 << 30 else f"{count / 2**20:,.0f} MiB"
+
+
+def _row(spec: Spec, geometry: Geometry, context: int) -> str:
+    bits = bits_per_value(geometry.kept_blocks * geometry.block_bytes, spec.heads, spec.layers)
+    counts = geometry.pages * PAGE, running_users(geometry, context), idle_users(geometry, context)
+    row = f"{bits:>13.2f}" + "".join(f"{count:>15,}" for count in counts)
+    if context > geometry.max_length:
+        return f"{row}  (a sequence has room for {geometry.max_length:,})"
+    if geometry.copy_blocks and context > geometry.hot_length:
+        return f"{row}  (too long to be hot, so slow)"
+    return row
+
+
+def print_sizes(
+    ops: Backend, model: PreTrainedConfig, spec: Spec, engine: EngineConfig, bits: float, context: int
+) -> None:
+    dtype, bundle = spec.heads.dtype, sketch_bundle(spec, bits)
+    weights = _parameters(model) * dtype.itemsize
+    rows, memory = [], engine.cache_bytes or 0
+    for form in CACHE_FORMS:
+        try:
+            geometry = forecast(ops, spec, replace(engine, form=form), bundle, weights)
+        except UserError as error:
+            rows.append(f"{form:<10}{error}")
+        else:
+            rows.append(f"{form:<10}{_row(spec, geometry, context)}")
+            memory = max(memory, geometry.nbytes)
+    print(
+        f"Model: {spec.family}, {spec.layers} layers, {_bytes(weights)} of {str(dtype).removeprefix('torch.')} weights"
+    )
+    if not memory:
+        raise UserError("The weights leave no room for a cache here. --kv-cache-memory-bytes sizes one for elsewhere.")
+    source = "" if engine.cache_bytes else ", as `serve` would take here"
+    print(f"KV cache: {_bytes(memory)} beside the weights{source}, for users of {context:,} tokens each\n")
+    print(
+        f"{'--kv-cache':<10}{'bits a value':>13}{'tokens':>15}{'running users':>15}{'idle users':>15}", *rows, sep="\n"
+    )
+    print(
+        f"\nThis assumes records of {bits:g} bits and hot copies of {HOT_BITS[0]:g}, and no shared prefixes. "
+        "Calibration may widen either,\nto stay within --kv-max-loss. "
+        f"More than {engine.max_num_seqs} running users need a higher --max-num-seqs."
+    )
