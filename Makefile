@@ -11,8 +11,9 @@ PIP = PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(VENV
 serve: install
 	$(VENV)/bin/aquaserve serve "$(MODEL)" $(ARGS)
 
+# A file's tests stay in one worker, since they share its servers. ARGS="-n 0" runs without workers.
 test: install
-	$(VENV)/bin/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n logical --maxprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -1,0 +1,82 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from aquaserve.cli.main import make_parser
+from aquaserve.server.config import ServerConfig
+from tests.deploy import dockerfile
+
+FILES = sorted((dockerfile.DOCKER / "kubernetes").glob("*.yaml"))
+OBJECTS = {one["kind"]: one for file in FILES for one in yaml.safe_load_all(file.read_text())}
+DEPLOYMENT = OBJECTS["Deployment"]["spec"]
+JOB, SERVER = OBJECTS["Job"]["spec"]["template"]["spec"], DEPLOYMENT["template"]["spec"]
+PODS = [JOB, SERVER]
+
+
+def variables(pod):
+    """What its container is given. A value from the Secret stands as its key there."""
+    (container,) = pod["containers"]
+    assert container["envFrom"] == [{"configMapRef": {"name": OBJECTS["ConfigMap"]["metadata"]["name"]}}]
+    own = {one["name"]: one.get("value") or one["valueFrom"]["secretKeyRef"]["key"] for one in container["env"]}
+    return dockerfile.environment() | OBJECTS["ConfigMap"]["data"] | own
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """The settings that aquaserve makes of a pod's arguments and variables."""
+
+    def parse(pod):
+        given = variables(pod)
+        words = [re.sub(r"\$\((\w+)\)", lambda name: given[name[1]], word) for word in pod["containers"][0]["args"]]
+        with monkeypatch.context() as patch:
+            patch.setattr("os.environ", given)
+            return make_parser().parse_args(words)
+
+    return parse
+
+
+def test_the_manifests_fit_the_schemas_of_kubernetes(tool, tmp_path):
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(OBJECTS.values()))
+    command = [tool("kubernetes-validate"), "--strict", tmp_path / "all.yaml"]
+    report = subprocess.run(command, capture_output=True, text=True)
+    assert report.stdout.count(" passed ") == len(OBJECTS), report  # a kind that it doesn't know is only a warning
+
+
+def test_the_servers_read_the_bundle_that_the_job_writes(parse):
+    job, server = parse(JOB), parse(SERVER)
+    assert (job.command, server.command) == ("calibrate", "serve")
+    assert job.model and (job.model, job.out) == (server.model, server.kv_bundle)
+    for path in (server.kv_bundle, server.kv_cache_dir):
+        assert Path(path).is_relative_to(dockerfile.last_stage()["VOLUME"])
+
+
+@pytest.mark.parametrize("pod", PODS)
+def test_a_pod_has_the_shared_volume_where_the_image_writes_and_as_its_user(pod):
+    image = dockerfile.last_stage()
+    mounts = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+    (volume,) = (volume for volume in pod["volumes"] if volume["name"] == mounts[image["VOLUME"]])
+    assert volume["persistentVolumeClaim"]["claimName"] == OBJECTS["PersistentVolumeClaim"]["metadata"]["name"]
+    user, group = map(int, image["USER"].split(":"))  # runAsNonRoot refuses a name
+    assert user and pod["securityContext"]["fsGroup"] == group
+
+
+def test_the_service_and_the_probes_reach_a_server_that_has_the_secret_key(parse):
+    server, service, (container,) = parse(SERVER), OBJECTS["Service"]["spec"], SERVER["containers"]
+    assert (server.host, server.api_key) == ("0.0.0.0", ["api-key"])
+    (port,) = (one["name"] for one in container["ports"] if one["containerPort"] == server.port)
+    assert service["selector"] == DEPLOYMENT["template"]["metadata"]["labels"]
+    assert service["ports"][0]["targetPort"] == port
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert container[probe]["httpGet"] == {"path": "/health", "port": port}
+
+
+def test_a_rollout_needs_no_spare_gpu_and_outwaits_a_drain_and_a_start():
+    (container,) = SERVER["containers"]
+    assert DEPLOYMENT["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    _, pause = container["lifecycle"]["preStop"]["exec"]["command"]
+    assert SERVER["terminationGracePeriodSeconds"] > int(pause) + ServerConfig.drain_seconds
+    start = container["startupProbe"]
+    assert DEPLOYMENT["progressDeadlineSeconds"] > start["periodSeconds"] * start["failureThreshold"]
