@@ -9,12 +9,15 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from aquaserve.children import start_child
 from aquaserve.engine.request import EngineInfo, EngineStats, Output, Request, SamplingParams
 from aquaserve.engine.worker import LENGTH, Loader, Order, Report, frame
 from aquaserve.errors import UserError
+
+if TYPE_CHECKING:
+    from aquaserve.engine.grammar import Lexicon
 
 MAX_BACKLOG = 16384  # outputs that may arrive for a job while its reader waits on a client
 _WATCHDOG_TICKS = 10
@@ -87,6 +90,7 @@ class EngineProcess(asyncio.Protocol):
         self._jobs: dict[int, Job] = {}  # by the id of each unfinished request
         self._next_id = 0
         self._orders = 0
+        self._lexicon: Lexicon | None = None
         self._idle = True  # the engine has taken every order and has nothing to do, so silence is no fault
         self._silent_ticks = 0
         self._received = bytearray()
@@ -127,10 +131,18 @@ class EngineProcess(asyncio.Protocol):
         self._watch()
         return info
 
+    def share(self, lexicon: "Lexicon | None") -> None:
+        """Sends it unless the engine has it. Doing so before any request spares the first grammar's the wait."""
+        if lexicon and lexicon is not self._lexicon:
+            self._lexicon = lexicon
+            self._send(Order(lexicon=lexicon))
+
     def submit(self, work: Sequence[tuple[tuple[int, ...], SamplingParams]]) -> Job:
         """Queues prompts with their parameters. The caller reads the job to its end, or aborts its ids."""
         if self.failure:
             raise EngineUnavailable(self.failure)
+        for _, params in work:
+            self.share(params.grammar.lexicon if params.grammar else None)
         job = Job(self, range(self._next_id, self._next_id + len(work)))
         self._next_id = job.ids.stop
         self._jobs.update(dict.fromkeys(job.ids, job))

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from aquaserve.errors import UserError
+
+if TYPE_CHECKING:
+    from aquaserve.engine.grammar import Grammar
 
 MAX_LOGPROBS = 20
 
@@ -29,6 +32,7 @@ class SamplingParams:
     logprobs: int | None = None  # report each output token's log-probability, and this many alternatives
     prompt_logprobs: int | None = None  # the same for the prompt, from its second token
     cache_salt: str = field(default="", repr=False)  # only requests with the same one share cached prefixes
+    grammar: "Grammar | None" = None  # once it allows nothing more the output stops, despite min_tokens and ignore_eos
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Output:
     logprob: Logprob | None = None
     prompt_logprobs: tuple[Logprob, ...] | None = None  # all len(prompt) − 1 of them, in the first output
     finish: FinishReason | None = None
-    error: str | None = None
+    error: str | None = None  # None with an "error" finish if the request's own grammar proved too complex
     cached_tokens: int = 0  # of the prompt, which were not computed for this request; in the first output
 
 
@@ -83,6 +87,7 @@ class EngineInfo:
     bits_per_value: float
     summary: tuple[str, ...]  # lines for the operator
     losses: tuple[PathLoss, ...] = ()
+    hot_length: int = 0  # in the adaptive form, longer sequences attend to records and not to hot copies
 
 
 @dataclass(frozen=True)
@@ -149,3 +154,5 @@ def validate(prompt: tuple[int, ...], params: SamplingParams, info: EngineInfo) 
         raise InvalidRequest("Each logit_bias must be from -100 to 100.", "logit_bias")
     if params.min_tokens and len(params.stop_token_ids | info.eos_token_ids) >= info.vocab_size:
         raise InvalidRequest("min_tokens leaves no token to draw, since every token is a stop token.", "min_tokens")
+    if params.grammar and not params.stop_token_ids | info.eos_token_ids:
+        raise InvalidRequest("With no EOS token, constrained output needs stop_token_ids.", "stop_token_ids")

@@ -50,7 +50,12 @@ def _adjusted(logits: Tensor, sequences: abc.Sequence[Sequence]) -> Tensor:
         if params.logit_bias:
             x, at = row(index, params.logit_bias)
             x[at] += x.new_tensor(list(params.logit_bias.values()))
-        if sequence.generated < params.min_tokens and sequence.ends:
+        if sequence.guide:
+            x, _ = row(index, ())
+            may_end = sequence.generated >= params.min_tokens and not params.ignore_eos
+            banned = sequence.guide.banned(sequence.tokens[len(sequence.prompt) :], len(x), may_end=may_end)
+            x.masked_fill_(torch.from_numpy(banned).to(x.device), -torch.inf)
+        elif sequence.generated < params.min_tokens and sequence.ends:
             x, at = row(index, sequence.ends)
             x[at] = -torch.inf
     return result

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from aquaserve.engine.grammar import Guide
 from aquaserve.engine.request import FinishReason, Logprob, Request
 from aquaserve.kv_cache.pages import Lease, first_key, next_key
 from aquaserve.paging import PAGE
@@ -20,7 +21,8 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.seed = secrets.randbits(64) if self.params.seed is None else self.params.seed % 2**64
         self.ends = self.params.stop_token_ids | eos_token_ids  # held back until min_tokens
-        self.stops = self.params.stop_token_ids if self.params.ignore_eos else self.ends
+        self.guide = Guide(self.params.grammar, self.ends) if self.params.grammar else None
+        self.stops = self.params.stop_token_ids if self.params.ignore_eos and not self.guide else self.ends
         self.counts: Counter[int] = Counter()  # of the output's tokens
         self.prompt_logprobs: list[Logprob] = []
         self.lease = Lease()
@@ -56,4 +58,6 @@ class Sequence:
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.counts[token] += 1
+        if self.guide and self.guide.failed:
+            return "error"
         return "stop" if token in self.stops else "length" if self.generated >= self.params.max_tokens else None

@@ -17,13 +17,17 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.request import EngineInfo, EngineStats, InvalidRequest, Output, Request
 from aquaserve.errors import UserError
+
+if TYPE_CHECKING:
+    from aquaserve.engine.grammar import Grammar, Lexicon
 
 logger = logging.getLogger("aquaserve")
 
@@ -51,6 +55,7 @@ Loader = Callable[[], Steppable]  # runs in the child, so it must pickle
 class Order:
     add: tuple[Request, ...] = ()
     abort: tuple[int, ...] = ()
+    lexicon: "Lexicon | None" = None  # for the grammars of this order and later ones
 
 
 @dataclass(frozen=True)
@@ -77,14 +82,15 @@ class _Parent:
     """The socket to the parent. Threads do all the waiting on it, so a step never does."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.inbox: SimpleQueue[bytes] = SimpleQueue()
+        self.inbox: SimpleQueue[bytes] = SimpleQueue()  # an empty message only wakes the loop
         self._connection = connection
         self._writer = ThreadPoolExecutor(1)
         self._overflow: Future[None] | None = None
         threading.Thread(target=self._read, daemon=True).start()
 
     def receive(self) -> Any:
-        return pickle.loads(self.inbox.get())
+        data = self.inbox.get()
+        return pickle.loads(data) if data else None
 
     def send(self, message: object) -> None:
         data = frame(message)
@@ -105,34 +111,77 @@ class _Parent:
             os._exit(1)  # the parent is gone
 
 
+class _Lobby:
+    """Where a request waits while a thread compiles its grammar, so that no step does."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.lexicon: Lexicon | None = None
+        self.waiting: dict[int, tuple[Request, Future[Grammar]]] = {}  # in the order of compiling
+        self._wake = wake
+        self._compiler = ThreadPoolExecutor(1)
+
+    def add(self, request: Request, source: str) -> None:
+        assert self.lexicon, "it comes with the first grammar, or before"
+        compiling = self._compiler.submit(self.lexicon.compile, source)
+        self.waiting[request.id] = request, compiling
+        compiling.add_done_callback(lambda _: self._wake())
+
+    def abort(self, id: int) -> None:
+        if id in self.waiting:
+            self.waiting.pop(id)[1].cancel()
+
+    def ready(self) -> "list[tuple[Request, Future[Grammar]]]":
+        return [self.waiting.pop(id) for id in list(takewhile(lambda id: self.waiting[id][1].done(), self.waiting))]
+
+
 def _serve(engine: Steppable, parent: _Parent) -> NoReturn:
     orders = 0
     stats_due = 0.0
+    lobby = _Lobby(lambda: parent.inbox.put(b""))
+    outputs: list[Output]
+    refused: dict[int, InvalidRequest]
+
+    def add(request: Request, compiled: "Future[Grammar] | None" = None) -> None:
+        try:
+            if compiled:
+                engine.add(replace(request, params=replace(request.params, grammar=compiled.result())))
+            elif request.params.grammar:
+                lobby.add(request, request.params.grammar.source)
+            else:
+                engine.add(request)
+        except InvalidRequest as error:
+            refused[request.id] = error
+        except Exception:
+            logger.exception("The engine failed to take a request.")
+            outputs.append(Output(request.id, finish="error", error="The engine failed to take the request."))
+
     while True:
-        outputs: list[Output] = []
-        refused: dict[int, InvalidRequest] = {}
+        outputs, refused = [], {}
         # An idle engine sleeps on its next order. Counting first keeps a flood of orders from starving the steps.
         taken = parent.inbox.qsize() or int(not engine.busy)
         for _ in range(taken):
-            order: Order = parent.receive()
+            order: Order | None = parent.receive()
+            if order is None:
+                continue
+            orders += 1
+            if order.lexicon:
+                lobby.lexicon = order.lexicon
+                order.lexicon.index()
             for request in order.add:
-                try:
-                    engine.add(request)
-                except InvalidRequest as error:
-                    refused[request.id] = error
-                except Exception:
-                    logger.exception("The engine failed to take a request.")
-                    outputs.append(Output(request.id, finish="error", error="The engine failed to take the request."))
+                add(request)
             for id in order.abort:
+                lobby.abort(id)
                 engine.abort(id)
-        orders += taken
+        if lobby.waiting:
+            for request, compiled in lobby.ready():
+                add(request, compiled)
         if engine.busy:
             outputs += engine.step()
         stats = None
         now = time.monotonic()
         if taken or now >= stats_due or not engine.busy or any(output.finish for output in outputs):
             stats, stats_due = engine.stats(), now + _STATS_SECONDS
-        parent.send(Report(outputs, refused, stats, orders, engine.busy))
+        parent.send(Report(outputs, refused, stats, orders, engine.busy or bool(lobby.waiting)))
 
 
 def main() -> NoReturn:
