@@ -1,12 +1,11 @@
 """Tokens to calibrate on: the model's own writing, or the user's file."""
 
-import codecs
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
@@ -14,6 +13,9 @@ from aquaserve.engine.model import load_model
 from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.errors import UserError
 from aquaserve.models.families import read_spec
+from aquaserve.models.tokenizer import load_tokenizer
+from aquaserve.user_files import read_corpus
+from aquaserve.user_files import read_text as read_text
 
 CONTEXT = 2048
 PIECE = 512  # tokens written from one opening. Left to go on, small models repeat themselves.
@@ -56,45 +58,10 @@ QUESTIONS = (
     "My account number is 5821-9047. Draft an email to close it.",
 )
 
-_MARKS = (  # UTF-32's first, since one of them begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Any line ending becomes a newline."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Can't read {path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        name = encoding.removesuffix("-sig").upper()
-        raise UserError(f"{path} is not {name} text: see byte {error.start}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise UserError(f"{path} has NUL bytes: it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
-    if not text.strip():
-        raise UserError(f"{path} has no text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise UserError(f"{folder} has no tokenizer: tokenizer.json is missing.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise UserError(f"Can't load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
-
 
 def file_rows(path: Path, folder: Path, context: int, tokens: int) -> list[list[int]]:
     """The file's first `tokens` tokens, in rows of `context`, each begun as the tokenizer begins a text."""
-    tokenizer, text = load_tokenizer(folder), read_text(path)
+    tokenizer, text = load_tokenizer(folder), read_corpus(path)
     start = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
     size = 8 * tokens + 64  # characters. Tokenizing the whole of a huge file would take minutes.
     while len(ids := tokenizer(text[:size], add_special_tokens=False, verbose=False).input_ids) < tokens + 64:
