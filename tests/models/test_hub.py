@@ -1,0 +1,139 @@
+"""The real hub client, against a hub of our own on loopback."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from aquaserve.errors import UserError
+from aquaserve.models.hub import locate
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """acme/tiny is sound, and each other name has the fault that it says."""
+
+    def do_GET(self):
+        parts = urlsplit(self.path).path.removeprefix("/api/models").split("/")
+        _, _, name, route, revision, file = [*parts, *[""] * 6][:6]
+        files = {"model.gguf": b"x"} if name == "gguf" else dict(self.server.files)
+        if name == "mamba":
+            files["config.json"] = b'{"model_type": "mamba"}'
+        self.server.asked.append(file)
+        if name == "gated":
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        if name not in ("tiny", "gguf", "mamba", "cut"):
+            return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        if not (commit := COMMITS.get(revision or "main")):
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if route == "tree":
+            tree = [
+                {"type": "file", "path": path, "size": len(data), "oid": etag(data)} for path, data in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if route != "resolve":
+            siblings = [{"rfilename": path} for path in files]
+            return self.reply(200, json.dumps({"id": f"acme/{name}", "sha": commit, "siblings": siblings}).encode())
+        if file not in files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        if name == "cut" and file == "model.safetensors" and self.command == "GET":
+            return None  # the connection closes with no reply
+        return self.reply(200, files[file], {"X-Repo-Commit": commit, "ETag": etag(files[file])})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+def etag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def point_at(monkeypatch, port):
+    url = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in tiny[0].iterdir()} | {"merges.txt": b"x"}
+        server.asked = []
+        point_at(monkeypatch, server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def unplug(hub, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield lambda: point_at(monkeypatch, deaf.getsockname()[1])
+
+
+def test_a_revision_picks_the_snapshot(hub):
+    folders = locate("acme/tiny"), locate("acme/tiny", "v2")
+    assert [folder.name for folder in folders] == [COMMITS["main"], COMMITS["v2"]]
+    assert (folders[1] / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "cause"),
+    [
+        ("acme/tyni", None, "neither a folder nor a model on the hub. If it is private, set HF_TOKEN"),
+        ("/no/such/folder", None, "neither a folder nor a model"),
+        ("x" * 300, None, "neither a folder nor a model"),
+        ("acme/gated", None, "is gated. Accept its terms"),
+        ("acme/tiny", "v3", "no branch, tag or commit named v3"),
+        ("acme/gguf", None, "no config.json"),
+        ("acme/cut", None, "Can't download acme/cut"),
+    ],
+)
+def test_a_model_that_cannot_be_had_gets_one_line_with_the_cause(hub, name, revision, cause):
+    with pytest.raises(UserError, match=f"^[^\n]*{cause}[^\n]*$"):
+        locate(name, revision)
+
+
+def test_a_mistyped_name_is_answered_with_the_cached_one(hub):
+    locate("acme/tiny")
+    with pytest.raises(UserError, match=r"Did you mean acme/tiny\?"):
+        locate("acme/tinny")
+
+
+def test_a_model_that_we_cannot_run_is_refused_before_its_weights_are_fetched(hub):
+    with pytest.raises(UserError, match="'mamba' are not supported"):
+        locate("acme/mamba")
+    assert "config.json" in hub.asked
+    assert "model.safetensors" not in hub.asked
+
+
+def test_with_no_network_a_cached_model_is_used_if_it_has_what_we_need(unplug):
+    folder = locate("acme/tiny")
+    unplug()
+    assert locate("acme/tiny") == folder
+    (folder / "merges.txt").unlink()
+    assert locate("acme/tiny") == folder
+    (folder / "model.safetensors").unlink()
+    for revision in (None, "v2"):
+        with pytest.raises(UserError, match="not wholly cached, and could not be fetched"):
+            locate("acme/tiny", revision)
