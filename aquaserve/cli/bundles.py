@@ -1,8 +1,8 @@
 """Finds the bundle that a command should use, calibrating first if there is none."""
 
 import argparse
+import json
 import logging
-import os
 import signal
 import subprocess
 import tempfile
@@ -20,11 +20,12 @@ log = logging.getLogger("aquaserve")
 
 def cached_path(model: ModelConfig, settings: Settings) -> Path:
     from aquaserve.models.checkpoint import Checkpoint
+    from aquaserve.models.overrides import overrides_digest
 
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aquaserve"
-    folder = Path(os.environ.get("AQUASERVE_CACHE_DIR") or home).expanduser() / "bundles"
     goal = f"bits{settings.bits:g}" if settings.bits else f"loss{settings.max_loss:g}"
-    return folder / f"{Checkpoint(model.path).fingerprint()[:24]}-{settings.method}-{goal}.safetensors"
+    # A fingerprint knows only the weights, but the fit and its measured loss depend on the config too.
+    parts = Checkpoint(model.path).fingerprint()[:24], overrides_digest(model.path), settings.method, goal
+    return options.cache_folder() / "bundles" / f"{'-'.join(filter(None, parts))}.safetensors"
 
 
 def check_writable(path: Path) -> None:
@@ -41,6 +42,8 @@ def check_writable(path: Path) -> None:
 def _calibrate_apart(args: argparse.Namespace, path: Path) -> None:
     """In a process of its own, whose end returns all of its memory before the cache is sized."""
     flags = {name: getattr(args, name) for name in ("dtype", "kernels", "kv_method", "kv_bits", "kv_max_loss")}
+    flags["revision"] = getattr(args, "revision", None)
+    flags["hf_overrides"] = json.dumps(getattr(args, "hf_overrides", None) or {})
     given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
     arguments = ["calibrate", *given, f"--out={path}", "--", args.model]
     with start_child("aquaserve.cli.main", arguments, stdout=subprocess.DEVNULL) as child:

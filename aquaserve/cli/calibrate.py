@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from aquaserve.cli import bundles, options
+from aquaserve.cli.memory import check_weights_fit
 
 log = logging.getLogger("aquaserve")
 
@@ -13,7 +14,9 @@ log = logging.getLogger("aquaserve")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_coding(parser, bundle=False)
-    parser.add_argument("--data", type=Path, metavar="FILE", help="text to calibrate on (default: the model writes it)")
+    parser.add_argument(
+        "--data", type=Path, metavar="FILE", help="text or JSON Lines to calibrate on (default: the model writes it)"
+    )
     parser.add_argument("--out", type=Path, metavar="PATH", help="(default: where `serve` looks for it)")
 
 
@@ -23,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
     settings = options.settings(args)
     model = options.model_config(args)
+    check_weights_fit(model)
     path = args.out or bundles.cached_path(model, settings)
     bundles.check_writable(path)
     start = time.monotonic()

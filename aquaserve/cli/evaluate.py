@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aquaserve.cli import bundles, options
+from aquaserve.cli.memory import check_weights_fit
 from aquaserve.engine.config import PATHS
 from aquaserve.errors import UserError
 from aquaserve.paging import PAGE
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_coding(parser, bundle=True)
     add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", required=True, help="the text to score")
+    add("--text", type=Path, metavar="FILE", required=True, help="the text to score, plain or as JSON Lines")
     add("--context", type=count, metavar="N", help=f"tokens in each piece of it (default: {DEFAULT_CONTEXT})")
     add("--tokens", type=count, default=8192, metavar="N", help="how much of it to score (default: %(default)s)")
     add(
@@ -45,13 +46,15 @@ def _print_table(label: str, paths: dict[str, dict[str, Any]]) -> None:
 def run(args: argparse.Namespace) -> int:
     from aquaserve.calibration.loss import Reader, score
     from aquaserve.calibration.recall import plant, recall
-    from aquaserve.calibration.text import file_rows, load_tokenizer
+    from aquaserve.calibration.text import file_rows
     from aquaserve.engine.model import load_model, open_bundle
     from aquaserve.models.families import read_spec
+    from aquaserve.models.tokenizer import load_tokenizer
 
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise UserError("--plot needs matplotlib, which the `plot` extra installs.")
     model = options.model_config(args)
+    check_weights_fit(model)
     longest = read_spec(model.path).max_length
     context = args.context or min(DEFAULT_CONTEXT, longest)
     if context > longest:

@@ -7,20 +7,28 @@ import sys
 from collections.abc import Sequence
 
 from aquaserve import __version__
-from aquaserve.cli import calibrate, convert, evaluate, serve
+from aquaserve.cli import bench, calibrate, convert, doctor, evaluate, serve
+from aquaserve.cli.parser import CommandParser
 from aquaserve.errors import UserError
 
-COMMANDS = {"serve": serve, "calibrate": calibrate, "eval": evaluate, "convert": convert}
+COMMANDS = {
+    "serve": serve,
+    "calibrate": calibrate,
+    "eval": evaluate,
+    "convert": convert,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
     description = "An OpenAI-compatible LLM server that keeps its KV cache at 2 bits a value."
     parser = argparse.ArgumentParser("aquaserve", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"aquaserve {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=CommandParser)
     for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser
 
 

@@ -1,14 +1,18 @@
 """The flags that several commands share, and the kinds of value that flags take."""
 
 import argparse
+import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from aquaserve.calibration.settings import METHODS, Settings
 from aquaserve.engine.config import DTYPES, KERNELS, ModelConfig
 from aquaserve.errors import UserError
 
+NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -44,8 +48,26 @@ def share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a share between 0 and 1, such as 1% or 0.01")
 
 
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object, such as '{{"rope_theta": 1e6}}'""")
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=argparse.SUPPRESS,  # or its absence would erase --model
+        metavar="MODEL",
+        help="a name on the Hugging Face hub, or a folder",
+    )
+    parser.add_argument("--model", help="the same, as a flag")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub (default: main)")
+    parser.add_argument("--hf-overrides", type=json_object, metavar="JSON", help="fields to replace in config.json")
     parser.add_argument(
         "--dtype",
         type=lambda text: _DTYPE_NAMES.get(text, text),
@@ -80,12 +102,27 @@ def add_coding(parser: argparse.ArgumentParser, *, bundle: bool) -> None:
         )
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aquaserve"
+    return Path(os.environ.get("AQUASERVE_CACHE_DIR") or home).expanduser().absolute()
+
+
 def model_config(args: argparse.Namespace) -> ModelConfig:
     from aquaserve.models.families import read_spec
     from aquaserve.models.hub import locate
+    from aquaserve.models.overrides import with_overrides
 
-    folder = locate(args.model)
-    read_spec(folder)  # refuses a model that we can't run, before anything slow
+    if not args.model:
+        raise UserError(NO_MODEL)
+    overrides = getattr(args, "hf_overrides", None)
+    folder = locate(args.model, getattr(args, "revision", None), vet=not overrides)
+    if overrides:
+        folder = with_overrides(folder, overrides, cache_folder() / "models")
+    try:
+        read_spec(folder)  # refuses a model that we can't run, before anything slow
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # transformers checks only some fields
+        source = "--hf-overrides" if overrides else folder / "config.json"
+        raise UserError(f"{source} has a value that can't be used: {error}") from None
     return ModelConfig(folder, args.dtype, args.kernels)
 
 

@@ -5,11 +5,14 @@ import time
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from aquaserve.engine.process import EngineProcess
+from aquaserve.server import playground
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.errors import ApiError, unknown_model
 from aquaserve.server.exchange import Exchange, Service
+from aquaserve.server.keys import RequireKey
 from aquaserve.server.metrics import CONTENT_TYPE, Metrics
 from aquaserve.server.planner import Planner
 
@@ -19,13 +22,13 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
     metrics = Metrics(config.name, engine, planner.info)
     service = Service(engine, planner, metrics, config.max_unfinished)
     card = {
-        "id": config.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "aquaserve",
         "root": config.root,
         "max_model_len": planner.info.max_model_len,
     }
+    cards = {name: {"id": name, **card} for name in (config.name, *config.aliases)}
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
@@ -37,13 +40,13 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": list(cards.values())})
 
     @app.get("/v1/models/{id:path}")
     async def model(id: str) -> Response:
         if not id:  # a trailing slash
             return await models()
-        return JSONResponse(card) if id == config.name else unknown_model(config.name).response({})
+        return JSONResponse(cards[id]) if id in cards else unknown_model(config.name).response({})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -53,9 +56,26 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
     async def scrape() -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE)
 
+    @app.get("/")
+    async def page() -> Response:
+        return playground.page()
+
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
         return ApiError(error.status_code, message).response(dict(error.headers or {}))
 
+    if config.api_keys:
+        app.add_middleware(RequireKey, keys=config.api_keys)
+    if (
+        config.allowed_origins
+    ):  # added last, so outermost: a preflight has no key, and a page must be able to read a 401
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=config.allowed_methods,
+            allow_headers=config.allowed_headers,
+            allow_credentials=config.allow_credentials,
+            expose_headers=("x-request-id", "retry-after"),
+        )
     return app

@@ -1,6 +1,5 @@
 """The server's entry point. It imports little, so that the engine's process starts before anything slow."""
 
-import signal
 from functools import partial
 from pathlib import Path
 
@@ -23,14 +22,10 @@ def serve(model: ModelConfig, engine: EngineConfig, config: ServerConfig) -> int
 
 def serve_engine(load: Loader, folder: Path, config: ServerConfig) -> int:
     """`serve`, for the engine that `load` makes and the tokenizer in `folder`."""
-    # A container's first process ignores a signal that has no handler. Once the server is up, it sets its own.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with EngineProcess(load, config.stall_seconds) as engine:
             from aquaserve.server.lifetime import run_until_signal  # takes seconds, in which the engine loads
 
             return run_until_signal(engine, folder, config)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt:  # during start-up. Once the server is up, it handles signals itself.
         return 0
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -16,6 +16,7 @@ from tests.server.scripted_engine import SLOW, refuse_to_load
 
 SERVE = """
 import logging, pathlib, sys
+from aquaserve.cli import main, serve
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.run import serve_engine
 from tests.server import scripted_engine
@@ -23,7 +24,8 @@ from tests.server import scripted_engine
 assert not {"torch", "transformers", "fastapi"} & sys.modules.keys(), "the engine would start late"
 logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(message)s")
 load, folder = getattr(scripted_engine, sys.argv[1]), pathlib.Path(sys.argv[2])
-sys.exit(serve_engine(load, folder, ServerConfig("tiny", "tiny", port=0)))
+serve.run = lambda _: serve_engine(load, folder, ServerConfig("tiny", "tiny", port=0))
+sys.exit(main.main(["serve", "tiny"]))
 """
 
 

@@ -1,0 +1,22 @@
+"""Refuses a model whose weights can't fit, since the kernel would otherwise kill us without a word."""
+
+from aquaserve.engine.config import ModelConfig
+from aquaserve.errors import UserError
+from aquaserve.machine import available_memory
+
+
+def check_weights_fit(model: ModelConfig) -> None:
+    import torch
+
+    from aquaserve.models.checkpoint import Checkpoint
+    from aquaserve.models.families import read_spec
+
+    spec, checkpoint = read_spec(model.path, model.dtype), Checkpoint(model.path)
+    names = [name for name in checkpoint if not (spec.tied and name == "lm_head.weight")]
+    needed, free = sum(checkpoint[name].numel() for name in names) * spec.heads.dtype.itemsize, available_memory()
+    if needed > free and (model.kernels == "cpu" or not torch.cuda.is_available()):  # a GPU says when it is full
+        advice = "--dtype bfloat16" if spec.heads.dtype.itemsize > 2 else "a smaller model"
+        raise UserError(
+            f"The model's weights need {needed >> 20:,} MiB, but only {free >> 20:,} MiB of memory are free, "
+            f"counting any limit on this container. Use more memory, or {advice}."
+        )

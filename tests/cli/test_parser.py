@@ -1,0 +1,171 @@
+"""Flags and variables, as operators of vLLM write them."""
+
+import argparse
+import os
+import re
+import shlex
+
+import pytest
+
+from aquaserve.cli import serve, vllm_flags
+from aquaserve.cli.main import COMMANDS, make_parser
+from aquaserve.cli.parser import CommandParser
+
+PARSER = make_parser()
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("AQUASERVE_", "VLLM_"))]:
+        monkeypatch.delenv(name)
+
+
+def parse(line):
+    return PARSER.parse_args(shlex.split(line))
+
+
+@pytest.fixture
+def refusal(capsys):
+    def refuse(line):
+        with pytest.raises(SystemExit, match="2"):
+            parse(line)
+        (error,) = capsys.readouterr().err.splitlines()
+        return error
+
+    return refuse
+
+
+def actions_of(command):
+    parser = CommandParser()
+    COMMANDS[command].add_arguments(parser)
+    return [action for action in parser._actions if action.option_strings and action.dest != "help"]
+
+
+def test_underscores_in_a_flag_are_dashes_and_its_value_is_left_alone():
+    args = parse("serve --max_model_len 2K --served_model-name=a_b --no_enable_prefix_caching -- --my_model")
+    assert (args.max_model_len, args.served_model_name, args.enable_prefix_caching) == (2048, ["a_b"], False)
+    assert args.model == "--my_model"
+
+
+@pytest.mark.parametrize("line", ["m --port 1", "--port 1 m", "--model m --port 1", "--port 1 --model=m"])
+def test_the_model_is_a_word_or_a_flag(line):
+    assert parse(f"serve {line}").model == "m"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_reads_its_variable(command, monkeypatch, capsys):
+    """Whatever a flag makes of the value 1, be it a setting or a refusal, its variable makes the same."""
+    required = {"eval": "--text=t", "convert": "m --out=o"}.get(command, "").split()
+
+    def outcome(words):
+        try:
+            return parse(" ".join([command, *words]))
+        except SystemExit:
+            return re.sub(r"error: (argument )?\S+", "", capsys.readouterr().err)
+
+    for action in actions_of(command):
+        flag = action.option_strings[0]
+        others = [word for word in required if not word.startswith(f"{flag}=")]
+        expected = outcome([*others, flag if action.nargs == 0 else f"{flag}=1"])
+        with monkeypatch.context() as patch:
+            patch.setenv("AQUASERVE_" + flag[2:].upper().replace("-", "_"), "1")
+            assert outcome(others) == expected, flag
+
+
+def test_a_flag_overrides_its_variable_and_an_empty_variable_is_unset(monkeypatch):
+    variables = {"MODEL": "a", "PORT": "1", "API_KEY": "x y\n", "ENABLE_PREFIX_CACHING": "False", "KV_BITS": ""}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AQUASERVE_{name}", value)
+    for line, expected in [
+        ("serve", ("a", 1, ["x", "y"], False, None)),
+        ("serve b --port 2 --api_key z --enable-prefix-caching", ("b", 2, ["z"], True, None)),
+    ]:
+        args = parse(line)
+        assert (args.model, args.port, args.api_key, args.enable_prefix_caching, args.kv_bits) == expected
+
+
+def test_a_flag_overrides_the_variable_of_one_that_it_excludes(monkeypatch):
+    parser = CommandParser()
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--rate")
+    group.add_argument("--users")
+    monkeypatch.setenv("AQUASERVE_RATE", "1")
+    assert parser.parse_args(["--users", "2"]) == argparse.Namespace(rate=None, users="2")
+
+
+def test_vllms_variable_for_the_key_counts_unless_ours_is_set(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs\n")
+    assert parse("serve m").api_key == ["theirs"]
+    monkeypatch.setenv("AQUASERVE_API_KEY", "ours")
+    assert parse("serve m").api_key == ["ours"]
+
+
+def test_the_variable_that_kubernetes_makes_for_a_service_is_not_our_port(monkeypatch):
+    monkeypatch.setenv("AQUASERVE_PORT", "tcp://127.0.0.1:80")
+    assert parse("serve m").port == 8000
+
+
+@pytest.mark.parametrize(("name", "value"), [("PORT", "http"), ("ENFORCE_EAGER", "maybe"), ("API_KEY", " ")])
+def test_a_bad_variable_is_named(monkeypatch, refusal, name, value):
+    monkeypatch.setenv(f"AQUASERVE_{name}", value)
+    assert f"error: AQUASERVE_{name}: " in refusal("serve m")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tensor_parallel_size 2", "--tensor-parallel-size/-tp: a model runs on one device"),
+        ("-pp 4", "only 1 is accepted"),
+        ("-q awq", "quantized weights are not supported"),
+        ("--enable-lora", "LoRA is not supported"),
+        ("--lora-modules a=b c=d", "LoRA is not supported"),
+        ("--speculative-config {}", "speculative decoding is not supported"),
+        ("--kv-cache-dtype fp8", "--kv-cache and --kv-bits"),
+        ("--tool-call-parser mistral", "hermes"),
+        ("--hf-overrides [1]", "not a JSON object"),
+        ("--allowed-origins [*]", "not a list"),
+        ("--gpu-memory-utilization 90", "from 0.01 to 1"),
+        ("--max-model-length 9", "Did you mean --max-model-len?"),
+        ("--api-key ''", "not empty"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name_in_one_line(refusal, flags, cause):
+    assert cause in refusal(f"serve m {flags}")
+
+
+@pytest.mark.parametrize("flags", ["--api-keys secret", "--apikey=secret", "--api-key secreté", "--hf-token secret"])
+def test_no_refusal_shows_a_key(refusal, flags):
+    assert "secret" not in refusal(f"serve m {flags}")
+
+
+def test_flags_that_ask_for_nothing_change_nothing():
+    line = "-tp 1 --trust_remote_code --swap-space 4 --no-enable-lora --no-enable-log-requests --max-model-len -1"
+    args = parse(f"serve m {line} --kv-cache-dtype auto --enable-auto-tool-choice")
+    assert vars(args).items() >= vars(parse("serve m")).items()
+
+
+def test_keys_stay_out_of_the_settings_repr():
+    config = serve.server_config(parse("serve m --api-key secret"))
+    assert config.api_keys == ("secret",)
+    assert "secret" not in repr(config)
+
+
+def test_the_manual_lists_each_commands_flags_and_no_others(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "flags.md").read_text()
+    sections = {part.partition("\n")[0]: part for part in manual.split("\n## ")}
+
+    def listed(title):
+        """The flags in the first cell of each of a section's rows."""
+        cells = re.findall(r"^\|(.*?)\|", sections[title], re.MULTILINE)
+        return {flag.replace("[no-]", "") for flag in re.findall(r"`(--[\w\[\]-]+)", " ".join(cells))}
+
+    def flags(command, hidden=False):
+        return {one.option_strings[0] for one in actions_of(command) if (one.help == argparse.SUPPRESS) == hidden}
+
+    assert all(f"| `aquaserve {command}" in manual for command in COMMANDS)
+    for command in ("serve", "calibrate", "eval"):
+        assert listed("The model and its calibration") | listed(f"`{command}`") == flags(command), command
+    assert listed("`convert`") == flags("convert")
+    assert listed("Flags of vLLM's that are refused") == {*vllm_flags.REFUSED_SWITCHES, *vllm_flags.REFUSED_VALUES}
+    ignored = re.findall(r"`(--[\w-]+)`", sections["Flags of vLLM's that are ignored"])
+    assert {*ignored} | listed("Flags of vLLM's that are refused") == flags("serve", hidden=True)
