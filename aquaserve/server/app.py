@@ -1,6 +1,9 @@
 """The routes."""
 
+import json
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -8,19 +11,38 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from aquaserve.engine.process import EngineProcess
-from aquaserve.server import playground
+from aquaserve.server import openapi, playground
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.errors import ApiError, unknown_model
 from aquaserve.server.exchange import Exchange, Service
 from aquaserve.server.keys import RequireKey
 from aquaserve.server.metrics import CONTENT_TYPE, Metrics
 from aquaserve.server.planner import Planner
+from aquaserve.server.tokenizer_routes import TokenizerRoutes
+
+T = TypeVar("T")
+
+
+def _under_aliases(work: Callable[[bytes], T], aliases: tuple[str, ...]) -> Callable[[bytes], T]:
+    """The planner knows the model by one name, so a body that uses another is given to it again, without."""
+
+    def attempt(body: bytes) -> T:
+        try:
+            return work(body)
+        except ApiError as error:
+            if not aliases or error.code != "model_not_found" or (fields := json.loads(body))["model"] not in aliases:
+                raise
+        return work(json.dumps(fields | {"model": None}).encode())
+
+    return attempt
 
 
 def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> FastAPI:
     app = FastAPI(openapi_url=None)
     metrics = Metrics(config.name, engine, planner.info)
     service = Service(engine, planner, metrics, config.max_unfinished)
+    tokenizer = TokenizerRoutes(service)
+    document = json.dumps(openapi.document(config, planner.info))
     card = {
         "object": "model",
         "created": int(time.time()),
@@ -32,11 +54,11 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, planner.chat, "chatcmpl")
+        return Exchange(service, _under_aliases(planner.chat, config.aliases), "chatcmpl")
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, planner.completion, "cmpl")
+        return Exchange(service, _under_aliases(planner.completion, config.aliases), "cmpl")
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -48,6 +70,18 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
             return await models()
         return JSONResponse(cards[id]) if id in cards else unknown_model(config.name).response({})
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await tokenizer.answer(request, _under_aliases(tokenizer.tokenize, config.aliases))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await tokenizer.answer(request, _under_aliases(tokenizer.detokenize, config.aliases))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return JSONResponse(tokenizer.info())
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return ApiError(503, engine.failure).response({}) if engine.failure else Response()
@@ -55,6 +89,10 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE)
+
+    @app.get("/openapi.json")
+    async def describe() -> Response:
+        return Response(document, media_type="application/json")
 
     @app.get("/")
     async def page() -> Response:

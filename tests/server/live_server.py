@@ -48,9 +48,10 @@ class LiveServer:
         threading.Thread(target=main, daemon=True).start()
         self.url = started.result(180)
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        key = config.api_keys[0] if config.api_keys else "unused"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
-            api_key="unused",
+            api_key=key,
             max_retries=0,
             timeout=60,
             http_client=openai.DefaultHttpxClient(trust_env=False),
@@ -66,6 +67,12 @@ class LiveServer:
             self.drain()
             self.drain()
         self.status.result(30)
+
+    @property
+    def routes(self):
+        """Each method and path in the app's own table."""
+        app = self._server._uvicorn.config.app
+        return {(method, route.path_format) for route in app.routes for method in route.methods}
 
     def drain(self):
         self._loop.call_soon_threadsafe(self._server.drain)

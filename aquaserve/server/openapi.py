@@ -1,0 +1,198 @@
+"""The OpenAPI document. FastAPI can't write it, since the routes parse their own bodies and write their own replies.
+
+Requests come from the models that parse them. Replies are spelled out here, and a test holds the server to them.
+"""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from aquaserve import __version__
+from aquaserve.engine.request import EngineInfo
+from aquaserve.server.config import ServerConfig
+from aquaserve.server.keys import OPEN_PATHS
+from aquaserve.server.schemas import MAX_CHOICES, MAX_LISTED_TOKENS, ChatBody, CompletionBody
+from aquaserve.server.tokenizer_routes import MAX_DETOKENIZED, SPECIAL_TOKENS
+
+Schema = dict[str, Any]
+
+_STRING, _INTEGER, _NUMBER, _BOOLEAN, _NULL = (
+    {"type": kind} for kind in ("string", "integer", "number", "boolean", "null")
+)
+_CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_FAILURES = {
+    400: "The request is not valid.",
+    401: "The API key is missing or wrong.",
+    404: "The model is not served.",
+    408: "The client was too slow to send or to read.",
+    413: "The body is too large.",
+    429: "The queue is full.",
+    500: "The request failed inside the server.",
+    503: "The engine has stopped.",
+}
+_OF_ANY_BODY = (400, 404, 408, 413, 429)
+
+
+def document(config: ServerConfig, info: EngineInfo) -> Schema:
+    def operation(summary: str, content: Schema, failures: tuple[int, ...] = (), body: str = "") -> Schema:
+        responses = {"200": {"description": summary, "content": content}}
+        responses |= {str(status): _failure(status) for status in failures}
+        request = {"requestBody": {"required": True, "content": _json(body)}} if body else {}
+        return {"summary": summary, **request, "responses": responses}
+
+    def generation(summary: str, body: str, kind: str) -> Schema:
+        summary += f" In a stream, each event is a {kind}Chunk or an Error, and the last is [DONE]."
+        content = _json(kind) | {"text/event-stream": {}}
+        return operation(summary, content, (*_OF_ANY_BODY, 500, 503), body)
+
+    names = {"enum": [config.name, *config.aliases]}
+    model_id = {"name": "id", "in": "path", "required": True, "schema": _STRING, "example": config.name}
+    paths: dict[str, dict[str, Schema]] = {
+        "/v1/chat/completions": {"post": generation("The next message of a chat.", "ChatBody", "ChatCompletion")},
+        "/v1/completions": {"post": generation("The continuation of a prompt.", "CompletionBody", "Completion")},
+        "/v1/models": {"get": operation("The model, under each of its names.", _json("Models"))},
+        "/v1/models/{id}": {"get": operation("The model.", _json("Model"), (404,)) | {"parameters": [model_id]}},
+        "/tokenize": {"post": operation("A text's or a chat's tokens.", _json("Tokens"), _OF_ANY_BODY, "TokenizeBody")},
+        "/detokenize": {"post": operation("The tokens' text.", _json("Text"), _OF_ANY_BODY, "DetokenizeBody")},
+        "/tokenizer_info": {"get": operation("The special tokens and the chat template.", _json("TokenizerInfo"))},
+        "/health": {"get": operation("The engine is idle or making progress.", {}, (503,))},
+        "/metrics": {"get": operation("Prometheus metrics.", {"text/plain": {}})},
+        "/openapi.json": {"get": operation("This document.", {"application/json": {}})},
+        "/": {"get": operation("A page that chats with the model.", {"text/html": {}})},
+    }
+    components: Schema = {"schemas": _requests(names, info) | _replies()}
+    if config.api_keys:
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for closed in (one for path in paths.keys() - OPEN_PATHS for one in paths[path].values()):
+            closed["security"] = [{"key": []}]
+            closed["responses"]["401"] = _failure(401)
+    about = {"title": "aquaserve", "version": __version__}
+    return {"openapi": "3.1.0", "info": about, "paths": paths, "components": components}
+
+
+def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
+    bodies = [(ChatBody, "validation"), (CompletionBody, "validation")]
+    schemas = models_json_schema(bodies, ref_template=_ref("{model}")["$ref"])[1]["$defs"]  # type: ignore[arg-type]
+    chat, completion, message = (schemas[name]["properties"] for name in ("ChatBody", "CompletionBody", "Message"))
+
+    # What the models don't show: the shapes that their validators convert, and the ranges that the engine checks.
+    token = _between(0, info.vocab_size - 1, _INTEGER)
+    prompt = _either(_STRING | {"minLength": 1}, _list(token, minItems=1))
+    completion["prompt"] = _either(prompt, _list(prompt, minItems=1, maxItems=MAX_CHOICES))
+    completion["logprobs"] = _either(completion["logprobs"], {"const": False})
+    part = {"type": "object", "properties": {"type": {"const": "text"}, "text": _STRING}, "required": ["text"]}
+    message["content"] = _either(_STRING, _list(part))
+    for fields in (chat, completion):
+        fields |= dict.fromkeys(("top_p", "min_p"), _between(0, 1))
+        fields |= dict.fromkeys(("presence_penalty", "frequency_penalty"), _between(-2, 2))
+        fields |= dict.fromkeys(
+            ("min_tokens", "max_tokens", "max_completion_tokens"), _between(0, info.max_model_len, _INTEGER)
+        )
+        fields |= {
+            "model": names,
+            "temperature": _NUMBER | {"minimum": 0},
+            "repetition_penalty": _NUMBER | {"exclusiveMinimum": 0},
+            "stop": _either(fields["stop"]["items"], fields["stop"]),
+            "stop_token_ids": _list(token, maxItems=MAX_LISTED_TOKENS),
+            "logit_bias": _map(_between(-100, 100))
+            | {"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_LISTED_TOKENS},
+        }
+
+    shared = {"model": names, "add_special_tokens": _BOOLEAN, "return_token_strs": _BOOLEAN}
+    schemas |= {
+        "TokenizeTextBody": _body("prompt", shared | {"prompt": _STRING}),
+        "TokenizeChatBody": _body("messages", shared | {name: chat[name] for name in _CHAT_FIELDS}),
+        "DetokenizeBody": _body("tokens", {"model": names, "tokens": _list(token, maxItems=MAX_DETOKENIZED)}),
+    }
+    for schema in schemas.values():
+        schema.pop("description", None)  # a docstring, which is not for clients
+        for name, field in schema["properties"].items():
+            if name not in schema.get("required", ()) and _NULL not in (field, *field.get("anyOf", ())):
+                schema["properties"][name] = _or_null(field)  # a null counts as absent
+    return schemas | {"TokenizeBody": {"oneOf": [_ref("TokenizeTextBody"), _ref("TokenizeChatBody")]}}
+
+
+def _replies() -> dict[str, Schema]:
+    def answer(kind: str, choice: dict[str, Schema], *, chunk: bool) -> Schema:
+        finish = {"enum": ["stop", "length", "tool_calls", *[None] * chunk]}
+        choices = _list(_record({"index": _INTEGER, **choice, "finish_reason": finish}))
+        head = {"id": _STRING, "object": {"const": kind}, "created": _INTEGER, "model": _STRING, "choices": choices}
+        return _record(head, {"usage": _or_null(_ref("Usage"))}) if chunk else _record(head | {"usage": _ref("Usage")})
+
+    score = {"token": _STRING, "logprob": _NUMBER, "bytes": _list(_INTEGER)}
+    chat_scores = _or_null(_record({"content": _list(_record(score | {"top_logprobs": _list(_record(score))}))}))
+    scores = {
+        "tokens": _list(_STRING),
+        "token_logprobs": _list(_or_null(_NUMBER)),
+        "top_logprobs": _list(_or_null(_map(_NUMBER))),
+        "text_offset": _list(_INTEGER),
+    }
+    text = {"text": _STRING, "logprobs": _or_null(_record(scores))}
+
+    role, content = {"role": {"const": "assistant"}}, {"content": _or_null(_STRING)}
+    reasoning = {"reasoning": _STRING, "reasoning_content": _STRING}
+    call = {"id": _STRING, "type": {"const": "function"}}
+    whole_call = _record(call | {"function": _record({"name": _STRING, "arguments": _STRING})})
+    part_of_call = _record({"index": _INTEGER, "function": _record({"arguments": _STRING}, {"name": _STRING})}, call)
+    message = _record(role | content, reasoning | {"tool_calls": _list(whole_call)})
+    delta = _record(content, role | reasoning | {"tool_calls": _list(part_of_call)})
+
+    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), _INTEGER)
+    error = {"message": _STRING, "type": _STRING, "param": _or_null(_STRING), "code": _or_null(_STRING)}
+    model = dict.fromkeys(("id", "owned_by", "root"), _STRING) | dict.fromkeys(("created", "max_model_len"), _INTEGER)
+    tokens = {"tokens": _list(_INTEGER), "token_strs": _or_null(_list(_STRING))}
+    spellings = dict.fromkeys((*SPECIAL_TOKENS, "chat_template"), _or_null(_STRING))
+    return {
+        "ChatCompletion": answer("chat.completion", {"message": message, "logprobs": chat_scores}, chunk=False),
+        "ChatCompletionChunk": answer("chat.completion.chunk", {"delta": delta, "logprobs": chat_scores}, chunk=True),
+        "Completion": answer("text_completion", text, chunk=False),
+        "CompletionChunk": answer("text_completion", text, chunk=True),
+        "Usage": _record(counts | {"prompt_tokens_details": _record({"cached_tokens": _INTEGER})}),
+        "Error": _record({"error": _record(error)}),
+        "Model": _record(model | {"object": {"const": "model"}}),
+        "Models": _record({"object": {"const": "list"}, "data": _list(_ref("Model"))}),
+        "Tokens": _record({"count": _INTEGER, "max_model_len": _INTEGER, **tokens}),
+        "Text": _record({"prompt": _STRING}),
+        "TokenizerInfo": _record({"tokenizer_class": _STRING, "model_max_length": _INTEGER, **spellings}),
+    }
+
+
+def _record(always: dict[str, Any], sometimes: dict[str, Any] | None = None) -> Schema:
+    properties = always | (sometimes or {})
+    return {"type": "object", "properties": properties, "required": list(always), "additionalProperties": False}
+
+
+def _body(required: str, fields: dict[str, Any]) -> Schema:
+    return {"type": "object", "properties": fields, "required": [required]}
+
+
+def _list(items: Schema, **bounds: int) -> Schema:
+    return {"type": "array", "items": items, **bounds}
+
+
+def _map(values: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": values}
+
+
+def _between(low: int, high: int, kind: Schema = _NUMBER) -> Schema:
+    return kind | {"minimum": low, "maximum": high}
+
+
+def _either(*schemas: Schema) -> Schema:
+    return {"anyOf": list(schemas)}
+
+
+def _or_null(schema: Schema) -> Schema:
+    return _either(schema, _NULL)
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _json(name: str) -> Schema:
+    return {"application/json": {"schema": _ref(name)}}
+
+
+def _failure(status: int) -> Schema:
+    return {"description": _FAILURES[status], "content": _json("Error")}

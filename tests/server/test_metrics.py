@@ -1,0 +1,34 @@
+from types import SimpleNamespace
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from aquaserve.server.metrics import Metrics
+from tests.server.scripted_engine import INFO, ScriptedEngine
+
+VLLMS = {
+    "gauge": {"num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "cache_config_info"},
+    "counter": {
+        "prompt_tokens",
+        "generation_tokens",
+        "request_success",
+        "num_preemptions",
+        "prefix_cache_queries",
+        "prefix_cache_hits",
+    },
+    "histogram": {"time_to_first_token_seconds", "inter_token_latency_seconds", "e2e_request_latency_seconds"},
+}
+
+
+def families(name="tiny"):
+    engine = SimpleNamespace(stats=ScriptedEngine().stats(), unfinished=0)
+    return list(text_string_to_metric_families(Metrics(name, engine, INFO).text().decode()))
+
+
+def test_each_metric_has_vllms_name_and_type_or_our_prefix():
+    theirs = {(f"vllm:{name}", kind) for kind, names in VLLMS.items() for name in names}
+    assert {(one.name, one.type) for one in families() if not one.name.startswith("aquaserve:")} == theirs
+
+
+def test_every_sample_is_labelled_with_the_models_name_whatever_it_spells():
+    name = 'a"} 1\n\\é'
+    assert {sample.labels["model_name"] for family in families(name) for sample in family.samples} == {name}
