@@ -69,12 +69,24 @@ def read_corpus(path: Path) -> str:
 def read_chat_template(given: str) -> str:
     """As in vLLM, a file or the template itself. The file may also be a tokenizer's JSON that holds one."""
     if any(mark in given for mark in _JINJA) and not os.path.exists(given):
-        return given
+        return _checked_template(given, "--chat-template")
     template = read_text(Path(given))
     if isinstance(fields := _json_or_none(template), dict):
         template = fields.get("chat_template", "")
     if not isinstance(template, str) or not any(mark in template for mark in _JINJA):
         raise UserError(f"{given} holds neither a Jinja template nor a JSON object with one as its chat_template.")
+    return _checked_template(template, given)
+
+
+def _checked_template(template: str, source: str) -> str:
+    """Or the server would start, and then refuse every chat."""
+    import jinja2  # `--help` can do without it
+
+    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)  # a tag that transformers adds
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"{source}, line {error.lineno}, is not valid Jinja: {error.message}") from None
     return template
 
 

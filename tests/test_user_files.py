@@ -78,14 +78,23 @@ def test_a_file_that_may_be_records_or_text_is_refused_unless_it_is_named_txt(tm
 
 
 def test_a_chat_template_is_jinja_or_a_file_of_it_or_a_tokenizers_json(tmp_path):
-    template = "{% for m in messages %}\n{{ m.content }}{% endfor %}" * 100  # too long for a file's name
+    loop = "{% for m in messages %}\n{%- generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
+    template = loop * 50  # too long for a file's name
     (tmp_path / "a.jinja").write_text(template, "utf-8-sig", newline="\r\n")
     (tmp_path / "a.json").write_text(json.dumps({"chat_template": template}))
     for given in (template, tmp_path / "a.jinja", tmp_path / "a.json"):
         assert read_chat_template(str(given)) == template
 
 
-@pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), ("chatml", "neither"), ("{}", "neither")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        ("chatml", "neither"),
+        ("{}", "neither"),
+        ("{{ a }}\n{% if %}", "line 2, is not valid Jinja"),
+    ],
+)
 def test_a_mistaken_chat_template_never_becomes_the_prompt(tmp_path, content, cause):
     if content:
         (tmp_path / "a").write_text(content)
