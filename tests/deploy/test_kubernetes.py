@@ -1,11 +1,15 @@
+import pkgutil
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+import ray
 import yaml
+from ray.serve.schema import ServeDeploySchema
 
 from aquaserve.cli.main import make_parser
+from aquaserve.cli.ray_service import Arguments, build
 from aquaserve.server.config import ServerConfig
 from tests.deploy import dockerfile
 
@@ -13,7 +17,9 @@ FILES = sorted((dockerfile.DOCKER / "kubernetes").glob("*.yaml"))
 OBJECTS = {one["kind"]: one for file in FILES for one in yaml.safe_load_all(file.read_text())}
 DEPLOYMENT = OBJECTS["Deployment"]["spec"]
 JOB, SERVER = OBJECTS["Job"]["spec"]["template"]["spec"], DEPLOYMENT["template"]["spec"]
-PODS = [JOB, SERVER]
+RAY = OBJECTS["RayService"]["spec"]
+(WORKERS,) = RAY["rayClusterConfig"]["workerGroupSpecs"]
+RAY_PODS = [RAY["rayClusterConfig"]["headGroupSpec"]["template"]["spec"], WORKERS["template"]["spec"]]
 
 
 def variables(pod):
@@ -28,21 +34,24 @@ def variables(pod):
 def parse(monkeypatch):
     """The settings that aquaserve makes of a pod's arguments and variables."""
 
-    def parse(pod):
+    def parse(pod, words=None):
         given = variables(pod)
-        words = [re.sub(r"\$\((\w+)\)", lambda name: given[name[1]], word) for word in pod["containers"][0]["args"]]
+        words = words or pod["containers"][0]["args"]
         with monkeypatch.context() as patch:
             patch.setattr("os.environ", given)
-            return make_parser().parse_args(words)
+            return make_parser().parse_args([re.sub(r"\$\((\w+)\)", lambda name: given[name[1]], w) for w in words])
 
     return parse
 
 
 def test_the_manifests_fit_the_schemas_of_kubernetes(tool, tmp_path):
-    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(OBJECTS.values()))
+    """KubeRay's own schema is not among them, so a RayService is checked as its pods."""
+    objects = [one for kind, one in OBJECTS.items() if kind != "RayService"]
+    objects += [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, "spec": pod} for pod in RAY_PODS]
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(objects))
     command = [tool("kubernetes-validate"), "--strict", tmp_path / "all.yaml"]
     report = subprocess.run(command, capture_output=True, text=True)
-    assert report.stdout.count(" passed ") == len(OBJECTS), report  # a kind that it doesn't know is only a warning
+    assert report.stdout.count(" passed ") == len(objects), report  # a kind that it doesn't know is only a warning
 
 
 def test_the_servers_read_the_bundle_that_the_job_writes(parse):
@@ -53,7 +62,7 @@ def test_the_servers_read_the_bundle_that_the_job_writes(parse):
         assert Path(path).is_relative_to(dockerfile.last_stage()["VOLUME"])
 
 
-@pytest.mark.parametrize("pod", PODS)
+@pytest.mark.parametrize("pod", [JOB, SERVER, *RAY_PODS])
 def test_a_pod_has_the_shared_volume_where_the_image_writes_and_as_its_user(pod):
     image = dockerfile.last_stage()
     mounts = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
@@ -80,3 +89,12 @@ def test_a_rollout_needs_no_spare_gpu_and_outwaits_a_drain_and_a_start():
     assert SERVER["terminationGracePeriodSeconds"] > int(pause) + ServerConfig.drain_seconds
     start = container["startupProbe"]
     assert DEPLOYMENT["progressDeadlineSeconds"] > start["periodSeconds"] * start["failureThreshold"]
+
+
+def test_the_ray_service_names_our_builder_and_has_a_worker_for_each_replica(parse):
+    (application,) = ServeDeploySchema(**yaml.safe_load(RAY["serveConfigV2"])).applications
+    assert pkgutil.resolve_name(application.import_path) is build
+    assert RAY["rayClusterConfig"]["rayVersion"] == ray.__version__
+    for pod in RAY_PODS:
+        server = parse(pod, ["serve", *Arguments(**application.args).flags.split()])
+        assert (server.replicas, server.kv_bundle, server.api_key) == (WORKERS["replicas"], parse(JOB).out, ["api-key"])
