@@ -1,0 +1,178 @@
+"""The page at `/`, in Chromium, against the real server with an engine that says its prompt back."""
+
+import json
+import os
+import re
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server import tiny_tokenizers
+from tests.server.adaptive_engine import AdaptiveEngine
+from tests.server.live_server import NAME, LiveServer, eventually
+from tests.server.scripted_engine import FAILS_LATE, SLOW
+
+KEY = "open-sesame"
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b> &amp; 日本'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on PATH.")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def guarded(browser, tmp_path_factory):
+    """It wants a key, and its prompts open a thought that their echo then closes."""
+    folder, tokenizer = tmp_path_factory.mktemp("thinker"), tiny_tokenizers.byte_level()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = "pondering</think>{{ messages[-1].content }}<think>"
+    tokenizer.save_pretrained(folder)
+    with LiveServer(AdaptiveEngine, folder, api_keys=(KEY,), reasoning_parser="deepseek_r1") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page()
+
+
+@pytest.fixture
+def visit(tab):
+    """Opens the page at /llm, as a proxy would serve it, and adds `fields` to each chat request that it sends."""
+    faults, sent = [], []
+
+    def visit(server, **fields):
+        def proxy(route):
+            request, prefix = route.request, f"{server.url}/llm"
+            if not request.url.startswith(prefix):
+                faults.append(request.url)
+                return route.abort()
+            if request.post_data:
+                sent.append(request.post_data_json)
+            body = request.post_data and json.dumps(request.post_data_json | fields)
+            return route.continue_(url=server.url + (request.url.removeprefix(prefix) or "/"), post_data=body)
+
+        tab.route("**/*", proxy)
+        tab.goto(f"{server.url}/llm")
+        return tab, sent
+
+    def on_console(message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            faults.append(message.text)
+
+    with ExitStack() as stack:
+        for event, listener in (("console", on_console), ("pageerror", lambda error: faults.append(error))):
+            tab.on(event, listener)
+            stack.callback(tab.remove_listener, event, listener)
+        yield visit
+    tab.goto("about:blank")
+    tab.unroute_all(behavior="ignoreErrors")
+    assert not faults
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".assistant").last
+
+
+def test_a_chat_keeps_its_history_and_markup_stays_text(visit, server):
+    page, sent = visit(server)
+    expect(page.locator("#model")).to_have_text(NAME)
+    reply = say(page, MARKUP)
+    expect(reply).to_contain_text("prompt tokens were cached")
+    answer = reply.locator(".answer").text_content()
+    assert answer == server.chat(MARKUP).choices[0].message.content and MARKUP in answer
+    assert page.locator("#log img, #log b").count() == 0 and page.title() == "aquaserve"
+
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(say(page, "again")).to_contain_text("prompt tokens were cached")
+    assert [message["content"] for message in sent[1]["messages"]] == [MARKUP, answer, "again"]
+    page.get_by_role("button", name="New chat").click()
+    expect(say(page, "afresh")).to_contain_text("prompt tokens were cached")
+    assert len(sent[2]["messages"]) == 1 and page.locator("article").count() == 2
+
+
+def test_the_policy_lets_in_no_markup_and_no_other_script(server, browser):
+    policy = server.http.get("/").headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'") and not re.search(r"unsafe|\*|http", policy)
+    with browser.new_page() as page:
+        page.goto(server.url)
+        with pytest.raises(Exception, match="TrustedHTML"):
+            page.evaluate("document.body.innerHTML = '<b>x</b>'")
+
+
+def test_text_streams_at_a_speed_that_is_shown_and_escape_frees_the_request(visit, server):
+    page, _ = visit(server, seed=SLOW, ignore_eos=True, max_tokens=100_000)
+    reply = say(page, "on and on")
+    expect(reply).to_contain_text("on and on")
+    expect(page.locator("#requests")).to_contain_text("1 running")
+    expect(page.locator("#speed")).not_to_have_text("0")
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(reply).to_contain_text("Stopped.")
+    eventually(server.is_idle)
+
+
+def test_a_refusal_and_a_failure_in_mid_stream_are_shown_and_the_chat_goes_on(visit, server):
+    page, sent = visit(server, seed=FAILS_LATE)
+    expect(say(page, "refuse me").locator(".error")).to_contain_text("Roles must alternate.")
+    expect(page.get_by_label("Message")).to_have_value("refuse me")
+    reply = say(page, "a message that is longer than the engine lasts")
+    expect(reply.locator(".error")).to_contain_text("not finite")
+    assert "user" in reply.locator(".answer").text_content()
+    assert len(sent[1]["messages"]) == 1
+
+
+def test_the_key_is_asked_for_until_it_is_right_and_reasoning_stands_apart(visit, guarded):
+    page, sent = visit(guarded)
+    for complaint, key in (("needs its API key", "日本"), ("refused that key", KEY)):
+        expect(page.get_by_role("alert")).to_contain_text(complaint)
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.insert_text(key)
+        page.keyboard.press("Enter")
+    expect(page.locator("#model")).to_have_text(NAME)
+    reply = say(page, "verdict")
+    expect(reply).to_contain_text("prompt tokens were cached")
+    reasoning, answer = (reply.locator(part).text_content() for part in (".reasoning", ".answer"))
+    assert "pondering" in reasoning and "verdict" not in reasoning
+    assert "verdict" in answer and "pondering" not in answer
+    assert len(sent) == 1
+
+
+def test_the_figures_need_no_key_fit_a_phone_and_say_when_they_are_stale(visit, guarded):
+    page, _ = visit(guarded)
+    guarded.http.post(
+        "/v1/completions", json={"model": NAME, "prompt": "hi"}, headers={"Authorization": f"Bearer {KEY}"}
+    ).raise_for_status()
+    rows = ["records device 20 4.0 MiB", "hot copies device 4 2.0 MiB", "records disk 50 10.0 MiB"]
+    expect(page.locator("#holdings tr")).to_have_text(rows, use_inner_text=True)
+    assert [part.get_attribute("style") for part in page.locator("#fill i").all()] == [
+        f"width: {share}%;" for share in (25, 12.5, 0)
+    ]
+    expect(page.locator("#saved")).to_have_text("26.0 MiB")  # 4 MiB at 2 bits are 32 at 16, and 6 are held
+    expect(page.get_by_title("Layer 1, expert 1: 7 tokens")).to_be_visible()
+    expect(page.locator("#balance")).to_contain_text("Unused: 2 of 4")
+
+    page.set_viewport_size({"width": 320, "height": 600})
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    page.route("**/metrics", lambda route: route.abort())
+    expect(page.get_by_role("status")).to_contain_text("can't be reached")
