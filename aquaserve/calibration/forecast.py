@@ -53,14 +53,19 @@ class _Unloaded(Placement):
 
 
 def forecast(ops: Backend, spec: Spec, config: EngineConfig, bundle: Bundle, weight_bytes: int) -> Geometry:
-    """What the engine would plan once its weights are loaded. A size that is given need not fit this machine."""
+    """What the engine would plan once its weights are loaded. A size that is given need not fit this machine.
+
+    With none given, a GPU's engine gets less, by the memory that it measures a step to need.
+    """
     placement = place(config.form, spec.heads, spec.layers, bundle)
     if config.cache_bytes:
         other = -config.cache_bytes - placement.code_bytes
     else:
         other = weight_bytes // (2 if ops.device.type == "cpu" else 1)  # a CPU's codes are counted twice, as fp32
     tokens = config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
-    demand = Demand(config.cache_bytes, longest_sequence(spec, config.max_model_len), tokens, None)
+    demand = Demand(
+        config.cache_bytes, longest_sequence(spec, config.max_model_len), tokens, None, config.gpu_memory_utilization
+    )
     unloaded = _Unloaded(**vars(placement), other_bytes=other)
     return plan_memory(config.form, ops, spec.heads, spec.layers, unloaded, demand)
 

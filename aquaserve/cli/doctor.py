@@ -5,26 +5,30 @@ from typing import TYPE_CHECKING
 
 from aquaserve.calibration.guard import RECORD_BITS
 from aquaserve.cli import options
-from aquaserve.engine.config import DTYPES, KERNELS
+from aquaserve.engine.config import EngineConfig
 from aquaserve.errors import UserError
 
 if TYPE_CHECKING:
     from aquaserve.models.spec import Spec
 
 DEFAULT_CONTEXT = 4096
-_SIZING_FLAGS = ("kv_cache_memory_bytes", "context", "max_model_len", "kv_bits")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", nargs="?", help="a name on the hub, or a folder; only its config.json is read")
-    add("--dtype", choices=("auto", *DTYPES), default="auto", help="(default: the checkpoint's)")
-    add("--kernels", choices=KERNELS, default="auto", help="(default: triton on a GPU, else cpu)")
     add(
         "--kv-cache-memory-bytes",
         type=options.size,
         metavar="SIZE",
         help="may be more than this machine has (default: what `serve` would take here)",
+    )
+    add(
+        "--gpu-memory-utilization",
+        type=options.number(float, 0.01, 1),
+        default=EngineConfig.gpu_memory_utilization,
+        metavar="SHARE",
+        help="as for `serve` (default: %(default)s)",
     )
     add("--context", type=options.size, metavar="N", help=f"each user's tokens (default: {DEFAULT_CONTEXT})")
     add("--max-model-len", type=options.size, metavar="N", help="as for `serve` (default: the model's)")
@@ -44,24 +48,32 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from aquaserve.cli import checkup, sizing
-    from aquaserve.engine.config import EngineConfig
     from aquaserve.kernels.choose import choose_backend
     from aquaserve.models.families import make_spec, read_config
+    from aquaserve.models.hub import locate_config
+    from aquaserve.models.overrides import with_overrides
 
     dtype = None if args.dtype == "auto" else getattr(torch, args.dtype)
     if not args.model:
-        if given := [flag for flag in _SIZING_FLAGS if getattr(args, flag)]:
-            raise UserError(f"--{given[0].replace('_', '-')} has no effect without a MODEL.")
         checkup.print_machine()
-        return int(not checkup.print_checks(choose_backend(args.kernels), args.kernels, *checkup.usual_shapes(dtype)))
+        sound = checkup.print_checks(choose_backend(args.kernels), args.kernels, *checkup.usual_shapes(dtype))
+        print("\nName a MODEL to see how much of its cache would fit.")
+        return int(not sound)
 
-    model = read_config(sizing.locate_config(args.model))
+    folder = locate_config(args.model, args.revision)
+    if args.hf_overrides:
+        folder = with_overrides(folder, args.hf_overrides, options.cache_folder() / "models")
+    model = read_config(folder)
     spec = make_spec(model, dtype)
     context = _context(args, spec)
     checkup.print_machine()
     ops = choose_backend(args.kernels)
     sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector)
-    engine = EngineConfig(cache_bytes=args.kv_cache_memory_bytes, max_model_len=args.max_model_len)
+    engine = EngineConfig(
+        cache_bytes=args.kv_cache_memory_bytes,
+        max_model_len=args.max_model_len,
+        gpu_memory_utilization=args.gpu_memory_utilization,
+    )
     print()
     sizing.print_sizes(ops, model, spec, engine, args.kv_bits or RECORD_BITS["fisher"][0], context)
     return int(not sound)

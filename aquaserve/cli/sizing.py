@@ -1,11 +1,8 @@
 """The second half of `doctor`: how many tokens and users each form of the cache holds, from a config alone."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HFValidationError
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from aquaserve.calibration.forecast import forecast, idle_users, running_users, sketch_bundle
@@ -18,18 +15,6 @@ from aquaserve.kv_cache.placement import bits_per_value
 from aquaserve.models.aoe import AoEConfig
 from aquaserve.models.spec import Spec
 from aquaserve.paging import PAGE
-
-
-def locate_config(name: str) -> Path:
-    """A folder with the model's config.json, which is all that is downloaded."""
-    if (folder := Path(name).expanduser()).exists():
-        return folder.parent if folder.name == "config.json" else folder
-    try:
-        return Path(hf_hub_download(name, "config.json")).parent
-    except (OSError, HFValidationError):
-        raise UserError(
-            f"{name} is not a folder, and its config.json can't be had from the hub. If it is gated, set HF_TOKEN."
-        ) from None
 
 
 def _parameters(model: PreTrainedConfig) -> int:
@@ -74,6 +59,8 @@ def print_sizes(
     if not memory:
         raise UserError("The weights leave no room for a cache here. --kv-cache-memory-bytes sizes one for elsewhere.")
     source = "" if engine.cache_bytes else ", as `serve` would take here"
+    if not engine.cache_bytes and ops.device.type == "cuda":
+        source += " before it sets a step's activations aside"
     print(f"KV cache: {_bytes(memory)} beside the weights{source}, for users of {context:,} tokens each\n")
     print(
         f"{'--kv-cache':<10}{'bits a value':>13}{'tokens':>15}{'running users':>15}{'idle users':>15}", *rows, sep="\n"

@@ -128,17 +128,17 @@ def test_a_size_too_small_for_a_context_or_for_a_form_is_said_to_be(run, config_
 
 def test_only_the_config_is_downloaded(table, config_only, monkeypatch):
     asked = []
-    monkeypatch.setattr("aquaserve.cli.sizing.hf_hub_download", lambda *a: asked.append(a) or config_only / a[1])
+    monkeypatch.setattr("aquaserve.models.hub.snapshot_download", None)
+    monkeypatch.setattr("aquaserve.models.hub.hf_hub_download", lambda *a, **_: asked.append(a) or config_only / a[1])
     assert set(table("acme/tiny")) == set(CACHE_FORMS)
     assert asked == [("acme/tiny", "config.json")]
 
 
 def test_bad_arguments_are_refused_by_name(run, config_only):
     for arguments, message in (
-        (["--context", 100], "--context has no effect without a MODEL"),
         ([config_only, "--context", 1025], "only 1,024 tokens"),
         ([config_only, "--max-model-len", 2000], "only 1024 positions"),
-        ([config_only / "no such folder"], "is not a folder"),
+        ([config_only / "no such folder"], "neither a folder nor a model"),
     ):
         with pytest.raises(UserError, match=message):
             run(*arguments)
