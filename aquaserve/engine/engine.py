@@ -1,4 +1,8 @@
-"""The engine. A step is three calls: schedule, run, commit."""
+"""The engine. A step is scheduled, launched and landed.
+
+On a GPU each step is launched before the one before it lands, so the host's work overlaps the device's. Its inputs are
+then the tokens that are still on the device. A request that turns out to have ended has cost one row of one step.
+"""
 
 import logging
 import time
@@ -8,6 +12,8 @@ from dataclasses import replace
 import torch
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.flight import Flight, Result
+from aquaserve.engine.graphs import DecodeGraphs, longest_decode, trial
 from aquaserve.engine.model import Model, load_model, open_bundle
 from aquaserve.engine.request import (
     EngineStats,
@@ -19,12 +25,15 @@ from aquaserve.engine.request import (
     validate,
 )
 from aquaserve.engine.roster import Roster
-from aquaserve.engine.runner import Result, Runner
+from aquaserve.engine.runner import Runner
 from aquaserve.engine.scheduler import Plan, Scheduler
 from aquaserve.engine.sequence import Sequence
 from aquaserve.engine.startup import check_kernels, describe, longest_sequence
 from aquaserve.engine.storage import holdings, make_cache, make_tiers
+from aquaserve.kernels.optional import Capturing
+from aquaserve.kernels.transfer import Download
 from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.paging import PAGE
 
 log = logging.getLogger("aquaserve")
@@ -35,17 +44,34 @@ _OVERFLOW = "The model's activations are not finite. If it runs in float16, try 
 
 
 class Engine:
-    def __init__(self, model: Model, config: EngineConfig, bundle: Bundle | None = None, *, warm: bool = False) -> None:
-        """Engines may share a model. `warm` runs a request first, so that no user's waits for kernels to compile."""
+    def __init__(
+        self,
+        model: Model,
+        config: EngineConfig,
+        bundle: Bundle | None = None,
+        *,
+        warm: bool = False,
+        overlap: bool | None = None,
+    ) -> None:
+        """Engines may share a model. `warm` runs requests first, so that no user's waits for kernels to compile, and
+        captures graphs if the back end can. By default steps `overlap` only on a GPU."""
         self.decoder = decoder = model.decoder
         tokens = config.max_num_batched_tokens or STEP_TOKENS[decoder.ops.device.type]
         length, seqs = longest_sequence(decoder.spec, config.max_model_len), min(config.max_num_seqs, tokens)
         cache = make_cache(decoder, config, bundle, length, tokens, seqs)
         tiers = make_tiers(cache, decoder.spec, config, bundle)
         self.info = describe(model, config, cache.geometry, bundle, tiers)
-        self.runner = Runner(decoder, cache, tokens)
+        overlap = decoder.ops.device.type != "cpu" if overlap is None else overlap
+        self.runner = Runner(decoder, cache, tokens, overlap=overlap)
+        self._flight: Flight | None = None  # launched, and not landed
+        self._loads: Download | None = None
         if warm:
-            self._warm(tokens)
+            self._warm()
+            if isinstance(decoder.ops, Capturing):
+                how = "launched eagerly" if config.enforce_eager else self._capture(decoder.ops, seqs)
+                self.info = replace(self.info, summary=(*self.info.summary, f"Decode steps: {how}"))
+            for layer in decoder.expert_layers():
+                layer.load.zero_()
         self.runner.tiers = tiers  # after warming, which must not touch them
         self.roster = Roster(cache.geometry, seqs, config.prefix_caching, tiers.fetch if tiers else None)
         self.scheduler = Scheduler(self.roster, tokens)
@@ -60,22 +86,51 @@ class Engine:
             check_kernels(loaded.decoder.ops, loaded.decoder.spec, bundle)
         return cls(loaded, config, bundle, warm=on_gpu)
 
-    def _warm(self, tokens: int) -> None:
-        """Takes each path once. On rosters of its own, so that it leaves no trace."""
-        geometry = self.runner.cache.geometry
-        prompt = (0,) * max(1, min(5 * PAGE - 1, self.info.max_model_len - 3))
-        params = SamplingParams(min(3, self.info.max_model_len - len(prompt)), top_p=0.9, ignore_eos=True)
+    def _rehearse(self, geometry: Geometry, requests: list[Request]) -> None:
+        """On a roster of its own, so that it leaves no trace."""
+        self.roster = Roster(geometry, len(requests), caching=False)
+        self.scheduler = Scheduler(self.roster, len(self.runner.ids))
+        try:
+            list(self.run(requests))
+        finally:
+            self._flight = None
+
+    def _long_request(self, longest: int) -> Request:
+        """Its decode fills a page, and then has enough of them for attention to be split."""
+        prompt = tuple(i % self.info.vocab_size for i in range(max(1, min(5 * PAGE - 1, longest - 3))))
+        return Request(0, prompt, SamplingParams(min(3, longest - len(prompt)), top_p=0.9, ignore_eos=True))
+
+    def _warm(self) -> None:
+        """Takes each path once."""
+        geometry, request = self.runner.cache.geometry, self._long_request(self.info.max_model_len)
         slow = geometry.copy_blocks and geometry.hot_length < geometry.max_length
         for limits in (geometry, replace(geometry, hot_length=0)) if slow else (geometry,):
-            self.roster = Roster(limits, 1, caching=False)
-            self.scheduler = Scheduler(self.roster, tokens)
-            list(self.run([Request(0, prompt, params)]))
+            self._rehearse(limits, [request])
         if geometry.copy_blocks and geometry.hot_pages:
-            any_one = Sequence(Request(0, prompt, params), frozenset())
+            any_one = Sequence(request, frozenset())
             self.roster.pool.extend(any_one.lease, [], 1, hot=True)  # any bytes are a record
-            self.runner.run(Plan(slow=False, rebuilds={any_one.lease.pages[0]: (0, any_one)}))
-        for layer in self.decoder.expert_layers():
-            layer.load.zero_()
+            self.runner.launch(Plan(slow=False, rebuilds={any_one.lease.pages[0]: (0, any_one)}))
+
+    def _capture(self, ops: Capturing, seqs: int) -> str:
+        """Captures decode steps and holds them to eager ones. Returns what to tell the operator."""
+        runner, geometry = self.runner, self.runner.cache.geometry
+        if not (longest := longest_decode(geometry)):
+            return "launched eagerly, since they attend to records"
+        try:
+            runner.graphs = graphs = DecodeGraphs(ops, runner.forward, runner.cache, seqs)
+            graphs.checking = True
+            self._rehearse(geometry, [self._long_request(longest)])
+            self._rehearse(geometry, trial(graphs.sizes, self.info.vocab_size, longest))
+            graphs.checking = False
+        except Exception as error:
+            runner.graphs = None
+            log.warning(
+                "CUDA graphs failed their check, so steps are launched eagerly, which is slower for small batches. "
+                "Please report it. --enforce-eager skips the attempt.",
+                exc_info=True,
+            )
+            return f"launched eagerly, since CUDA graphs failed their check ({type(error).__name__})"
+        return f"{len(graphs.sizes)} CUDA graphs, for batches of up to {graphs.sizes[-1]}"
 
     @property
     def busy(self) -> bool:
@@ -93,43 +148,63 @@ class Engine:
 
     def step(self) -> list[Output]:
         """If the step fails, so do its requests. This raises only if the device no longer works at all."""
-        plan = self.scheduler.schedule()
+        plan, before = self.scheduler.schedule(), self._flight
+        outputs: list[Output] = []
         try:
-            return self._execute(plan)
+            self._execute(plan, outputs)
+            return outputs
         except Exception:
             log.exception("A step failed, and its requests with it.")
-        failed = [sequence.id for sequence in plan.sequences()]
+        plans = (plan, before.plan) if before else (plan,)
+        failed = {sequence.id for p in plans for sequence in p.sequences() if self.roster.holds(sequence)}
         for id in failed:
             self.abort(id)
+        self.roster.sealed.clear()
         self.decoder.logits(self.decoder.embed(self.runner.ids[:1].zero_())).sum().item()
-        return [Output(id, finish="error", error="The engine failed on this request.") for id in failed]
+        return outputs + [Output(id, finish="error", error="The engine failed on this request.") for id in failed]
 
     def run(self, requests: Iterable[Request]) -> Iterator[Output]:
         """Runs these to their ends. Unlike `step`, it lets a failure through."""
         for request in requests:
             self.add(request)
         while self.busy:
-            yield from self._execute(self.scheduler.schedule())
+            outputs: list[Output] = []
+            self._execute(self.scheduler.schedule(), outputs)
+            yield from outputs
 
-    def _execute(self, plan: Plan) -> list[Output]:
-        tiers, start = self.runner.tiers, time.perf_counter()
-        if tiers and not (plan.chunks or plan.rebuilds or plan.arrivals):
+    def _execute(self, plan: Plan, outputs: list[Output]) -> None:
+        """Adds to `outputs`, so that those before a failure are not lost."""
+        tiers, start, before, self._flight = self.runner.tiers, time.perf_counter(), self._flight, None
+        if tiers and not (before or plan.chunks or plan.rebuilds or plan.arrivals):
             tiers.wait(IDLE_SECONDS)
         with torch.no_grad(), self.decoder.ops.exclusive():
-            results = list(zip(plan.chunks, self.runner.run(plan), strict=True))
-            sound = replace(plan, chunks=[chunk for chunk, result in results if result.finite])
-            for key, page in self.scheduler.commit(sound, time.perf_counter() - start):
-                if tiers:
-                    tiers.save(key, page)
-        outputs = []
+            flight = self.runner.launch(plan, before)
+            self.scheduler.commit(plan)
+            if before:
+                self._land(before, outputs)
+            if self.runner.overlap and flight.can_wait:
+                self._flight = flight
+            else:
+                self._land(flight, outputs)
+        self.scheduler.charge(plan, time.perf_counter() - start)
+
+    def _land(self, flight: Flight, outputs: list[Output]) -> None:
+        results = zip(flight.plan.chunks, flight.results(), strict=True)
+        sound = []
         for (sequence, _, completes), result in results:
-            sequence.prompt_logprobs += result.prompt_logprobs
-            if not result.finite:
+            if not self.roster.holds(sequence):  # it ended while this was in flight
+                continue
+            if result.finite:
+                sequence.prompt_logprobs += result.prompt_logprobs
+                sound += [(sequence, result)] * completes
+            else:
                 self.abort(sequence.id)
                 outputs.append(Output(sequence.id, finish="error", error=_OVERFLOW))
-            elif completes:
-                outputs.append(self._advance(sequence, result))
-        return outputs
+        for key, page in self.scheduler.publish(flight.plan):
+            if self.runner.tiers:
+                self.runner.tiers.save(key, page)
+        for sequence, result in sound:
+            outputs.append(self._advance(sequence, result))
 
     def _advance(self, sequence: Sequence, result: Result) -> Output:
         first = not sequence.generated
@@ -140,8 +215,15 @@ class Engine:
         cached = first * (sequence.cached or 0)
         return Output(sequence.id, result.token, result.logprob, scored, finish, cached_tokens=cached)
 
+    def _expert_load(self) -> tuple[tuple[int, ...], ...]:
+        """While a step is in flight, as of the last call, since the present counts would mean waiting for it."""
+        if not (loads := [layer.load for layer in self.decoder.expert_layers()]):
+            return ()
+        earlier, self._loads = self._loads, Download(torch.stack(loads))
+        return tuple(map(tuple, (earlier if earlier and self._flight and self.busy else self._loads).wait()))
+
     def stats(self) -> EngineStats:
-        roster, scheduler, loads = self.roster, self.scheduler, [layer.load for layer in self.decoder.expert_layers()]
+        roster, scheduler = self.roster, self.scheduler
         return EngineStats(
             running=len(roster.running),
             waiting=len(roster.waiting),
@@ -151,5 +233,5 @@ class Engine:
             prefix_queries=scheduler.prefix_queries,
             prefix_hits=scheduler.prefix_hits,
             rebuilds=scheduler.rebuilds,
-            expert_load=tuple(map(tuple, torch.stack(loads).tolist())) if loads else (),
+            expert_load=self._expert_load(),
         )

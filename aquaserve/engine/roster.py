@@ -6,6 +6,9 @@ are taken from it only if the oldest request can't go on otherwise, so the oldes
 
 A request is admitted only if every running one could then open another page. So after any admission each of them
 makes a page of progress before the next preemption, and no mix of requests thrashes.
+
+A step may be planned while the one before it still runs. A token that that one is drawing then counts in its sequence's
+length, though it is not among its tokens yet, and the pages that it seals can't be found until it proves sound.
 """
 
 from collections import OrderedDict
@@ -30,6 +33,15 @@ class Roster:
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
         self.preemptions = 0
+        self.promised: dict[Sequence, int] = {}  # lengths, once the last step's tokens arrive
+        self.sealed: dict[Page, tuple[Sequence, int]] = {}  # and not yet published, with each one's index
+
+    def length(self, sequence: Sequence) -> int:
+        return max(len(sequence.tokens), self.promised.get(sequence, 0))
+
+    def holds(self, sequence: Sequence) -> bool:
+        """An id may be taken again once its request has ended."""
+        return (self.running.get(sequence.id) or self.waiting.get(sequence.id)) is sequence
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
@@ -46,7 +58,7 @@ class Roster:
     def grow(self) -> None:
         """Gives running sequences the pages that their new tokens open."""
         for sequence in list(self.running.values()):
-            lease, length = sequence.lease, len(sequence.tokens)
+            lease, length = sequence.lease, self.length(sequence)
             if len(lease.pages) * PAGE >= length or sequence.id not in self.running:
                 continue
             if sequence.hot and length > self.geometry.hot_length:
@@ -66,6 +78,7 @@ class Roster:
             return []
         backlog = sum(s.remaining for s in self.running.values() if not s.fetch and not self.is_slow(s))
         claimed = {self._next_key(sequence) for sequence in self.running.values()}
+        claimed.update(sequence.key(index) for page, (sequence, index) in self.sealed.items() if page.users)
         fetching, admitted = sum(bool(sequence.fetch) for sequence in self.running.values()), []
         for sequence in list(islice(self.waiting.values(), self.max_seqs)):
             if backlog >= step_tokens or len(self.running) >= self.max_seqs:
@@ -98,18 +111,18 @@ class Roster:
         return sequence.key(page) if self.caching and (page + 1) * PAGE <= len(sequence.tokens) else None
 
     def _cost(self, sequence: Sequence, hits: list[Page]) -> int:
-        return self.pool.cost(sequence.lease, hits, pages_for(len(sequence.tokens)), sequence.hot)
+        return self.pool.cost(sequence.lease, hits, pages_for(self.length(sequence)), sequence.hot)
 
     def _start(self, sequence: Sequence, hits: list[Page]) -> bool:
         geometry, lease = self.geometry, sequence.lease
-        sequence.hot = len(sequence.tokens) <= geometry.hot_length
+        sequence.hot = self.length(sequence) <= geometry.hot_length
         headroom = (len(self.running) + 1) * (geometry.kept_blocks + geometry.copy_blocks) if self.running else 0
         while self._cost(sequence, hits) + headroom > self.pool.available:
             if self.running:
                 return False
             self._take_a_record(sparing=sequence)
         cached = len(lease.pages) + len(hits)
-        self.pool.extend(lease, hits, pages_for(len(sequence.tokens)), sequence.hot)
+        self.pool.extend(lease, hits, pages_for(self.length(sequence)), sequence.hot)
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         self.advance(sequence, cached, fetch=True)
         return True

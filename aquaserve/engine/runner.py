@@ -1,15 +1,17 @@
-"""Executes a plan: its moves between forms and tiers, the forward pass, and the logits that its requests need."""
+"""Launches a plan: its moves between forms and tiers, the forward pass, and the logits that its requests need."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aquaserve.engine import sampler
+from aquaserve.engine.flight import Flight, take_rows
+from aquaserve.engine.graphs import DecodeGraphs
 from aquaserve.engine.request import Logprob
 from aquaserve.engine.scheduler import Chunk, Plan
-from aquaserve.kv_cache.cache import Cache, upload
+from aquaserve.kernels.transfer import on_device, upload
+from aquaserve.kv_cache.cache import Cache
 from aquaserve.kv_cache.sealed import SealedCache
 from aquaserve.kv_cache.tiers import Tiers
 from aquaserve.models.decoder import Decoder
@@ -18,67 +20,67 @@ from aquaserve.paging import PAGE
 LOGIT_ROWS = 64  # of a prompt at a time, which bounds their memory
 
 
-class Result(NamedTuple):
-    """For one chunk."""
-
-    prompt_logprobs: list[Logprob]
-    token: int | None = None  # None if none was due
-    logprob: Logprob | None = None
-    finite: bool = True
-
-
 class Runner:
-    def __init__(self, decoder: Decoder, cache: Cache, step_tokens: int) -> None:
-        self.decoder, self.cache = decoder, cache
+    def __init__(self, decoder: Decoder, cache: Cache, step_tokens: int, *, overlap: bool = False) -> None:
+        """With `overlap`, tokens are drawn on the device, and a step can take its inputs from there."""
+        self.decoder, self.cache, self.overlap = decoder, cache, overlap
+        self.graphs: DecodeGraphs | None = None
         self.tiers: Tiers | None = None
         self.ids = torch.zeros(step_tokens, dtype=torch.int32, device=decoder.ops.device)
         self.forward = decoder.ops.record(lambda ids: decoder.forward(ids, cache.attention), self.ids)
         self.observer: Callable[[Chunk, Tensor], None] | None = None  # shown each chunk's last residual stream
 
-    def run(self, plan: Plan) -> list[Result]:
+    def launch(self, plan: Plan, before: Flight | None = None) -> Flight:
+        """`before` is the last step, if its results have not been read."""
         if self.tiers:
             for page, record in (item for arrival in plan.arrivals for item in arrival.records):
                 self.tiers.install(page, record)
         if plan.rebuilds and isinstance(self.cache, SealedCache):
             self.cache.rebuild([(index, page) for page, (index, _) in plan.rebuilds.items()])
-        results = self._compute(plan.chunks) if plan.chunks else []
+        flight = Flight(plan)
+        if plan.chunks:
+            self._read(flight, self._compute(plan.chunks, before))
         if plan.slow and self.ids.is_cuda:  # its time is what the other requests are owed, so it must be the real one
             torch.cuda.current_stream(self.ids.device).synchronize()
-        return results
+        return flight
 
-    def _compute(self, chunks: list[Chunk]) -> list[Result]:
-        ids = [token for sequence, span, _ in chunks for token in sequence.tokens[span.start : span.end]]
+    def _compute(self, chunks: list[Chunk], before: Flight | None) -> Tensor:
+        ids: list[int] = []
+        rows, places = [], []  # of the tokens that only the device has
+        for sequence, span, _ in chunks:
+            ids += sequence.tokens[span.start : span.end]
+            if before and span.end > len(sequence.tokens):
+                rows.append(len(ids))
+                places.append(before.places[sequence])
+                ids.append(0)
         upload(self.ids, ids)
-        self.cache.prepare([chunk.span for chunk in chunks])
-        states = self.forward(len(ids))
+        if rows and before and before.drawn is not None:
+            target, source = on_device([rows, places], self.ids.device)
+            # A failed draw is −1. Its request ends before this step's result is read.
+            self.ids.index_copy_(0, target, before.drawn.index_select(0, source).clamp_(min=0))
+        spans = [chunk.span for chunk in chunks]
+        self.cache.prepare(spans)
+        states = (self.graphs if self.graphs and self.graphs.takes(spans) else self.forward)(len(ids))
         self.cache.finish()
+        return states
 
-        results, due, last_rows, row = [], [], [], 0
-        for index, chunk in enumerate(chunks):
+    def _read(self, flight: Flight, states: Tensor) -> None:
+        sums, due, last_rows, row = {}, [], [], 0
+        for index, chunk in enumerate(flight.plan.chunks):
             first, row = row, row + chunk.span.end - chunk.span.start
             if self.observer:
                 self.observer(chunk, states[first:row])
-            scored = chunk.sequence.params.prompt_logprobs is not None
+            if scored := chunk.sequence.params.prompt_logprobs is not None:
+                flight.scored[index] = self._score_prompt(chunk, states[first:row])
             # Sealing would turn an overflow into plausible numbers, which others would then share.
-            shared = chunk.span.end // PAGE > chunk.span.start // PAGE
-            finite = not (scored or shared) or bool(states[first:row].sum(dtype=torch.float32).isfinite())
-            results.append(Result(self._score_prompt(chunk, states[first:row]) if scored else [], finite=finite))
-            if finite and chunk.completes and chunk.sequence.params.max_tokens:
+            if scored or chunk.span.end // PAGE > chunk.span.start // PAGE:
+                sums[index] = states[first:row].sum(dtype=torch.float32)
+            if chunk.completes and chunk.sequence.params.max_tokens:
                 due.append(index)
                 last_rows.append(row - 1)
-        if not due:
-            return results
-
-        sequences = [chunks[index].sequence for index in due]
-        logits = self.decoder.logits(states if len(due) == len(states) else states[last_rows])
-        tokens = sampler.sample(logits, sequences)
-        asking = [i for i, sequence in enumerate(sequences) if sequence.params.logprobs is not None]
-        tops = [sequences[i].params.logprobs or 0 for i in asking]
-        found = sampler.logprobs(logits[asking], [tokens[i] or 0 for i in asking], tops) if asking else []
-        logprobs = dict(zip(asking, found, strict=True))
-        for i, index in enumerate(due):
-            results[index] = Result(results[index].prompt_logprobs, tokens[i], logprobs.get(i), tokens[i] is not None)
-        return results
+        flight.check(sums)
+        if due:
+            flight.draw(self.decoder.logits(take_rows(states, last_rows)), due, leave=self.overlap)
 
     def _score_prompt(self, chunk: Chunk, states: Tensor) -> list[Logprob]:
         """Position p scores token p + 1. What was scored before a preemption is not scored again."""

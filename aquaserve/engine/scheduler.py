@@ -30,6 +30,7 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     rebuilds: dict[Page, tuple[int, Sequence]] = field(default_factory=dict)  # with its index, and who waits for it
     arrivals: list[Arrival] = field(default_factory=list)
+    sealed: list[Page] = field(default_factory=list)  # filled in as it is committed
 
     def sequences(self) -> set[Sequence]:
         waiting = [arrival.sequence for arrival in self.arrivals] + [s for _, s in self.rebuilds.values()]
@@ -44,7 +45,7 @@ class Scheduler:
         self._debt = 0.0  # seconds that slow steps have taken, and that the others are owed
 
     def schedule(self) -> Plan:
-        """It has work, unless every running sequence is waiting for a lower tier."""
+        """It has work, unless every running sequence is waiting for a lower tier or for its last token."""
         roster = self.roster
         roster.grow()
         arrivals = self._collect()
@@ -54,6 +55,7 @@ class Scheduler:
 
         arriving = {arrival.sequence for arrival in arrivals}
         ready = [s for s in roster.running.values() if not s.fetch and s not in arriving]
+        ready = [s for s in ready if s.computed < roster.length(s)]
         fast, slow = [s for s in ready if not roster.is_slow(s)], [s for s in ready if roster.is_slow(s)]
         if not fast:
             self._debt = 0
@@ -86,8 +88,9 @@ class Scheduler:
                 tokens = max(tokens - len(due) * PAGE_TOKENS, 0)
                 if sequence.cold:
                     continue
-            end = self._end(sequence, 1 + tokens)
-            completes, need = end == len(sequence.tokens), geometry.slots_for(start, end, sequence.hot)
+            length = self.roster.length(sequence)
+            end = self._end(start, length, 1 + tokens)
+            completes, need = end == length, geometry.slots_for(start, end, sequence.hot)
             fills_tail = geometry.seals and start % PAGE > 0 and end % PAGE == 0
             # Part of a page from what another prompt left over would cost this one a whole step later.
             crumb = geometry.seals and not completes and end % PAGE and tokens < everything
@@ -100,19 +103,19 @@ class Scheduler:
             slots, sealing = slots - need, sealing or fills_tail
             tokens = max(tokens - (end - start - 1) - fills_tail * PAGE_TOKENS, 0)
 
-    def _end(self, sequence: Sequence, tokens: int) -> int:
-        start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + tokens)
+    def _end(self, start: int, length: int, tokens: int) -> int:
+        end = min(length, start + tokens)
         if not self.geometry.seals:
             return end
         if start % PAGE:
             return min(end, start - start % PAGE + PAGE)
         # Whole pages are sealed in passing, which is cheaper than through the tail.
-        return end - end % PAGE if end < len(sequence.tokens) and end - start >= PAGE else end
+        return end - end % PAGE if end < length and end - start >= PAGE else end
 
-    def commit(self, plan: Plan, seconds: float) -> list[tuple[bytes, Page]]:
-        """Takes note that the plan ran, in `seconds`. Returns the pages that it sealed and others can now find."""
-        roster, published = self.roster, []
-        self._debt = self._debt + seconds if plan.slow else max(self._debt - seconds, 0)
+    def commit(self, plan: Plan) -> None:
+        """Takes note that the plan was launched. The next one can be made at once."""
+        roster = self.roster
+        roster.promised = {}
         for page, (_, sequence) in plan.rebuilds.items():
             page.copy_ready, sequence.last_step = True, self.steps
         self.rebuilds += len(plan.rebuilds)
@@ -121,7 +124,9 @@ class Scheduler:
             for index, (page, _) in enumerate(records, first):
                 roster.pool.publish(page, sequence.key(index))
             roster.advance(sequence, first + len(records), fetch=len(records) == FETCH_PAGES)
-        for sequence, span, _ in plan.chunks:
+        for sequence, span, completes in plan.chunks:
+            if completes and span.end + 1 < len(sequence.prompt) + sequence.params.max_tokens:  # the last is no input
+                roster.promised[sequence] = span.end + 1
             if sequence.cached is None:
                 sequence.cached = span.start
                 self.prefix_queries += len(sequence.prompt) * roster.caching
@@ -130,6 +135,22 @@ class Scheduler:
             for index in range(span.start // PAGE, span.end // PAGE):
                 page = sequence.lease.pages[index]
                 page.copy_ready = bool(page.copy)
-                if roster.caching and roster.pool.publish(page, sequence.key(index)):
-                    published.append((sequence.key(index), page))
+                if roster.caching:
+                    roster.sealed[page] = sequence, index
+                    plan.sealed.append(page)
+
+    def publish(self, plan: Plan) -> list[tuple[bytes, Page]]:
+        """Lets others find the pages that a committed plan sealed, and returns them.
+
+        Call it once the plan's results are in and the sequences that it spoiled are removed. Until now a page was its
+        own sequence's alone, so if that has ended or been preempted, the page has no users and its blocks are gone.
+        """
+        published = []
+        for page in plan.sealed:
+            sequence, index = self.roster.sealed.pop(page)
+            if page.users and self.roster.pool.publish(page, sequence.key(index)):
+                published.append((sequence.key(index), page))
         return published
+
+    def charge(self, plan: Plan, seconds: float) -> None:
+        self._debt = self._debt + seconds if plan.slow else max(self._debt - seconds, 0)

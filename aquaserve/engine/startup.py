@@ -105,4 +105,5 @@ def describe(
         bits_per_value=bits,
         summary=tuple(lines),
         losses=tuple(PathLoss(path, loss.kl, loss.perplexity_rise, loss.context) for path, loss in losses.items()),
+        hot_length=geometry.hot_length if geometry.copy_blocks else 0,
     )

@@ -3,6 +3,7 @@
 import hashlib
 
 from aquaserve.engine.config import EngineConfig
+from aquaserve.engine.profile import step_bytes
 from aquaserve.engine.request import Holding
 from aquaserve.engine.roster import Roster
 from aquaserve.kv_cache.budget import Demand, plan_memory
@@ -26,7 +27,9 @@ def make_cache(
 ) -> Cache:
     ops, spec, form = decoder.ops, decoder.spec, config.form if bundle else "exact"
     placement = place(form, spec.heads, spec.layers, bundle)
-    demand = Demand(config.cache_bytes, length, tokens, None if config.prefix_caching else seqs)
+    profiled = step_bytes(decoder, tokens, seqs) if config.cache_bytes is None and ops.device.type == "cuda" else 0
+    limit = None if config.prefix_caching else seqs
+    demand = Demand(config.cache_bytes, length, tokens, limit, config.gpu_memory_utilization, profiled)
     geometry = plan_memory(form, ops, spec.heads, spec.layers, placement, demand)
     parts = ops, spec.heads, geometry, spec.rope(geometry.max_length, ops.device), tokens, seqs
     if form == "exact":

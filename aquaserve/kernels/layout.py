@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aquaserve.kernels.transfer import upload
 from aquaserve.paging import PAGE, SINKS
 
 MAX_WIDTH = 8  # bits in the widest code
@@ -88,7 +89,10 @@ class Expand(NamedTuple):
 
 
 class Worklist:
-    """Rows of one of the tuples above, at a fixed address, so that a recorded step can be replayed on new work."""
+    """Rows of one of the tuples above, at a fixed address, so that a recorded step can be replayed on new work.
+
+    Rows past the count are zeros. A segment of size 0 is no work, so a launch that was sized for more rows is harmless.
+    """
 
     def __init__(self, kind: type[tuple[int, ...]], capacity: int, device: torch.device) -> None:
         width = len(kind.__annotations__)
@@ -97,11 +101,14 @@ class Worklist:
         self.count = np.zeros(1, np.int32)
 
     def fill(self, rows: Sequence[tuple[int, ...]]) -> "Worklist":
-        n = self.count[0] = len(rows)
+        n, before = len(rows), len(self)
         if n:
             self.host[:n] = rows
-            if not self.data.is_cpu:
-                self.data[:n].copy_(torch.from_numpy(self.host[:n]))
+        if n < before:
+            self.host[n:before] = 0
+        self.count[0] = n
+        if (n or before) and not self.data.is_cpu:
+            upload(self.data, self.host[: max(n, before)])
         return self
 
     def __len__(self) -> int:

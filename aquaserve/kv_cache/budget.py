@@ -1,5 +1,6 @@
 """Spends one byte budget on blocks, scratch and staging."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +13,10 @@ from aquaserve.kv_cache.placement import Placement
 from aquaserve.machine import available_memory
 from aquaserve.paging import PAGE, pages_for
 
+log = logging.getLogger("aquaserve")
+
 CPU_DEFAULT = 4 << 30
-GPU_RESERVE = 0.1  # the share of a GPU left for activations and logits
+GPU_RESERVE = 1 << 30  # for what a profile misses: the CUDA context, kernels, graphs, tables and split attention
 AMPLE_SCRATCH = 512  # pages. Rebuilding more in one step no longer hides the cost of reading the weights.
 
 
@@ -23,21 +26,29 @@ class Demand:
     max_length: int
     step_tokens: int
     sequences: int | None  # the most that could be cached at once, if there is a limit
+    utilization: float = 1.0  # with no budget on a GPU: the share of its memory that this process may have in all
+    step_bytes: int = 0  # and how much of that a step needs
 
 
-def _room(device: torch.device, code_bytes: int) -> tuple[int, int]:
+def _room(device: torch.device, code_bytes: int, demand: Demand) -> tuple[int, int]:
     """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
         free = max(available_memory() - 2 * code_bytes, 0)  # in fp32
         return free, min(CPU_DEFAULT, free // 2)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return max(free - code_bytes, 0), free - code_bytes - max(int(GPU_RESERVE * total), 1 << 30)
+    allowed = int(demand.utilization * total) - torch.cuda.memory_reserved(device)
+    if demand.budget is None and allowed - GPU_RESERVE > free:
+        log.warning(
+            "Other processes hold much of the GPU, so this one gets %d MiB less than --gpu-memory-utilization allows.",
+            (allowed - free) >> 20,
+        )
+    return max(free - code_bytes, 0), min(allowed, free) - code_bytes - demand.step_bytes - GPU_RESERVE
 
 
 def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: Demand) -> Geometry:
     """If no sequence of the length demanded fits, the result has the longest that does."""
-    (most, default), budget = _room(ops.device, placement.code_bytes), demand.budget
+    (most, default), budget = _room(ops.device, placement.code_bytes, demand), demand.budget
     if budget is not None and budget > most:
         raise UserError(f"--kv-cache-memory-bytes asks for {budget >> 20} MiB, but only {most >> 20} MiB are free.")
     total, longest = default if budget is None else budget, pages_for(demand.max_length)
@@ -53,9 +64,11 @@ def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: P
     else:
         longest = min(longest, spare // (kept + slot))
         if longest < 1:
+            on_cpu = ops.device.type == "cpu"
+            advice = "Free some memory." if on_cpu else "Raise --gpu-memory-utilization, or free some memory."
             raise UserError(
                 f"The KV cache needs at least {total - spare + kept + slot:,} bytes, and has {max(total, 0):,}. "
-                + ("Free some memory." if budget is None else "Raise --kv-cache-memory-bytes.")
+                + (advice if budget is None else "Raise --kv-cache-memory-bytes.")
             )
         ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not hot else 0
         scratch = max(longest, ample) if slot else 0

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import ExactPages, Heads, Partial, Segment, Worklist
+from aquaserve.kernels.optional import Fusing
+from aquaserve.kernels.transfer import upload
 from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.kv_cache.pages import Span
 from aquaserve.paging import PAGE, pages_for
@@ -21,21 +22,11 @@ def pieces(span: Span, row: int) -> Iterator[tuple[int, int, int]]:
         yield row + begin - span.start, end - begin, begin
 
 
-def upload(target: Tensor, values: Sequence[object] | bytes) -> None:
-    """Overwrites the start of an int32 tensor."""
-    flat = (
-        np.frombuffer(bytearray(values), np.int32) if isinstance(values, bytes) else np.array(values, np.int32).ravel()
-    )
-    if target.is_cpu:
-        target.numpy().ravel()[: len(flat)] = flat
-    else:
-        target.view(-1)[: len(flat)].copy_(torch.from_numpy(flat))
-
-
 class Cache(ABC):
     def __init__(self, ops: Backend, heads: Heads, geometry: Geometry, rope: Tensor, tokens: int, seqs: int) -> None:
         """A step has at most this many `tokens`, of this many sequences."""
         self.ops, self.heads, self.geometry, self.rope = ops, heads, geometry, rope
+        self._fusing = ops if isinstance(ops, Fusing) else None
         self.arena = ops.arena(geometry.blocks, geometry.block_bytes)
         self.positions = self._integers(tokens)
         self.segments = Worklist(Segment, tokens, ops.device)
@@ -46,19 +37,31 @@ class Cache(ABC):
 
     def prepare(self, spans: Sequence[Span]) -> None:
         """The step's rows are the spans' positions, in order."""
-        upload(self.positions, [position for span in spans for position in range(span.start, span.end)])
+        if not self._fusing:
+            upload(self.positions, [position for span in spans for position in range(span.start, span.end)])
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k = (self.ops.rotate(x, self.positions, self.rope) for x in (q, k))
-        into = self.ops.partial(q, self.heads)
-        self._attend(layer, q, k, v, into)
+        ops, fusing, qkv = self.ops, self._fusing, (q, k, v)
+        q, k = (q.new_empty(q.shape), k) if fusing else (ops.rotate(x, self.positions, self.rope) for x in (q, k))
+        into = ops.partial(q, self.heads)
+        for pages, segments, depth in self._exact(layer):
+            if fusing:
+                fusing.rotate_and_store(qkv, self.rope, pages, segments, depth, q)
+            else:
+                ops.store(k, v, pages, segments, depth)
+            ops.attend_exact(q, pages, segments, depth, into)
+        self._attend_sealed(layer, q, into)
         return into.out.to(q.dtype)
 
     def finish(self) -> None:  # noqa: B027
         """Seals the tails that the step filled."""
 
     @abstractmethod
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, into: Partial) -> None: ...
+    def _exact(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
+        """Where the step's keys and values go, with the layer that they are there. Each row is in one of the lists."""
+
+    def _attend_sealed(self, layer: int, q: Tensor, into: Partial) -> None:  # noqa: B027
+        """Seals the step's whole pages, and merges in attention to all sealed ones."""
 
 
 class ExactCache(Cache):
@@ -76,6 +79,5 @@ class ExactCache(Cache):
         upload(self.pages.table, b"".join(span.kept for span in spans))
         self.segments.fill(segments)
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, into: Partial) -> None:
-        self.ops.store(k, v, self.pages, self.segments, layer)
-        self.ops.attend_exact(q, self.pages, self.segments, layer, into)
+    def _exact(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
+        return [(self.pages, self.segments, layer)]

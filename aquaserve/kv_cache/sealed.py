@@ -26,7 +26,8 @@ from aquaserve.kernels.layout import (
     Segment,
     Worklist,
 )
-from aquaserve.kv_cache.cache import Cache, pieces, upload
+from aquaserve.kernels.transfer import upload
+from aquaserve.kv_cache.cache import Cache, pieces
 from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.kv_cache.pages import Page, Span
 from aquaserve.kv_cache.placement import Placement
@@ -127,11 +128,11 @@ class SealedCache(Cache):
             work.fill(rows)
         self._plan_seals(whole)
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, into: Partial) -> None:
+    def _exact(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
+        return [(self.tails, self.segments, layer), (self.staging, self.staged, 0)]
+
+    def _attend_sealed(self, layer: int, q: Tensor, into: Partial) -> None:
         ops = self.ops
-        for pages, segments, depth in ((self.tails, self.segments, layer), (self.staging, self.staged, 0)):
-            ops.store(k, v, pages, segments, depth)
-            ops.attend_exact(q, pages, segments, depth, into)
         self._seal(layer, self.staging, 0)
         if self.attends_records:
             ops.rebuild(self.records, self.rebuilds[self.parts[layer]], self.codes[layer])

@@ -41,8 +41,9 @@ def model(tiny):
     return load_model(ModelConfig(tiny[0]))
 
 
-def poisoned(model, bundle=None, **config):
-    engine = Engine(model, EngineConfig(**{"cache_bytes": 2**24, "prefix_caching": False} | config), bundle)
+def poisoned(model, bundle=None, overlap=False, **config):
+    config = EngineConfig(**{"cache_bytes": 2**24, "prefix_caching": False} | config)
+    engine = Engine(model, config, bundle, overlap=overlap)
     engine.runner.cache.arena.fill_(255)
     return engine
 
@@ -139,16 +140,19 @@ def test_models_with_experts_calibrate_and_count_their_loads(make_model, calibra
     assert [(len(layer), sum(layer)) for layer in engine.stats().expert_load] == [(8, 2 * 204)] * 2
 
 
-def test_a_seed_repeats_itself_and_other_seeds_differ(model):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_seed_repeats_itself_and_other_seeds_differ(model, overlap):
     work = [(prompt(9), SamplingParams(20, seed=seed, ignore_eos=True)) for seed in (5, 5, 6, None, None)]
-    texts = [tuple(tokens(outputs)) for outputs in run(poisoned(model), *work)]
+    texts = [tuple(tokens(outputs)) for outputs in run(poisoned(model, overlap=overlap), *work)]
     assert texts[0] == texts[1]
     assert len(set(texts)) == 4
 
 
-def test_an_end_of_text_stops_a_request_unless_it_is_ignored_or_early(model):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_end_of_text_stops_a_request_unless_it_is_ignored_or_early(model, overlap):
     settings = [{}, {"ignore_eos": True}, {"min_tokens": 3}, {"ignore_eos": True, "stop_token_ids": frozenset({2})}]
-    results = run(poisoned(model), *[(prompt(9), SamplingParams(6, logit_bias={2: 100}, **s)) for s in settings])
+    engine = poisoned(model, overlap=overlap)
+    results = run(engine, *[(prompt(9), SamplingParams(6, logit_bias={2: 100}, **s)) for s in settings])
     assert [(len(r), r[-1].finish) for r in results] == [(1, "stop"), (6, "length"), (4, "stop"), (1, "stop")]
 
 
@@ -184,8 +188,9 @@ def test_a_failed_step_fails_its_requests_and_not_the_engine(model):
     assert len(run(engine, (prompt(9), greedy(5)))[0]) == 5
 
 
-def test_a_request_that_overflows_harms_no_other(model):
-    engine = poisoned(model)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_that_overflows_harms_no_other(model, overlap):
+    engine = poisoned(model, overlap=overlap)
     alone = tokens(run(engine, (prompt(9), greedy(5)))[0])
     engine.runner.observer = lambda chunk, states: chunk.sequence.id == 0 and states.fill_(torch.nan)
     spoiled, sound = run(engine, (prompt(7), greedy(5)), (prompt(9), greedy(5)))
@@ -194,13 +199,15 @@ def test_a_request_that_overflows_harms_no_other(model):
 
 
 @pytest.mark.parametrize("form", ["exact", "aqua", "direct", "adaptive"])
-@pytest.mark.parametrize("params", [greedy(2), greedy(0, prompt_logprobs=0)])
-def test_an_overflow_in_a_prompt_is_an_error_and_is_never_cached(tiny, tiny_bundle, form, params):
+@pytest.mark.parametrize(
+    ("params", "overlap"), [(greedy(2), False), (greedy(2), True), (greedy(0, prompt_logprobs=0), False)]
+)
+def test_an_overflow_in_a_prompt_is_an_error_and_is_never_cached(tiny, tiny_bundle, form, params, overlap):
     sound = load_model(ModelConfig(tiny[0]))
     tensors = {name: tensor.clone() for name, tensor in Checkpoint(tiny[0]).items()}
     tensors["model.embed_tokens.weight"][1] = torch.inf
     model = replace(sound, decoder=Decoder(sound.decoder.spec, tensors, sound.decoder.ops))
-    engine = poisoned(model, tiny_bundle, form=form, prefix_caching=True)
+    engine = poisoned(model, tiny_bundle, overlap, form=form, prefix_caching=True)
     assert "not finite" in run(engine, ((*prompt(50), 1, *prompt(250)), params))[0][-1].error
     assert engine.roster.pool.pages == 0
 
@@ -211,3 +218,71 @@ def test_warming_up_leaves_no_trace(model, tiny_bundle, budget):
     warm, cold = (Engine(model, config, tiny_bundle, warm=warm) for warm in (True, False))
     assert warm.stats() == cold.stats()
     assert logprobs_of(warm, prompt(300)).equal(logprobs_of(cold, prompt(300)))
+
+
+def test_overlapped_steps_generate_what_transformers_does_through_preemptions(tiny, model):
+    engine = poisoned(
+        model, overlap=True, cache_bytes=6 * PAGE * 3 * 2 * 128 * 4, max_num_batched_tokens=50, prefix_caching=True
+    )
+    prompts = [prompt(length, length) for length in (100, 120, 1, 127)]
+    results = run(engine, *[(ids, greedy(170)) for ids in prompts])
+    assert engine.stats().preemptions > 0
+    for ids, outputs in zip(prompts, results, strict=True):
+        want = tiny[1](torch.tensor([[*ids, *tokens(outputs)]])).logits[0]
+        assert tokens(outputs) == want[len(ids) - 1 : -1].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("form", ["exact", "adaptive"])
+def test_pages_that_an_overlapped_decode_fills_are_found_by_the_next_turn(model, tiny_bundle, form):
+    found = []
+    for overlap in (False, True):
+        engine, ids = poisoned(model, tiny_bundle, overlap, form=form, prefix_caching=True), prompt(2 * PAGE - 4)
+        ids += tuple(tokens(run(engine, (ids, greedy(9)))[0]))
+        (turn,) = run(engine, (ids, greedy(5)))
+        found.append((ids, turn[0].cached_tokens, tokens(turn)))
+    assert found[0] == found[1]
+    assert found[0][1] == 2 * PAGE
+
+
+def test_a_step_is_launched_before_the_last_one_lands_unless_a_request_needs_its_token(model):
+    def lags(params):
+        engine, launched = poisoned(model, overlap=True), []
+        engine.runner.observer = lambda chunk, _: launched.append(chunk.span.end - len(chunk.sequence.tokens))
+        run(engine, (prompt(9), params))
+        return launched
+
+    assert lags(greedy(4)) == lags(SamplingParams(4, top_p=0.5, min_tokens=4, logit_bias={7: 1})) == [0, 1, 1, 1]
+    assert lags(greedy(4, frequency_penalty=1)) == lags(greedy(4, logprobs=1)) == [0, 0, 0, 0]
+
+
+def test_requests_that_need_the_host_join_and_leave_an_overlapped_batch(model):
+    settings = [greedy(40), greedy(9, repetition_penalty=3), greedy(7, logprobs=2), greedy(3, prompt_logprobs=1)]
+    work = [(prompt(20 + 30 * i, i), params) for i, params in enumerate(settings)]
+    plain, overlapped = (run(poisoned(model, overlap=o, max_num_batched_tokens=24), *work) for o in (False, True))
+    assert list(map(tokens, plain)) == list(map(tokens, overlapped))
+    for got, want in (
+        ([o.logprob for o in overlapped[2]], [o.logprob for o in plain[2]]),
+        (overlapped[3][0].prompt_logprobs, plain[3][0].prompt_logprobs),
+    ):
+        assert [p.value for p in got] == pytest.approx([p.value for p in want], abs=1e-4)
+
+
+def test_a_request_that_is_aborted_in_flight_gives_nothing_to_the_next_with_its_id(model):
+    engine = poisoned(model, overlap=True, prefix_caching=True)
+    want = tokens(run(poisoned(model), (prompt(9), greedy(5)))[0])
+    engine.add(Request(0, prompt(PAGE + 5, 1), greedy(50)))
+    assert engine.step() == []
+    engine.abort(0)
+    assert not engine.busy
+    assert tokens(run(engine, (prompt(9), greedy(5)))[0]) == want
+
+
+def test_a_failed_step_also_fails_the_requests_that_were_in_flight_and_no_others(model):
+    engine = poisoned(model, overlap=True, max_num_seqs=2)
+    for id, count in enumerate((1, 5, 2)):
+        engine.add(Request(id, prompt(9), greedy(count)))
+    engine.step()
+    engine.runner.observer = lambda *_: 1 / 0
+    assert sorted((output.id, output.finish) for output in engine.step()) == [(0, "error"), (1, "error")]
+    engine.runner.observer = None
+    assert [(output.id, output.finish) for output in engine.run([])] == [(2, None), (2, "length")]

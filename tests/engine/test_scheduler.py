@@ -25,8 +25,9 @@ def make_geometry(form, spare, longest=16, budget=512):
 
 
 class Simulation:
-    def __init__(self, geometry, budget=512, seqs=8, caching=True, rng=None):
+    def __init__(self, geometry, budget=512, seqs=8, caching=True, rng=None, overlap=False):
         """With `rng` there is a lower tier, which is slow and loses pages at random."""
+        self.overlap, self.flight = overlap, None
         self.geometry, self.budget, self.rng = geometry, budget, rng
         self.roster = Roster(geometry, min(seqs, budget), caching, self.fetch if rng and caching else None)
         self.scheduler = Scheduler(self.roster, budget)
@@ -54,8 +55,14 @@ class Simulation:
         return content
 
     def compute(self, sequence, span):
+        tokens = sequence.tokens
+        if span.end > len(tokens):
+            assert span.end == len(tokens) + 1 < len(sequence.prompt) + sequence.params.max_tokens
+            assert any(chunk.sequence is sequence and chunk.completes for chunk in self.flight.chunks)
+            tokens = [*tokens, tokens[-1]]
+
         def content(form, end):
-            return form, sequence.params.cache_salt, hash(tuple(sequence.tokens[:end]))
+            return form, sequence.params.cache_salt, hash(tuple(tokens[:end]))
 
         def blocks(table, page, width):
             return array("i", table)[page * width : (page + 1) * width]
@@ -80,7 +87,7 @@ class Simulation:
 
     def step(self):
         geometry, plan = self.geometry, self.scheduler.schedule()
-        assert plan.sequences() or any(sequence.fetch for sequence in self.roster.running.values())
+        assert plan.sequences() or self.flight or any(sequence.fetch for sequence in self.roster.running.values())
         for page, record in (item for arrival in plan.arrivals for item in arrival.records):
             self.write(page.blocks + page.sinks, record)
         for page in plan.rebuilds:
@@ -93,10 +100,14 @@ class Simulation:
             self.compute(sequence, span)
         seconds = 20 if plan.slow else 1
         self.seconds, self.computed = self.seconds + seconds, self.computed + tokens
-        self.tier |= {key: self.read(page.blocks) for key, page in self.scheduler.commit(plan, seconds)}
-        for sequence, _, completes in plan.chunks:
-            if completes and sequence.append(sequence.tokens[-1]):
-                self.roster.remove(sequence.id)
+        self.scheduler.commit(plan)
+        self.scheduler.charge(plan, seconds)
+        before, self.flight = self.flight, plan if self.overlap and plan.chunks and not plan.slow else None
+        for landed in filter(None, (before, None if self.flight else plan)):
+            self.tier |= {key: self.read(page.blocks) for key, page in self.scheduler.publish(landed)}
+            for sequence, _, completes in landed.chunks:
+                if completes and self.roster.holds(sequence) and sequence.append(sequence.tokens[-1]):
+                    self.roster.remove(sequence.id)
         return plan
 
     def held(self):
@@ -127,7 +138,7 @@ def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_n
     budget, longest = rng.choice([7, 100, 128, 300, 1000]), rng.randint(1, 6)
     geometry = make_geometry(form, rng.randint(0, 70 if form == "adaptive" else 14), longest, budget)
     tier = rng if geometry.record_blocks and seed % 2 else None
-    run = Simulation(geometry, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier)
+    run = Simulation(geometry, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0)
     for _ in range(20_000):
         if len(run.sequences) < 16 and (not run.busy or rng.random() < 0.1):
             total = rng.randint(2, geometry.max_length)
@@ -165,13 +176,24 @@ def test_sequences_take_turns_when_scratch_holds_only_one():
     assert all(8 <= sequence.generated <= 11 for sequence in sequences)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("form", BLOCKS)
-def test_choices_that_arrive_together_compute_their_prompt_once(form):
-    run = Simulation(make_geometry(form, 200))
+def test_choices_that_arrive_together_compute_their_prompt_once(form, overlap):
+    run = Simulation(make_geometry(form, 200), overlap=overlap)
     choices = [run.add(10 * PAGE + 3, 2, text=7) for _ in range(4)]
     run.drain()
     assert [choice.cached for choice in choices] == [0, 10 * PAGE, 10 * PAGE, 10 * PAGE]
     assert run.computed == 10 * PAGE + 4 * 4
+
+
+@pytest.mark.parametrize("form", BLOCKS)
+def test_a_stream_that_is_planned_ahead_has_a_token_in_every_step_and_none_past_its_last(form):
+    run = Simulation(make_geometry(form, 200), overlap=True)
+    run.add(PAGE - 2, PAGE + 9)
+    sizes = []
+    while run.busy:
+        sizes.append(sum(chunk.span.end - chunk.span.start for chunk in run.step().chunks))
+    assert sizes == [PAGE - 2, *[1] * (PAGE + 8), 0]
 
 
 def test_a_hit_needs_the_same_salt_and_leaves_the_last_token_and_any_to_be_scored():

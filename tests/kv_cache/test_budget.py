@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,9 @@ from aquaserve.engine.config import CACHE_FORMS, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import load_model
 from aquaserve.errors import UserError
+from aquaserve.kernels.layout import Heads
+from aquaserve.kv_cache.budget import GPU_RESERVE, Demand, plan_memory
+from aquaserve.kv_cache.placement import place
 from aquaserve.paging import pages_for
 
 
@@ -41,3 +45,24 @@ def test_bits_a_value_count_whole_blocks(model, tiny_bundle):
 def test_an_impossible_budget_says_what_would_do(model, budget, message):
     with pytest.raises(UserError, match=message):
         Engine(model, EngineConfig(cache_bytes=budget))
+
+
+def on_a_gpu(monkeypatch, free, budget=None, utilization=0.9):
+    """The cache's GiB on a pretend GPU of 80, of which this process holds 16, for a step that needs 3."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
+    ops, heads = SimpleNamespace(device=torch.device("cuda")), Heads(32, 8, 128, 0.1, torch.bfloat16)
+    demand = Demand(budget and budget << 30, 8192, 8192, None, utilization, 3 << 30)
+    return plan_memory("exact", ops, heads, 32, place("exact", heads, 32, None), demand).nbytes / 2**30
+
+
+def test_on_a_gpu_the_cache_gets_what_the_weights_and_a_step_leave_of_the_share(monkeypatch, caplog):
+    reserve = GPU_RESERVE / 2**30
+    assert on_a_gpu(monkeypatch, 63) == 72 - 16 - 3 - reserve
+    assert on_a_gpu(monkeypatch, 30, utilization=0.5) == 40 - 16 - 3 - reserve  # beside another server
+    assert on_a_gpu(monkeypatch, 63, budget=60, utilization=0.3) == 60
+    assert not caplog.text
+    assert on_a_gpu(monkeypatch, 30) == 30 - 3 - reserve
+    assert "Other processes" in caplog.text
+    with pytest.raises(UserError, match="Raise --gpu-memory-utilization"):
+        on_a_gpu(monkeypatch, 63, utilization=0.2)

@@ -21,6 +21,7 @@ from aquaserve.kernels.layout import (
     Segment,
     Worklist,
 )
+from aquaserve.kernels.optional import Fusing
 from aquaserve.kernels.reference import dense, exact
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.paging import PAGE, SINKS, pages_for
@@ -118,7 +119,7 @@ class Bench:
 
 
 def check_exact(backend: Backend, case: Case) -> list[Finding]:
-    """`rotate`, `store` and `attend_exact`."""
+    """`rotate`, `store` and `attend_exact`, and `rotate_and_store` if the back end has it."""
     bench, heads = Bench(backend, case), case.heads
     bench.fill(bench.reference)
     want_bytes = bench.used.clone()
@@ -138,7 +139,23 @@ def check_exact(backend: Backend, case: Case) -> list[Finding]:
         backend.attend_exact(q, bench.pages, work, case.layers - 1, got)
         bench.reference.attend_exact(q, bench.pages, work, case.layers - 1, want)
         findings += bench.compare(name, got, want, rounding_limit(bench.dtype))
-    return findings
+    return findings + (_check_fused(bench, backend) if isinstance(backend, Fusing) else [])
+
+
+def _check_fused(bench: Bench, backend: Fusing) -> list[Finding]:
+    """On a filled bench, since the bytes beside a segment's must stay as they are."""
+    heads, spans, layer = bench.case.heads, list(bench.case.spans), bench.case.layers - 1
+    positions = torch.cat([torch.arange(past, past + new) for past, new in spans]).to(bench.device, torch.int32)
+    q, k, v = (bench.random(len(positions), width) for width in (heads.queries * heads.size, heads.width, heads.width))
+    work, before, turned = bench.work(Segment, bench.segments(spans)), bench.used.clone(), q.new_empty(q.shape)
+    bench.reference.store(dense.rotate(k, positions, bench.rope), v, bench.pages, work, layer)
+    want = bench.used.clone()
+    bench.used.copy_(before)
+    backend.rotate_and_store((q, k, v), bench.rope, bench.pages, work, layer, turned)
+    got, want, before = (x.view(heads.dtype).nan_to_num(-9.0) for x in (bench.used, want, before))
+    stored = float((got.float() - want.float()).norm() / want[want != before].float().norm())
+    errors = {"queries": relative_error(turned, dense.rotate(q, positions, bench.rope)), "pages": stored}
+    return [Finding(f"rotate_and_store: {name}", error, rounding_limit(bench.dtype)) for name, error in errors.items()]
 
 
 def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = None) -> list[Finding]:

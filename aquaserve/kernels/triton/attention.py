@@ -6,8 +6,10 @@ are *short*, and have a launch of their own with that tile.
 
 When there are too few tiles to fill the GPU, the pages that a segment sees whole are divided among *splits*. Split 0
 also takes the segment's own page, under the causal mask, or for records the attention already in `into`, and it writes
-to `into`. The others write to a workspace, which a second kernel merges in. The host only tunes that division: the
-kernels are right for any lengths, so a launch can be replayed as contexts grow.
+to `into`. The others write to a workspace, which a second kernel merges in.
+
+A launch has one *item* for each segment's split 0, and a number of spare ones, which the kernels themselves share out
+among the segments by length. So a launch can be replayed on any contexts, and stays balanced as they grow or change.
 
 Softmaxes run in base 2, as (peak, mass, total): the highest score, Σ 2^(score − peak), and that sum weighting values.
 """
@@ -28,22 +30,51 @@ from aquaserve.kernels.triton.constants import PAGE
 from aquaserve.kernels.triton.slabs import find_slab
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-_LEAST_SPAN = 4  # pages in a split: fewer would not repay the merge
-_MOST_SPLITS = 64
-_WORKSPACE_BYTES = 32 << 20
+_LEAST_SPAN = tl.constexpr(4)  # pages in a split: fewer would not repay the merge
+_SEGMENTS = tl.constexpr(256)  # the most in a launch, since each program reads them all
+_MOST_SPARE = 255
 
 
 @triton.jit
-def read_segment(
-    segment: tl.tensor, span: tl.tensor, splits: tl.tensor,
+def _find_item(
+    item: tl.tensor, segments: tl.tensor, count: tl.tensor, spare: tl.tensor,
     SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Its first row, its size (0 if it belongs to the other launch), its whole pages, and the pages in a split."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Its segment, that segment's size (0 if the item is idle), whole pages and splits, and which split it is."""
+    every = tl.arange(0, _SEGMENTS)
+    fields, listed = segments + every * 5, every < count
+    sizes, lengths = tl.load(fields + 1, listed, 0), tl.load(fields + 2, listed, 0)
+    if not SEALED:
+        lengths = lengths // PAGE - tl.load(fields + 3, listed, 0)
+    lengths = tl.where((sizes >= SHORTEST) & (sizes <= LONGEST), lengths, 0)
+    # A segment needs fewer than length / span spare items, so that together they need fewer than spare + 1.
+    span = tl.maximum((tl.sum(lengths) + spare) // (spare + 1), _LEAST_SPAN)
+    needs = tl.maximum(lengths - 1, 0) // span
+    passed = tl.cumsum(needs, 0) <= item
+    # Splits 0 go backwards, so that a prefill's longest work starts first.
+    index = tl.where(item < spare, tl.sum(passed.to(tl.int32)), count - 1 - (item - spare))
+    split = tl.where(item < spare, 1 + item - tl.sum(tl.where(passed, needs, 0)), 0)
+
+    segment = segments + tl.minimum(index, count - 1) * 5
     size, pages = tl.load(segment + 1), tl.load(segment + 2)
     if not SEALED:
         pages = pages // PAGE - tl.load(segment + 3)
-    size = tl.where((size >= SHORTEST) & (size <= LONGEST), size, 0)
-    return tl.load(segment).to(tl.int64), size, pages, tl.maximum(span, tl.cdiv(pages, splits))
+    size = tl.where((index < count) & (size >= SHORTEST) & (size <= LONGEST), size, 0)
+    return segment, size, pages, 1 + tl.maximum(pages - 1, 0) // span, split
+
+
+@triton.jit
+def find_tile(
+    segments: tl.tensor, count: tl.tensor, spare: tl.tensor,
+    GROUP: tl.constexpr, PAIRS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's segment, its size, the split, the pages it begins and ends at, and each pair's token and head."""
+    item = tl.program_id(2)
+    segment, size, pages, splits, split = _find_item(item, segments, count, spare, SHORTEST, LONGEST, SEALED)
+    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    token, query_head = tl.minimum(pair // GROUP, size - 1), tl.program_id(1) * GROUP + pair % GROUP
+    begin, end = split * pages // splits, (split + 1) * pages // splits
+    return segment, size, split, begin, end, token, query_head, pair < size * GROUP
 
 
 @triton.jit
@@ -55,24 +86,22 @@ def absorb(
     return higher, mass * decay + tl.sum(weights, 1), dot(weights.to(v.dtype), v, total * decay[:, None])
 
 
-@triton.jit(do_not_specialize=["layer", "last", "span", "splits", "depth"])
+@triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth"])
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, scale: float,
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    segments: tl.tensor, last: int, span: int, splits: int, depth: int,
+    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = H // J
-    tile, split, head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
-    segment = segments + (last - tl.program_id(2)) * 5  # backwards, so that a prefill's longest work starts first
-    row, size, pages, span = read_segment(segment, span, splits, SHORTEST, LONGEST, SEALED)
-    if (tile * PAIRS >= size * GROUP) | ((split > 0) & (split * span >= pages)):
+    segment, size, split, begin, end, token, query_head, live = find_tile(
+        segments + skipped * 5, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
+    )
+    if tl.program_id(0) * PAIRS >= size * GROUP:
         return
 
-    pair = tile * PAIRS + tl.arange(0, PAIRS)
-    live = pair < size * GROUP
-    token, query_head = tl.minimum(pair // GROUP, size - 1), head * GROUP + pair % GROUP
+    row, head = tl.load(segment).to(tl.int64), tl.program_id(1)
     d, n = tl.arange(0, D), tl.arange(0, KEYS)
     queries = tl.load(q + ((row + token) * stride + query_head * D)[:, None] + d[None, :]).to(keys.dtype.element_ty)
     k_tile, v_tile = d[:, None] * PAGE + n[None, :], n[:, None] * D + d[None, :]
@@ -81,7 +110,7 @@ def _attend(
     if SEALED:
         first = tl.load(segment + 3).to(tl.int64)
         before = (row + token) * H + query_head
-        resumed = pair < tl.where(split == 0, size * GROUP, 0)
+        resumed = live & (split == 0)
         peak = tl.load(lse + before, resumed, float("-inf")) * LOG2_E
         mass = resumed.to(tl.float32)
         total = tl.load(out + before[:, None] * D + d[None, :], resumed[:, None], 0.0)
@@ -91,7 +120,7 @@ def _attend(
         mass = tl.full([PAIRS], 0.0, tl.float32)
         total = tl.full([PAIRS, D], 0.0, tl.float32)
 
-    for key in range(split * span * PAGE, tl.minimum((split + 1) * span, pages) * PAGE, KEYS):
+    for key in range(begin * PAGE, end * PAGE, KEYS):
         page = key // PAGE
         within = key - page * PAGE
         if SEALED:
@@ -103,9 +132,10 @@ def _attend(
         peak, mass, total = absorb(scores, v, scale, peak, mass, total)
 
     if not SEALED:  # last, or ptxas would serialize the products of the loop above on sm_90
-        past = tl.load(segment + 2) % PAGE
-        own = find_slab(table, first + pages, layer * J + head, D, BLOCK, PARTS)
-        seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tile + 1) * PAIRS, GROUP), size), 0)
+        position = tl.load(segment + 2)
+        past = position % PAGE
+        own = find_slab(table, first + position // PAGE - tl.load(segment + 3), layer * J + head, D, BLOCK, PARTS)
+        seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tl.program_id(0) + 1) * PAIRS, GROUP), size), 0)
         for start in tl.range(0, seen, KEYS, num_stages=1):
             # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
             scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
@@ -115,32 +145,33 @@ def _attend(
 
     if split > 0:
         out, lse = split_out, split_lse
-        row = ((tl.program_id(2) * (splits - 1) + split - 1) * depth).to(tl.int64)
+        row = (tl.program_id(2) * depth).to(tl.int64)
     target = (row + token) * H + query_head
     tl.store(out + target[:, None] * D + d[None, :], total * (1 / mass)[:, None], live[:, None])
     tl.store(lse + target, (peak + tl.log2(mass)) / LOG2_E, live)
 
 
-@triton.jit(do_not_specialize=["last", "span", "splits", "depth"])
+@triton.jit(do_not_specialize=["skipped", "count", "spare", "depth"])
 def _merge(
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    segments: tl.tensor, last: int, span: int, splits: int, depth: int,
+    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     SPLITS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = segments + (last - tl.program_id(1)) * 5
-    row, size, pages, span = read_segment(segment, span, splits, SHORTEST, LONGEST, SEALED)
-    others = tl.cdiv(pages, span) - 1
-    if (tl.program_id(0) * PAIRS >= size * H) | (others <= 0):
+    """A segment's spare items are consecutive, and the first of them merges them all."""
+    segments += skipped * 5
+    segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, SHORTEST, LONGEST, SEALED)
+    if (tl.program_id(0) * PAIRS >= size * H) | (own != 1):
         return
 
+    row, others = tl.load(segment).to(tl.int64), splits - 1
     pair, d = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, D)
     live, target = pair < size * H, row * H + pair
     peak, mass = tl.load(lse + target, live, 0.0), tl.full([PAIRS], 1.0, tl.float32)
     total = tl.load(out + target[:, None] * D + d[None, :], live[:, None], 0.0)
     for start in range(0, others, SPLITS):
         split = start + tl.arange(0, SPLITS)[:, None]
-        source = (tl.program_id(1) * (splits - 1) + split) * depth * H + pair[None, :]
+        source = (tl.program_id(1) + split) * depth * H + pair[None, :]
         written = (split < others) & live[None, :]
         sums = tl.load(split_lse + source, written, float("-inf"))
         parts = tl.load(split_out + source[:, :, None] * D + d[None, None, :], written[:, :, None], 0.0)
@@ -195,22 +226,21 @@ def divide(
         (served,) = np.nonzero((sizes >= tile.shortest) & (sizes <= tile.longest))
         if not len(served):
             continue
-        last, count, depth = int(served[-1]), int(served[-1] - served[0]) + 1, int(sizes[served].max())
-        across, lengths = triton.cdiv(depth * group, tile.pairs), pages[served]
-        span = max(_LEAST_SPAN, int(lengths.sum()) * across * heads.kv // tile.programs)
-        room = 1 + _WORKSPACE_BYTES // (count * depth * heads.queries * heads.size * 4)
-        splits = max(1, min(triton.cdiv(int(lengths.max()), span), room, _MOST_SPLITS))
-        workspace = into
-        if splits > 1:
-            workspace = Partial(*(x.new_empty(count * (splits - 1) * depth, x.shape[1]) for x in into))
-
-        shared = (
-            *into, *workspace, segments.data, last, span, splits, depth,
-            heads.queries, heads.size, tile.shortest, tile.longest, sealed,
-        )  # fmt: skip
-        launch((across * splits, heads.kv, count), tile, shared)
-        if splits > 1:
-            _merge[(triton.cdiv(depth * heads.queries, 8), count)](*shared, SPLITS=8, PAIRS=8)
+        end, depth = int(served[-1]) + 1, int(sizes[served].max())
+        across, splits = triton.cdiv(depth * group, tile.pairs), -(-int(pages[served].max()) // _LEAST_SPAN.value)
+        wanted = min(max(tile.programs // (across * heads.kv) - 1, 0), _MOST_SPARE) if splits > 1 else 0
+        for first in range(served[0], end, _SEGMENTS.value):
+            count = min(end - first, _SEGMENTS.value)
+            spare = min(wanted, count * splits)  # a graph is captured with the longest context, so it has enough
+            workspace = Partial(*(x.new_empty(spare * depth, x.shape[1]) for x in into)) if spare else into
+            shared = (
+                *into, *workspace, segments.data, first, count, spare, depth,
+                heads.queries, heads.size, tile.shortest, tile.longest, sealed,
+            )  # fmt: skip
+            launch((across, heads.kv, spare + count), tile, shared)
+            if spare:
+                pairs = 4 if tile.shortest == 1 else 32  # a decode has few pairs and many splits, a prefill the reverse
+                _merge[(triton.cdiv(depth * heads.queries, pairs), spare)](*shared, SPLITS=64 // pairs, PAIRS=pairs)
 
 
 def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) -> None:

@@ -1,6 +1,7 @@
 """The Triton kernels as a back end."""
 
 import os
+from collections.abc import Callable, Iterable
 
 import torch
 import triton
@@ -8,15 +9,18 @@ from torch import Tensor
 
 from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import HotCode, LayerCode, Matrix
+from aquaserve.kernels.layout import Choice, Dispatch, HotCode, LayerCode, Matrix
+from aquaserve.kernels.optional import Step
 from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
+from aquaserve.kernels.triton.graphs import CudaGraphs
 
 
 class TritonBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton means to stop fusing multiply-adds by default
         self.device = device
+        self._rows: Tensor | None = None  # while a step is captured: how many of its rows are not padding
         self.description = f"Triton {triton.__version__}{', interpreted (slow)' if INTERPRETED else ''}"
         if device.type == "cpu" and not INTERPRETED:
             raise UserError("The Triton kernels need a GPU, or TRITON_INTERPRET=1 to be interpreted on the CPU.")
@@ -32,10 +36,10 @@ class TritonBackend(Backend):
     linear = staticmethod(dense.linear)
     rotate = staticmethod(dense.rotate)
     select = staticmethod(routing.select)
-    dispatch = staticmethod(routing.dispatch)
     grouped_linear = staticmethod(grouped.grouped_linear)
     combine = staticmethod(routing.combine)
     store = staticmethod(slabs.store)
+    rotate_and_store = staticmethod(slabs.rotate_and_store)
     attend_exact = staticmethod(attention.attend_exact)
     attend_records = staticmethod(rebuild.attend_records)
     expand = staticmethod(rebuild.expand)
@@ -57,6 +61,19 @@ class TritonBackend(Backend):
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         rows = table.data.index_select(0, ids)
         return rows if scale == 1 else rows.mul_(scale)
+
+    def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
+        return routing.dispatch(choice, load, self._rows)
+
+    def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
+        self._rows = rows
+        try:
+            return list(map(self._graphs(), steps))
+        finally:
+            self._rows = None
+
+    def _graphs(self) -> Callable[[Step], Step]:
+        return CudaGraphs(self.device).capture
 
     def load(self, code: LayerCode) -> LayerCode:
         return planes.load(code, self.device)

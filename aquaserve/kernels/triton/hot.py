@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, Partial, Worklist
 from aquaserve.kernels.triton.arithmetic import dot, narrow
-from aquaserve.kernels.triton.attention import LOG2_E, Tile, absorb, divide, read_segment, tiles_for
+from aquaserve.kernels.triton.attention import LOG2_E, Tile, absorb, divide, find_tile, tiles_for
 from aquaserve.kernels.triton.constants import PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
 
@@ -102,27 +102,25 @@ def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, sou
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["layer", "last", "span", "splits", "depth"])
+@triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth"])
 def _attend_hot(
     q: tl.tensor, arena: tl.tensor, table: tl.tensor, places: tl.tensor,
     key_basis: tl.tensor, value_basis: tl.tensor, value_mean: tl.tensor, stride: int, layer: int, scale: float,
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    segments: tl.tensor, last: int, span: int, splits: int, depth: int,
+    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles and splits are those of `attention`. Split 0 takes in the sinks and `into` once it has left the basis."""
     GROUP: tl.constexpr = H // J
-    tile, split, head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
-    segment = segments + (last - tl.program_id(2)) * 5
-    row, size, pages, span = read_segment(segment, span, splits, SHORTEST, LONGEST, SEALED)
-    if (tile * PAIRS >= size * GROUP) | ((split > 0) & (split * span >= pages)):
+    segment, size, split, begin, end, token, query_head, live = find_tile(
+        segments + skipped * 5, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
+    )
+    if tl.program_id(0) * PAIRS >= size * GROUP:
         return
 
-    pair = tile * PAIRS + tl.arange(0, PAIRS)
-    live = pair < size * GROUP
-    token, query_head = tl.minimum(pair // GROUP, size - 1), head * GROUP + pair % GROUP
+    row, head = tl.load(segment).to(tl.int64), tl.program_id(1)
     d, n, few = tl.arange(0, D), tl.arange(0, KEYS), tl.arange(0, 16)
     query = (row + token) * stride + query_head * D
     queries = tl.load(q + query[:, None] + d[None, :])
@@ -135,7 +133,7 @@ def _attend_hot(
     start = tl.load(places + 2 * head + 1)
     k_tile = tl.arange(0, D * KEY_WIDTH // 32)[:, None] * PAGE + n[None, :]
     v_tile = tl.arange(0, KEYS * VALUE_WIDTH // 32)[:, None] * D + d[None, :] + D * PAGE * KEY_WIDTH // 32
-    for key in range(split * span * PAGE, tl.minimum((split + 1) * span, pages) * PAGE, KEYS):
+    for key in range(begin * PAGE, end * PAGE, KEYS):
         page = key // PAGE
         within = key - page * PAGE
         halves, words = _find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
@@ -159,7 +157,7 @@ def _attend_hot(
     total = (total + tl.load(value_mean + head * D + d)[None, :]) * mass[:, None]
     if split > 0:
         out, lse = split_out, split_lse
-        row = ((tl.program_id(2) * (splits - 1) + split - 1) * depth).to(tl.int64)
+        row = (tl.program_id(2) * depth).to(tl.int64)
     target = (row + token) * H + query_head
     if split == 0:
         sinks = (arena + tl.load(segment + 4).to(tl.int64) * BLOCK).to(q.dtype) + (layer * 2 * SINKS * J + head) * D

@@ -59,10 +59,13 @@ def select(x: Tensor, selector: Selector) -> Choice:
 
 @triton.jit(do_not_specialize=["count"])
 def _dispatch(
-    experts: tl.tensor, pairs: tl.tensor, starts: tl.tensor, load: tl.tensor, count: int, PAIRS: tl.constexpr
-) -> None:
+    experts: tl.tensor, pairs: tl.tensor, starts: tl.tensor, load: tl.tensor, rows: tl.tensor, count: int,
+    K: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
     """A stable counting sort with a program for each expert. Each reads all pairs twice, and waits for no other."""
     expert = tl.program_id(0)
+    if rows is not None:
+        count = tl.load(rows) * K
     earlier = tl.full([PAIRS], 0, tl.int32)
     for start in range(0, count, PAIRS):
         pair = start + tl.arange(0, PAIRS)
@@ -80,10 +83,11 @@ def _dispatch(
     tl.atomic_add(load + expert, (end - begin).to(tl.int64), sem="relaxed")
 
 
-def dispatch(choice: Choice, load: Tensor) -> Dispatch:
+def dispatch(choice: Choice, load: Tensor, rows: Tensor | None) -> Dispatch:
+    """With `rows`, int32 [1], only that many tokens go to experts. The rest are padding, which reads no weights."""
     experts = choice.experts.contiguous()
     sent = Dispatch(torch.empty_like(experts), experts.new_empty(len(load) + 1))
-    _dispatch[(len(load),)](experts, *sent, load, experts.numel(), PAIRS=2048, num_warps=8)
+    _dispatch[(len(load),)](experts, *sent, load, rows, experts.numel(), experts.shape[1], PAIRS=2048, num_warps=8)
     return sent
 
 

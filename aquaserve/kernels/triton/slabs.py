@@ -44,3 +44,53 @@ def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: in
         k, v, arena, pages.table, segments.data, k.stride(0), v.stride(0), layer,
         heads.kv, heads.size, arena.stride(0), pages.table.stride(0), TOKENS=32,
     )  # fmt: skip
+
+
+@triton.jit
+def _turn_halves(source: tl.tensor, angle: tl.tensor, live: tl.tensor, D: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """RoPE, given pointers to the first half of each head and to its cosines."""
+    a, b = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + D // 2, live, 0.0).to(tl.float32)
+    cos, sin = tl.load(angle, live, 0.0), tl.load(angle + D // 2 * PAGE, live, 0.0)
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _rotate_and_store(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, rope: tl.tensor, out: tl.tensor,
+    arena: tl.tensor, table: tl.tensor, segments: tl.tensor, q_stride: int, k_stride: int, v_stride: int, layer: int,
+    H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one KV head of a segment, and its group of query heads."""
+    GROUP: tl.constexpr = H // J
+    segment, head = segments + tl.program_id(0) * 5, tl.program_id(1)
+    row, size, position = tl.load(segment).to(tl.int64), tl.load(segment + 1), tl.load(segment + 2)
+    entry = tl.load(segment + 4) + position // PAGE - tl.load(segment + 3)
+    slab = arena + find_slab(table, entry, layer * J + head, D, BLOCK, PARTS)
+    d, half = tl.arange(0, D)[None, :], tl.arange(0, D // 2)[None, :]
+    angles = rope + (position // PAGE * D + half) * PAGE + position % PAGE
+    for start in range(0, size, ROWS):
+        token = start + tl.arange(0, ROWS)[:, None]
+        live, place = token < size, position % PAGE + token
+        values = tl.load(v + (row + token) * v_stride + head * D + d, live)
+        low, high = _turn_halves(k + (row + token) * k_stride + head * D + half, angles + token, live, D)
+        tl.store(slab + half * PAGE + place, low, live)
+        tl.store(slab + (half + D // 2) * PAGE + place, high, live)
+        tl.store(slab + (place + PAGE) * D + d, values, live)
+    for start in range(0, size * GROUP, ROWS):
+        pair = start + tl.arange(0, ROWS)[:, None]
+        token, column, live = pair // GROUP, (head * GROUP + pair % GROUP) * D + half, pair < size * GROUP
+        low, high = _turn_halves(q + (row + token) * q_stride + column, angles + token, live, D)
+        tl.store(out + (row + token) * (H * D) + column, low, live)
+        tl.store(out + (row + token) * (H * D) + column + D // 2, high, live)
+
+
+def rotate_and_store(
+    qkv: tuple[Tensor, Tensor, Tensor], rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor
+) -> None:
+    if not len(segments):
+        return
+    heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
+    _rotate_and_store[(len(segments), heads.kv)](
+        *qkv, rope, out, arena, pages.table, segments.data, *(x.stride(0) for x in qkv), layer,
+        heads.queries, heads.kv, heads.size, arena.stride(0), pages.table.stride(0), ROWS=16,
+    )  # fmt: skip

@@ -64,12 +64,14 @@ def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
     backend.linear(x, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
     q, k, v = empty(tokens, hidden + 2 * width, dtype=dtype).split([hidden, width, width], 1)
     rope = empty(1024, heads.size, PAGE, dtype=torch.float32)
+    qkv = q, k, v
     q, k = (backend.rotate(y, empty(tokens, dtype=torch.int32), rope) for y in (q, k))
 
     arena = empty(40_000, 33 << 16, dtype=torch.uint8)
     pages, into = ExactPages(heads, arena, empty(2048, 8, dtype=torch.int32)), backend.partial(q, heads)
     segments = work(Segment(0, 1, 100_000, 0, 0), Segment(1, PAGE, 64 * PAGE, 0, 1024))
     backend.store(k, v, pages, segments, 1)
+    backend.rotate_and_store(qkv, rope, pages, segments, 1, q)
     backend.attend_exact(q, pages, segments, 1, into)
 
     records = Records(heads, arena, backend.scratch(1024, heads, META), rope)
@@ -107,6 +109,7 @@ def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
     for tokens in token_counts:
         x, scores = empty(tokens, hidden, dtype=dtype), empty(tokens, experts * low, dtype=dtype)
         choice = backend.select(scores, selector)
+        backend._rows = empty(1, dtype=torch.int32) if tokens == 1 else None  # as in a graph
         dispatch = backend.dispatch(choice, empty(experts, dtype=torch.int64))
         if selector.by_norm:
             gate = backend.grouped_linear(scores, matrix(wide, low), dispatch, Source.EXPERT)

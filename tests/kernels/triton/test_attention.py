@@ -33,18 +33,52 @@ def test_long_contexts_are_split_and_merged_beside_short_ones(passes, dtype):
 
 
 def check_replayed(backend, case):
-    """Plans each launch for contexts of at most 6 pages, as a graph recorded earlier in a decode would have."""
+    """Each launch is captured on other work: a segment more, of other lengths, and the longest in another place."""
+    from tests.kernels.triton.frozen import capturing
+
+    backend = capturing(backend)
     attend = backend.attend_exact
 
     def replayed(q, pages, segments, layer, into):
-        stale = Worklist(Segment, len(segments), backend.device).fill(segments.rows())
-        stale.data = segments.data
-        stale.host[:, 2] = stale.host[:, 2].clip(max=6 * PAGE)
-        attend(q, pages, stale, layer, into)
+        work = Worklist(Segment, len(segments) + 1, backend.device)
+        work.fill([Segment(0, 1, position, 0, 0) for position in (*[0] * len(segments), 5 * PAGE)])
+        (replay,) = backend.capture([lambda: attend(q, pages, work, layer, into)], None)
+        work.fill(segments.rows())
+        replay()
 
     backend.attend_exact = replayed
     return check_exact(backend, case)
 
 
-def test_a_launch_stays_right_when_contexts_outgrow_its_plan(passes):
-    passes(check_replayed, Case(heads(4, 1, 64, torch.float32), ((19 * PAGE + 3, 1), (7, 1)), layers=1))
+def test_a_captured_launch_stays_right_when_contexts_grow_and_requests_leave(passes):
+    spans = (9 * PAGE + 3, 1), (7, 1), (5 * PAGE, 1)
+    passes(check_replayed, Case(heads(4, 1, 64, torch.float16), spans, layers=1))
+
+
+def items(backend, lengths, spare):
+    """The (segment, first page, last page + 1) of each program that has work, as the kernels share it out."""
+    from tests.kernels.triton.probe import share_out
+
+    return share_out(backend.device, lengths, spare)
+
+
+@pytest.mark.parametrize(("lengths", "spare"), [([1000, 1, 3, 90], 15), ([8, 8, 5], 7), ([9, 9, 9], 1), ([50, 7], 0)])
+def test_splits_cover_each_context_once_and_none_is_longer_than_a_fair_share(run, lengths, spare):
+    found = run(items, lengths, spare)
+    for segment, length in enumerate(lengths):
+        assert sorted(p for s, begin, end in found if s == segment for p in range(begin, end)) == list(range(length))
+    assert max(end - begin for _, begin, end in found) <= max(4, -(-sum(lengths) // (spare + 1)))
+
+
+def test_more_segments_than_a_launch_takes_are_all_served(run):
+    assert run(launched, 600) == [(0, 256), (256, 256), (512, 88)]
+
+
+def launched(backend, count):
+    from aquaserve.kernels.triton.attention import divide, tiles_for
+
+    shape, found = heads(4, 1, 64, torch.float16), []
+    work = Worklist(Segment, count, backend.device).fill([Segment(row, 1, 5, 0, 0) for row in range(count)])
+    into = backend.partial(torch.empty(count, 256, device=backend.device), shape)
+    divide(lambda grid, tile, shared: found.append(shared[5:7]), tiles_for(4, 2), shape, work, into, sealed=False)
+    return found

@@ -29,8 +29,10 @@ def bytes_written_for_no_work(backend):
         return torch.zeros(shape, dtype=dtype, device=backend.device)
 
     def nothing(kind):
-        """A list that was emptied, and still holds a row."""
-        return Worklist(kind, 1, backend.device).fill([(1,) * len(kind._fields)]).fill([])
+        """An empty list that still holds a row."""
+        work = Worklist(kind, 1, backend.device).fill([(1,) * len(kind._fields)])
+        work.count[0] = 0
+        return work
 
     arena, scratch = zeros(2, 1 << 16, dtype=torch.uint8), backend.scratch(2, HEADS, backend.device).zero_()
     pages = ExactPages(HEADS, arena, zeros(2, 1, dtype=torch.int32))
@@ -41,6 +43,7 @@ def bytes_written_for_no_work(backend):
     for x in into:
         x.zero_()
     backend.store(q[:, :64], q[:, 64:], pages, nothing(Segment), 0)
+    backend.rotate_and_store((q, q[:, :64], q[:, 64:]), records.rope, pages, nothing(Segment), 0, into.out)
     backend.attend_exact(q, pages, nothing(Segment), 0, into)
     backend.encode(records, nothing(Seal), code, pages, 0)
     backend.rebuild(records, nothing(Rebuild), code)

@@ -1,0 +1,35 @@
+"""What a back end may provide beyond `Backend`, where launching a kernel costs more than a small one's work."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from aquaserve.kernels.layout import ExactPages, Worklist
+
+Step = Callable[[], Tensor]
+
+
+@runtime_checkable
+class Fusing(Protocol):
+    def rotate_and_store(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        rope: Tensor,
+        pages: ExactPages,
+        segments: Worklist,
+        layer: int,
+        out: Tensor,
+    ) -> None:
+        """`rotate` on each Segment's queries, into their rows of the contiguous `out`, and on its keys; and `store`."""
+
+
+@runtime_checkable
+class Capturing(Protocol):
+    def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
+        """For each step, a function that repeats its launches. A result is valid until the next call of any of them.
+
+        Each step is run and captured before the next is drawn. Its work lists must hold only Segments and HotSegments
+        of one token. A replay reads the tensors and those lists afresh, and a list may then be shorter, but no longer.
+        Only the first `rows[0]` (int32) rows of a replay are real. The others may hold anything, and change nothing.
+        """
