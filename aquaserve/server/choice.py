@@ -1,12 +1,15 @@
 """One choice of a reply: the engine's outputs become text, scores and a reason to finish."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from aquaserve.engine.request import Logprob, Output
 from aquaserve.server.detokenizer import Detokenizer, Vocabulary
 from aquaserve.server.planner import Plan
+from aquaserve.server.reasoning import CLOSE, GAP, OPEN, Thinking
 from aquaserve.server.stop_strings import StopStrings
+from aquaserve.server.tool_calls import CallDelta, CallReader
 
 _UTF8_TAIL = 4  # tokens that cover any character left open at a prompt's end
 
@@ -26,6 +29,8 @@ class Delta:
     text: str
     scores: list[Score] | None  # None unless logprobs were asked for
     finish: str | None
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
 
 
 class Choice:
@@ -36,30 +41,70 @@ class Choice:
         self._index = index
         self._prompt, self._params = plan.choices[index]
         self._hidden = vocabulary.special if plan.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(vocabulary)
+        self._detokenizer = Detokenizer(vocabulary, verbatim=bool(plan.constraint))
         self._stops = StopStrings(plan.stops)
         self._offset = 0
+        self._thinking = plan.thinking
+        self._gap = 0  # how many newlines may yet be dropped, after a tag
+        self._blank = True  # the text so far is only white space
+        self._calls = CallReader(plan.calling) if plan.calling else None
+        self._tags = {} if plan.thinking is Thinking.NO else {vocabulary.added[tag]: tag for tag in (OPEN, CLOSE)}
+        if plan.calling:  # the reader needs them, special or not
+            format = plan.calling.format
+            self._hidden -= {vocabulary.added.get(tag) for tag in (*format.openers, format.closer)}
+
+    @property
+    def held(self) -> int:
+        """How many tokens it is known to have had in the cache. The last one drawn is never computed."""
+        return len(self._prompt.tokens) + max(self.tokens - 1, 0) if self.tokens or self.finish else 0
 
     def push(self, output: Output) -> Delta:
         """Takes each of the request's outputs in turn, until `finish` is set."""
         first = self.tokens == 0
         echo, scores = self._begin(output) if first else ("", [])
         piece = ""
+        tag = "" if output.finish == "stop" else self._tag(output.token)
         if output.token is not None:
             self.tokens += 1
             scores.append(Score(output.token, output.logprob, self._offset))
             # The engine finishes with "stop" on an EOS or stop token, which is counted and scored but not shown.
-            if output.finish != "stop" and output.token not in self._hidden:
+            if output.finish != "stop" and (tag or output.token not in self._hidden):
                 piece = self._detokenizer.push(output.token)
         if output.finish:
             piece += self._detokenizer.flush()
         self._offset += len(piece)
         text = self._stops.push(piece, armed=self.tokens > self._params.min_tokens)
         self.finish = "stop" if self._stops.found else output.finish
-        if self.finish:
+        if self.finish or tag:
             text += self._stops.flush()
+        reasoning, text = self._split(text if self._stops.found else text.removesuffix(tag), tag)
+        text, calls = self._read_calls(self._calls, text) if self._calls else (text, [])
         scored = None if self._params.logprobs is None else scores
-        return Delta(self._index, first, int(output.token is not None), echo + text, scored, self.finish)
+        generated = int(output.token is not None)
+        return Delta(self._index, first, generated, echo + text, scored, self.finish, reasoning, calls)
+
+    def _tag(self, token: int | None) -> str:
+        """The tag that this token is, if it opens or closes the thought here."""
+        tag = "" if token is None or self._thinking is Thinking.NO else self._tags.get(token, "")
+        return tag if (self._blank if tag == OPEN else self._thinking is Thinking.YES) else ""
+
+    def _split(self, text: str, tag: str) -> tuple[str, str]:
+        """The text as reasoning or as content. The tag, if there is one, came after it."""
+        while self._gap and text:
+            text, self._gap = (text[1:], self._gap - 1) if text[0] == "\n" else (text, 0)
+        self._blank = self._blank and not text.strip()
+        thought = self._thinking is Thinking.YES
+        if tag:
+            self._thinking, self._gap = (Thinking.YES, 1) if tag == OPEN else (Thinking.NO, len(GAP))
+        return (text if self._plan.include_reasoning else "", "") if thought else ("", text)
+
+    def _read_calls(self, reader: CallReader, text: str) -> tuple[str, list[CallDelta]]:
+        content, calls = reader.push(text)
+        if self.finish or reader.done:
+            content += reader.flush()
+            cut = reader.cut_short or (self.finish == "length" and not reader.done)
+            self.finish = "length" if cut else "tool_calls" if reader.calls else self.finish
+        return content, calls
 
     def _begin(self, output: Output) -> tuple[str, list[Score]]:
         """The prompt's echo and its scores. A completion's text goes on from its prompt's, and a chat's starts anew."""

@@ -38,6 +38,8 @@ class Vocabulary:
                 "only byte-level BPE and SentencePiece-style tokenizers are."
             )
         self.special = frozenset(id for id, token in added.items() if token.special)
+        self.added = {token.content: id for id, token in added.items()}  # the special ones, and tags such as <think>
+        self.size = max(self._bytes) + 1
         self.longest = max(map(len, self._bytes.values()))
         # SentencePiece puts a space before the first word, and decoding takes it off again.
         self.strips_first_space = (
@@ -58,10 +60,11 @@ class Vocabulary:
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, verbatim: bool = False) -> None:
+        """`verbatim` keeps a first space, as text that was held to a grammar must."""
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
-        self._strip_space = vocabulary.strips_first_space
+        self._strip_space = vocabulary.strips_first_space and not verbatim
 
     def push(self, token: int) -> str:
         """The text that this token completes."""

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -13,6 +14,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from aquaserve.engine.process import EngineProcess, Job
+from aquaserve.engine.request import EngineInfo
+from aquaserve.paging import PAGE, SINKS
 from aquaserve.server.choice import Choice, Delta
 from aquaserve.server.errors import ApiError
 from aquaserve.server.listener import IDLE_SECONDS
@@ -91,6 +94,9 @@ class Exchange(Response):
         service.planning += 1
         try:
             plan = await asyncio.to_thread(self._make_plan, body)
+            if plan.trial:
+                await asyncio.shield(asyncio.wrap_future(plan.trial))  # other requests may wait for the same one
+                plan.check_grammar()
         finally:
             service.planning -= 1
         service.check_room(len(plan.choices))
@@ -147,6 +153,8 @@ class Exchange(Response):
             if choice.finish:
                 continue  # the engine ran on past a stop string
             if output.finish == "error":
+                if plan.constraint and not output.error:
+                    raise plan.constraint.refusal("it proved too complex partway through the output")
                 raise ApiError(500, output.error or "The engine failed to finish the request.")
             if plan.echo and not choice.tokens:
                 delta = await asyncio.to_thread(choice.push, output)  # decodes the whole prompt
@@ -173,13 +181,15 @@ class Exchange(Response):
         metrics.generation_tokens.inc(delta.generated)
         if delta.finish:
             self._finished += 1
-            metrics.finished[delta.finish].inc()
+            metrics.finished["length" if delta.finish == "length" else "stop"].inc()
             metrics.latency.observe(arrival - self._arrival)
 
     def _record(self, path: str, status: int) -> None:
         self._service.metrics.finished["error" if status >= 500 else "abort"].inc(len(self._choices) - self._finished)
+        forms = _tokens_by_form(self._service.planner.info, (choice.held for choice in self._choices))
         logger.info(
-            "%s %s status=%d prompt_tokens=%d cached_tokens=%d output_tokens=%d cache=%s first_token=%s total=%.3fs",
+            "%s %s status=%d prompt_tokens=%d cached_tokens=%d output_tokens=%d cache=%s first_token=%s total=%.3fs "
+            "exact_tokens=%d hot_tokens=%d record_tokens=%d",
             self._id,
             path,
             status,
@@ -189,7 +199,19 @@ class Exchange(Response):
             self._service.planner.info.cache_form,
             f"{self._first_token - self._arrival:.3f}s" if self._first_token else "-",
             time.monotonic() - self._arrival,
+            *(forms[form] for form in ("exact", "hot", "record")),
         )
+
+
+def _tokens_by_form(info: EngineInfo, lengths: Iterable[int]) -> Counter[str]:
+    """How sequences of these lengths read the cache, which their lengths alone decide."""
+    forms: Counter[str] = Counter()
+    for length in lengths:
+        sealed = 0 if info.cache_form == "exact" else max(length - length % PAGE - SINKS, 0)
+        hot = info.cache_form == "direct" or (info.cache_form == "adaptive" and length <= info.hot_length)
+        forms["exact"] += length - sealed
+        forms["hot" if hot else "record"] += sealed
+    return forms
 
 
 async def _read_body(request: Request) -> bytes:

@@ -37,13 +37,15 @@ class HttpServer:
     def __init__(self, engine: EngineProcess, folder: Path, config: ServerConfig) -> None:
         self._engine = engine
         self._config = config
-        self._tokenizer = Tokenizer.load(folder)
+        self._tokenizer = Tokenizer.load(folder, config.chat_template, config.tool_parser)
         self._defaults = read_sampling_defaults(folder)
 
     async def start(self) -> str:
         """Waits for the engine, then listens. Returns the server's URL."""
         info = await self._engine.connect()
-        planner = Planner(self._config.name, self._tokenizer, self._defaults, info)
+        planner = Planner(self._config.name, self._tokenizer, self._defaults, info, self._config.reasoning_parser)
+        self._trial = planner.trial
+        self._engine.share(planner.lexicon)
         self._uvicorn = _Uvicorn(
             uvicorn.Config(
                 make_app(self._engine, planner, self._config),
@@ -65,6 +67,8 @@ class HttpServer:
             logger.info("%s", line)
         if not self._tokenizer.has_chat_template:
             logger.warning("The model has no chat template, so it answers only /v1/completions.")
+        if not planner.lexicon:
+            logger.warning("llguidance is not installed, so structured output and required tool calls are refused.")
         logger.info("Serving %s at %s/v1", self._config.name, url)
         return url
 
@@ -90,6 +94,7 @@ class HttpServer:
         for connection in list(self._uvicorn.server_state.connections):
             connection.transport.abort()
         await asyncio.gather(self._serving, stopped)
+        self._trial.close()
         return int(failed)
 
 

@@ -2,15 +2,24 @@
 
 import hashlib
 import json
+import sys
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from aquaserve.engine.grammar import Grammar, Lexicon
 from aquaserve.engine.request import EngineInfo, InvalidRequest, SamplingParams, validate
 from aquaserve.errors import UserError
+from aquaserve.server.chat_template import ChatOptions
 from aquaserve.server.errors import unknown_model
-from aquaserve.server.schemas import MAX_CHOICES, MAX_ECHOED, Body, ChatBody, CompletionBody, unsupported
+from aquaserve.server.grammar_trial import GrammarTrial
+from aquaserve.server.grammars import Calls, Constraint
+from aquaserve.server.reasoning import CLOSE, OPEN, Thinking, thinking_after, thinking_within
+from aquaserve.server.schemas import MAX_CHOICES, MAX_ECHOED, Body, ChatBody, CompletionBody, Tool, unsupported
 from aquaserve.server.tokenizer import Prompt, Tokenizer
+from aquaserve.server.tool_calls import Calling
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
@@ -28,6 +37,16 @@ class Plan:
     stream: bool
     final_usage: bool  # a stream ends with a chunk of usage
     running_usage: bool  # and each chunk has the usage so far
+    thinking: Thinking = Thinking.NO
+    include_reasoning: bool = True
+    calling: Calling | None = None
+    constraint: Constraint | None = None
+    trial: Future[str] | None = None  # of its grammar; apart from planning, so that a slow one holds up no other kind
+
+    def check_grammar(self) -> None:
+        """Waits for the trial, and raises InvalidRequest if it failed. It comes before the engine sees the plan."""
+        if self.constraint and self.trial and (fault := self.trial.result()):
+            raise self.constraint.refusal(fault)
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -45,11 +64,27 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
 
 
 class Planner:
-    def __init__(self, name: str, tokenizer: Tokenizer, defaults: dict[str, Any], info: EngineInfo) -> None:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        defaults: dict[str, Any],
+        info: EngineInfo,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.info = info
+        self.trial = GrammarTrial()
         self._defaults = defaults
+        self._reasoning_parser = reasoning_parser
+        vocabulary = tokenizer.vocabulary
+        self.lexicon = None
+        if find_spec("llguidance"):
+            tokens = [vocabulary.bytes_of(token) for token in range(vocabulary.size)]
+            self.lexicon = Lexicon(tokens, frozenset(vocabulary.added.values()))
+        if reasoning_parser and not {OPEN, CLOSE} <= vocabulary.added.keys():
+            raise UserError(f"--reasoning-parser needs the tokens {OPEN} and {CLOSE}, which this model lacks.")
         try:
             validate((0,), SamplingParams(max_tokens=0, **defaults), info)
         except InvalidRequest as error:
@@ -69,7 +104,7 @@ class Planner:
         plan = self._plan(body, prompts, body.logprobs, max(_COMPLETION_TOKENS, body.min_tokens))
         if plan.echo and plan.prompt_tokens * plan.n * (1 + (body.logprobs or 0)) > MAX_ECHOED:
             raise InvalidRequest(f"With echo, prompt tokens × n × (1 + logprobs) must be at most {MAX_ECHOED}.", "echo")
-        return plan
+        return self._constrained(plan, Constraint(*answer)) if (answer := body.answer()) else plan
 
     def chat(self, raw: bytes) -> Plan:
         body = ChatBody.parse(raw)
@@ -78,15 +113,74 @@ class Planner:
             raise unsupported("echo" if body.echo else "add_special_tokens")
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        prompt = self.tokenizer.encode_chat(
-            [message.model_dump(exclude_none=True) for message in body.messages],
-            {name: value for name, value in body.chat_template_kwargs.items() if value is not None},
-            self.info.max_model_len,
-        )
+        calls, answer = self._calls(body), body.answer()
+        prompt = self._encode_chat(body, self.info.max_model_len)
         try:
-            return self._plan(body, [prompt], body.top_logprobs if body.logprobs else None, self.info.max_model_len)
+            plan = self._plan(body, [prompt], body.top_logprobs if body.logprobs else None, self.info.max_model_len)
         except InvalidRequest as error:
             raise InvalidRequest(str(error), "messages" if error.param == "prompt" else error.param) from None
+        plan = replace(plan, thinking=self._thinking(body, prompt), include_reasoning=body.include_reasoning)
+        if calls:
+            names = frozenset(function.name for function in calls.functions)
+            plan = replace(plan, calling=Calling(calls.format, names, calls.required, calls.parallel))
+        enforced = calls and (calls.required or any(function.strict for function in calls.functions))
+        if not (answer or enforced):
+            return plan
+        param = answer[0] if answer and not (calls and calls.required) else "tools"
+        return self._constrained(plan, Constraint(param, answer[1] if answer else None, calls, plan.thinking))
+
+    def chat_tokens(self, body: bytes) -> list[int]:
+        """The prompt that a chat makes, even if it is too long to answer."""
+        chat = ChatBody.parse(body)
+        self._check_model(chat)
+        return list(self._encode_chat(chat, sys.maxsize).tokens)
+
+    def _encode_chat(self, body: ChatBody, max_tokens: int) -> Prompt:
+        continues = body.continue_final_message
+        if continues and body.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise InvalidRequest(message, "continue_final_message")
+        variables = {"enable_thinking": False} if body.reasoning_effort else {}
+        variables |= {name: value for name, value in body.chat_template_kwargs.items() if value is not None}
+        # Tools stay in the prompt when none may be called, so that the chat's cached prefix stays too.
+        tools = [{"type": "function", "function": tool.function.model_dump(exclude={"strict"})} for tool in body.tools]
+        options = ChatOptions(tools, body.add_generation_prompt is not False and not continues, continues)
+        messages = [message.for_template() for message in body.messages]
+        return self.tokenizer.encode_chat(messages, variables, max_tokens, options)
+
+    def _calls(self, body: ChatBody) -> Calls | None:
+        """Those that a reply may make."""
+        choice, template = body.tool_choice, self.tokenizer.template
+        functions = [tool.function for tool in body.tools]
+        if choice == "none" or (choice == "auto" and not functions):
+            return None
+        if isinstance(choice, Tool):
+            functions = [function for function in functions if function.name == choice.function.name]
+        if not functions:
+            raise InvalidRequest("tool_choice asks for a function that tools doesn't have.", "tool_choice")
+        if choice == "auto" and not template.knows_format:
+            raise InvalidRequest(
+                "tool_choice cannot be auto, since this model's format for tool calls is not known. Send required or "
+                "name a function, or start the server with --tool-call-parser.",
+                "tool_choice",
+            )
+        parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
+        return Calls(template.tool_format, functions, required=choice != "auto", parallel=parallel)
+
+    def _thinking(self, body: ChatBody, prompt: Prompt) -> Thinking:
+        if not self._reasoning_parser:
+            return Thinking.NO
+        if body.continue_final_message:
+            return thinking_within(body.messages[-1].content)
+        return thinking_after(prompt.tokens, self.tokenizer.vocabulary, self._reasoning_parser)
+
+    def _constrained(self, plan: Plan, constraint: Constraint) -> Plan:
+        if not self.lexicon:
+            raise constraint.refusal("the server lacks the package llguidance")
+        grammar = Grammar(constraint.source(self.tokenizer.vocabulary.added), self.lexicon)
+        choices = tuple((prompt, replace(params, grammar=grammar)) for prompt, params in plan.choices)
+        trial = self.trial.fault(replace(constraint, thinking=Thinking.NO).source({}))  # it knows bytes, and no tags
+        return replace(plan, choices=choices, constraint=constraint, trial=trial)
 
     def _check_model(self, body: Body) -> None:
         if body.model and body.model != self.name:

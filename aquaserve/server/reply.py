@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from aquaserve.server.choice import Delta, Score
 from aquaserve.server.detokenizer import Vocabulary
 from aquaserve.server.planner import Plan
+from aquaserve.server.tool_calls import CallDelta, join_calls
 
 DONE = b"data: [DONE]\n\n"
 
@@ -54,7 +55,9 @@ class Reply:
             scores = None if run[0].scores is None else list(chain.from_iterable(delta.scores or () for delta in run))
             text = "".join(delta.text for delta in run)
             tokens = sum(delta.generated for delta in run)
-            choices.append(self._choice(Delta(index, True, tokens, text, scores, run[-1].finish)))
+            reasoning = "".join(delta.reasoning for delta in run)
+            calls = join_calls([call for delta in run for call in delta.calls])
+            choices.append(self._choice(Delta(index, True, tokens, text, scores, run[-1].finish, reasoning, calls)))
         return to_json({**self._head, "choices": choices, "usage": self._usage(generated, cached)})
 
     def _usage(self, generated: int, cached: int) -> dict[str, Any]:
@@ -68,14 +71,28 @@ class Reply:
     def _choice(self, delta: Delta) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": delta.index}
         if self._plan.chat:
-            message = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
-            choice["delta" if self._plan.stream else "message"] = message
+            choice["delta" if self._plan.stream else "message"] = self._message(delta)
         else:
             choice["text"] = delta.text
         logprobs = self._chat_logprobs if self._plan.chat else self._completion_logprobs
         choice["logprobs"] = None if delta.scores is None else logprobs(delta.scores)
         choice["finish_reason"] = delta.finish
         return choice
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant"} if delta.first else {}
+        message["content"] = delta.text or (None if delta.calls or delta.reasoning else "")
+        if delta.reasoning:  # vLLM's name today, and the one that it had before, which many clients still read
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [self._call(call) for call in delta.calls]
+        return message
+
+    def _call(self, call: CallDelta) -> dict[str, Any]:
+        place: dict[str, Any] = {"index": call.index} if self._plan.stream else {}
+        if not call.id:
+            return place | {"function": {"arguments": call.arguments}}
+        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _chat_logprobs(self, scores: list[Score]) -> dict[str, Any]:
         def entry(token: int, value: float) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from aquaserve.engine.request import MAX_LOGPROBS, InvalidRequest
@@ -13,6 +13,8 @@ MAX_N = 128
 MAX_CHOICES = 1024  # prompts × n
 MAX_ECHOED = 1 << 22  # prompt tokens × n × (1 + logprobs), all of which the reply holds in memory at once
 MAX_MESSAGES = 8192
+MAX_TOOLS = 512  # and calls in a message
+MAX_ALTERNATIVES = 8192  # in structured_outputs.choice
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
@@ -20,11 +22,8 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids, which the engin
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"}, {}),
     "suffix": ("",),
     "modalities": (["text"],),
     "audio": (),
@@ -33,13 +32,15 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "store": (False,),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+    "thinking_token_budget": (),
     "use_beam_search": (False,),
     "allowed_token_ids": (),
+    "logits_processors": ([],),
+    "repetition_detection": (),
+    "logprob_token_ids": ([],),
     "bad_words": ([],),
     "prompt_logprobs": (),
     "prompt_embeds": (),
@@ -49,6 +50,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "return_tokens_as_token_ids": (False,),
     "chat_template": (),
     "documents": ([],),
+}
+_ONLY_IN_CHATS: dict[str, tuple[object, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
 }
@@ -71,8 +76,55 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
+def _parsed_if_text(schema: Any) -> Any:
+    return from_json(schema) if isinstance(schema, str) else schema
+
+
+_Schema = Annotated[dict[str, Any], BeforeValidator(_parsed_if_text)]
+_Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNATIVES)]
+
+
+class StructuredOutputs(_Object):
+    """vLLM's field. The other ways to ask for the same are turned into it."""
+
+    json_: _Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: _Alternatives | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_is_supported(cls, fields: Any) -> Any:
+        options = ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties")
+        for name in ("grammar", "structural_tag", *options):
+            if isinstance(fields, dict) and fields.get(name):
+                raise ValueError(f"{name} is not supported by this server")
+        return fields
+
+    @property
+    def kinds(self) -> int:
+        return self.json_object + sum(kind is not None for kind in (self.json_, self.regex, self.choice))
+
+
+class JsonSchema(_Object):
+    schema_: _Schema = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("the type json_schema needs the field json_schema")
+        return self
+
+
 class Body(_Object):
     """What both routes take. A sampling field left at None takes the model's default."""
+
+    refused: ClassVar = _UNSUPPORTED | _ONLY_IN_CHATS
 
     model: str = ""
     stream: bool = False
@@ -99,6 +151,28 @@ class Body(_Object):
     add_special_tokens: bool | None = None
     # An empty one is refused: it would share with every unsalted request, which its sender meant to avoid.
     cache_salt: str = Field("", min_length=1, max_length=MAX_SALT_LENGTH)
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: _Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: _Alternatives | None = None
+
+    def answer(self) -> tuple[str, StructuredOutputs] | None:
+        """The shape that the answer must have, after the field that asks for it. Raises InvalidRequest."""
+        format = self.response_format
+        schema = format.json_schema.schema_ if format.json_schema and format.type == "json_schema" else None
+        shapes = {
+            "response_format": StructuredOutputs(json=schema, json_object=format.type == "json_object"),
+            "structured_outputs": self.structured_outputs,
+            "guided_json": StructuredOutputs(json=self.guided_json),
+            "guided_regex": StructuredOutputs(regex=self.guided_regex),
+            "guided_choice": StructuredOutputs(choice=self.guided_choice),
+        }
+        asked = [(name, shape) for name, shape in shapes.items() for _ in range(shape.kinds)]
+        if len(asked) > 1:
+            name = asked[1][0]
+            raise InvalidRequest(f"An answer can be constrained in only one way, and {name} adds a second.", name)
+        return asked[0] if asked else None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -119,7 +193,7 @@ class Body(_Object):
         fields = _load_json(raw)
         if not isinstance(fields, dict):
             raise InvalidRequest("The body must be a JSON object.")
-        for name, harmless in _UNSUPPORTED.items():
+        for name, harmless in cls.refused.items():
             if fields.get(name) is not None and fields[name] not in harmless:
                 raise unsupported(name)
         try:
@@ -154,22 +228,64 @@ class CompletionBody(Body):
         return None if logprobs is False else logprobs
 
 
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Function(_Object):
+    name: _Name
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(_Object):
+    name: str
+    arguments: Any = ""
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_templates_take_them(cls, arguments: Any) -> Any:
+        """Parsed. Those of a call that was cut short stay text."""
+        try:
+            return _load_json(arguments.encode()) if isinstance(arguments, str) and arguments else arguments
+        except InvalidRequest:
+            return arguments
+
+
+class ToolCall(_Object):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # its older name
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
 
-    @field_validator("role", mode="before")
-    @classmethod
-    def _no_tool_results(cls, role: Any) -> Any:
-        if role in ("tool", "function"):
-            raise ValueError("tools are not supported by this server")
-        return role
+    def for_template(self) -> dict[str, Any]:
+        """Templates ask whether a field is there, so an empty one is left out."""
+        fields = self.model_dump(exclude_none=True)
+        for call in fields["tool_calls"]:
+            call["function"]["arguments"] = call["function"].get("arguments") or {}
+        if not self.tool_calls:
+            del fields["tool_calls"]
+        if thought := self.reasoning or self.reasoning_content:
+            fields["reasoning"] = fields["reasoning_content"] = thought
+        return fields
 
-    @field_validator("tool_calls", "function_call", "audio", mode="before")
+    @field_validator("function_call", "audio", mode="before")
     @classmethod
     def _only_text(cls, value: Any) -> None:
         if value:
@@ -192,10 +308,27 @@ class Message(_Object):
 
 
 class ChatBody(Body):
+    refused: ClassVar = _UNSUPPORTED
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: _LogprobCount = 0
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None  # unless the final message is continued
+    continue_final_message: bool = False
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    reasoning_effort: Literal["none"] | None = None
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _one_message_for_both_kinds(cls, choice: Any, validate: Any) -> Any:
+        try:
+            return validate(choice)
+        except ValidationError:
+            raise ValueError('must be none, auto, required or {"type": "function", "function": {"name": …}}') from None
 
 
 def unsupported(name: str) -> InvalidRequest:

@@ -27,7 +27,7 @@ INFO = EngineInfo(
 )
 HOLDINGS = (Holding("hot", "device", 2, 900), Holding("record", "device", 5, 1000), Holding("record", "disk", 8, 1600))
 
-SLOW, STUCK, REFUSED, BREAKS_ADD, FAILS, FAILS_LATE, BREAKS_STEP, FREEZES, WARNS = range(9001, 9010)
+SLOW, STUCK, REFUSED, BREAKS_ADD, FAILS, FAILS_LATE, BREAKS_STEP, FREEZES, WARNS, TOO_COMPLEX = range(9001, 9011)
 
 
 class ScriptedEngine:
@@ -86,6 +86,8 @@ class ScriptedEngine:
             os.kill(os.getpid(), signal.SIGSTOP)
         if params.seed == WARNS:
             logging.getLogger("aquaserve").warning("The kernels are slow.")
+        if params.seed == TOO_COMPLEX:
+            yield Output(request.id, EOS, finish="error")
         while params.seed == STUCK:  # as in an endless prefill
             time.sleep(0.005)
             yield None

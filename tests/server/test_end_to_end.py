@@ -1,15 +1,17 @@
 """The official client, the HTTP server, the engine's process and a real model."""
 
 from functools import partial
+from typing import Literal
 
 import openai
 import pytest
 import torch
+from pydantic import BaseModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.worker import load_engine
-from tests.server.live_server import LiveServer, eventually
+from tests.server.live_server import NAME, LiveServer, eventually
 
 pytestmark = pytest.mark.real_model
 
@@ -78,3 +80,41 @@ def test_neither_an_overflow_nor_a_disconnect_leaves_anything_in_the_cache(serve
     eventually(server.is_idle)
     assert server.metric("vllm:kv_cache_usage_perc") == 0
     assert server.metric("vllm:request_success_total", finished_reason="abort") == 1
+
+
+class City(BaseModel):
+    name: Literal["Paris", "Rome"]
+    capital: bool
+
+
+class Answer(BaseModel):
+    city: City
+
+
+def test_the_client_parses_each_choice_into_its_model(server):
+    messages = [{"role": "user", "content": QUESTION}]
+    answer = server.client.chat.completions.parse(
+        model=NAME, messages=messages, response_format=Answer, n=2, seed=0, max_tokens=200
+    )
+    assert [type(choice.message.parsed.city) for choice in answer.choices] == [City, City]
+
+
+def test_a_streamed_call_joins_to_the_unstreamed_one_and_its_result_goes_back(server):
+    messages, tools = [{"role": "user", "content": QUESTION}], [openai.pydantic_function_tool(City)]
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    with server.client.chat.completions.stream(model=NAME, messages=messages, **fields) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    (call,) = streamed.message.tool_calls
+    assert (type(call.function.parsed_arguments), streamed.finish_reason) == (City, "tool_calls")
+    (whole,) = server.chat(messages, **fields).choices
+    assert whole.message.tool_calls[0].function.arguments == call.function.arguments
+    messages += [streamed.message.to_dict(), {"role": "tool", "tool_call_id": call.id, "content": "Paris"}]
+    assert (
+        server.chat(messages, tools=tools, tool_choice="none", temperature=0, max_tokens=3).choices[0].message.content
+    )
+
+
+def test_a_completion_takes_a_constraint_and_a_stop_string_cuts_it(server):
+    fields = {"extra_body": {"structured_outputs": {"regex": "[0-9]{3}-[a-z]{2}"}}, "stop": "-", "logprobs": 1}
+    (choice,) = server.complete("Call", **fields).choices
+    assert (len(choice.text), choice.text.isdigit(), choice.finish_reason) == (3, True, "stop")

@@ -1,9 +1,11 @@
 """No request harms another."""
 
 import json
+import logging
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from http.client import HTTPConnection
 
 import openai
@@ -11,7 +13,11 @@ import pytest
 
 from aquaserve.engine import process
 from aquaserve.server import exchange
+from aquaserve.server.grammar_trial import GrammarTrial
+from aquaserve.server.grammars import Constraint
+from aquaserve.server.planner import Planner
 from aquaserve.server.tokenizer import Tokenizer
+from tests.server import scripted_engine
 from tests.server.live_server import LiveServer, eventually
 from tests.server.scripted_engine import BREAKS_ADD, FAILS, FAILS_LATE, SLOW, STUCK, ScriptedEngine
 
@@ -123,3 +129,34 @@ def test_a_full_queue_answers_429_until_there_is_room(folder):
         connection.close()
         eventually(server.is_idle)
         assert len(server.complete("x", n=3).choices) == 3
+
+
+@pytest.mark.parametrize(
+    ("form", "tokens"),
+    [("exact", (901, 0, 0)), ("aqua", (141, 0, 760)), ("direct", (141, 760, 0)), ("adaptive", (141, 252, 508))],
+)
+def test_the_log_line_counts_tokens_by_the_form_that_they_are_read_in(server, caplog, monkeypatch, form, tokens):
+    info = replace(scripted_engine.INFO, cache_form=form, hot_length=300)
+    monkeypatch.setattr(Planner, "info", property(lambda _: info), raising=False)
+    with caplog.at_level(logging.INFO, "aquaserve"):
+        answer = server.complete([[5] * 299, [5] * 600], max_tokens=2)
+        (line,) = eventually(lambda: [line for line in caplog.messages if answer.id in line])
+    assert line.endswith("exact_tokens={} hot_tokens={} record_tokens={}".format(*tokens))
+
+
+def test_a_grammar_that_fails_partway_is_the_clients_fault(server):
+    with pytest.raises(openai.BadRequestError, match="Cannot enforce guided_regex: it proved too complex"):
+        server.complete("x", seed=scripted_engine.TOO_COMPLEX, extra_body={"guided_regex": "x"})
+
+
+def test_other_clients_are_served_while_grammars_wait_for_their_trial(server, monkeypatch):
+    verdict, asked = Future(), []
+    monkeypatch.setattr(GrammarTrial, "_try", lambda *_: verdict.result(60))
+    monkeypatch.setattr(Constraint, "source", lambda *_: asked.append(1) or "unseen")
+    body = {"prompt": "x", "guided_regex": "x"}
+    with ThreadPoolExecutor(40) as pool:  # more than the server has threads
+        waiting = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(40)]
+        eventually(lambda: len(asked) == 80)
+        assert server.complete("ab").choices[0].text == "ab"
+        verdict.set_result("it is bad")
+    assert {one.result().status_code for one in waiting} == {400}

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 BOS = 1
 CONTROLS = ["<unk>", "<s>", "</s>", "<|turn|>"]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"]
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.content == 'refuse me' %}{{ raise_exception('Roles must alternate.') }}{% endif %}"
@@ -47,6 +48,13 @@ def sentencepiece(metaspace=False):
     # Older checkpoints match their control tokens after normalizing.
     tokenizer.add_special_tokens([AddedToken(token, special=True, normalized=metaspace) for token in CONTROLS])
     return _wrap(tokenizer)
+
+
+def tagged(special=False):
+    """With a token for each tag of tool calls and of thought. Qwen's are not special, and Granite's and Llama's are."""
+    pretrained = byte_level()
+    pretrained.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in TAGS])
+    return pretrained
 
 
 KINDS = {"byte_level": byte_level, "sentencepiece": sentencepiece, "metaspace": lambda: sentencepiece(metaspace=True)}
