@@ -41,6 +41,12 @@ class Layer:
         return self.feed_forward(*self.attend(x, attention), self.spec.residual_scale)
 
 
+def head_is_tied(spec: Spec, tensors: Mapping[str, Tensor]) -> bool:
+    """As in transformers, a head that differs from the embedding counts, whatever the config says."""
+    head, embedding = (tensors.get(f"{name}.weight") for name in ("lm_head", "model.embed_tokens"))
+    return spec.tied and (head is None or embedding is None or head.equal(embedding))
+
+
 class Decoder:
     """`tensors` are named as transformers saves them."""
 
@@ -50,9 +56,7 @@ class Decoder:
         self.embedding = self.head = weights.matrix({"model.embed_tokens": spec.vocab}, spec.hidden)
         self.layers = [Layer(i, spec, weights) for i in range(spec.layers)]
         self.final_gain = weights.gain("model.norm", spec.hidden)
-        # As in transformers, a head that differs from the embedding counts, whatever the config says.
-        head = tensors.get("lm_head.weight") if spec.tied else None
-        if spec.tied and (head is None or head.equal(tensors["model.embed_tokens.weight"])):
+        if head_is_tied(spec, tensors):
             weights.unused.discard("lm_head.weight")
         else:
             self.head = weights.matrix({"lm_head": spec.vocab}, spec.hidden)

@@ -7,7 +7,7 @@ running the text through the layers that it has finished, and ends in the same f
 import hashlib
 import logging
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.machine import available_memory
 from aquaserve.models.aoe import AoEConfig
 from aquaserve.models.checkpoint import Checkpoint
-from aquaserve.models.decoder import Decoder
+from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.families import make_spec, read_config
 from aquaserve.models.feed_forward import Dense, Routed
 from aquaserve.models.spec import Spec
@@ -98,7 +98,10 @@ def _plan(name: str, config: Any, spec: Spec, checkpoint: Checkpoint, d_low: int
     if spec.selector is None:
         raise dense_model
     # On the meta device, this checks every tensor's name and shape now rather than hours in, and takes no memory.
+    spec = replace(spec, tied=head_is_tied(spec, checkpoint))
     shapes = {key: tensor.to("meta") for key, tensor in checkpoint.items()}
+    if spec.tied:
+        shapes.pop("lm_head.weight", None)
     blocks = [layer.feed_forward for layer in Decoder(spec, shapes, ReferenceBackend(torch.device("meta"))).layers]
     routed = {i: block.gate_up.outputs for i, block in enumerate(blocks) if isinstance(block, Routed)}
     dense = {i: block.gate_up.outputs for i, block in enumerate(blocks) if isinstance(block, Dense)}
@@ -115,7 +118,6 @@ def _plan(name: str, config: Any, spec: Spec, checkpoint: Checkpoint, d_low: int
 
     replaced = tuple(f"{LAYERS}{i}.{block}." for i in routed for block in ("mlp", "block_sparse_moe"))
     kept = [key for key in shapes if not key.startswith(replaced) and not key.endswith("rotary_emb.inv_freq")]
-    kept = [key for key in kept if not (spec.tied and key == "lm_head.weight")]
     expert = d_low * (d + ffn) + 2 * d * ffn
     parameters = sum(shapes[key].numel() for key in kept) + len(routed) * spec.selector.experts * expert
     inherited = ("rope_parameters", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")

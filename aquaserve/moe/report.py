@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from aquaserve.kernels.layout import Matrix
-from aquaserve.models.decoder import Decoder, Layer
+from aquaserve.models.decoder import Decoder, Layer, head_is_tied
 from aquaserve.models.feed_forward import Autonomous, Routed
 from aquaserve.moe.streamed import StreamedModel
 
@@ -68,7 +68,7 @@ class _Run:
         self.model, self.streams = model, model.embed(rows)
         self.loads: list[Tensor] = []
         self.parameters = sum(tensor.numel() for tensor in model.tensors.values())
-        if model.spec.tied and "lm_head.weight" in model.tensors:
+        if "lm_head.weight" in model.tensors and head_is_tied(model.spec, model.tensors):
             self.parameters -= model.spec.vocab * model.spec.hidden
         self.multiply_adds, self.expert_multiply_adds = model.spec.vocab * model.spec.hidden, 0
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
+from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -272,3 +273,15 @@ def test_too_little_text_is_refused_and_leaves_nothing_behind(source, out, tmp_p
     (tmp_path / "short.txt").write_text("Too short.")
     assert "short.txt has" in refusal(capsys, source, out, "--data", tmp_path / "short.txt")
     assert not out.exists()
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.5])
+def test_a_stored_head_is_kept_if_it_differs_from_the_embedding_that_it_is_tied_to(factor, make_source, out):
+    source = make_source()
+    tensors = load_file(source / "model.safetensors")
+    head = tensors["lm_head.weight"] = factor * tensors["model.embed_tokens.weight"]
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    assert run(source, out) == 0
+    aoe = AutoModelForCausalLM.from_pretrained(out)
+    assert torch.equal(aoe.lm_head.weight, head)
+    assert aoe.config.tie_word_embeddings == (factor == 1)
