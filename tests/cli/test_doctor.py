@@ -126,6 +126,17 @@ def test_a_size_too_small_for_a_context_or_for_a_form_is_said_to_be(run, config_
     assert re.search("aqua +The KV cache needs at least", out)
 
 
+def test_with_no_size_given_the_weights_come_off_the_free_memory(table, tmp_path, monkeypatch):
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    weights = 2 * 8_030_261_248
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("aquaserve.kv_cache.budget.available_memory", lambda: weights + (2 << 30))
+    assert table(tmp_path)["exact"][1] == 8192  # in half of what is left
+    monkeypatch.setattr("aquaserve.kv_cache.budget.available_memory", lambda: weights)
+    with pytest.raises(UserError, match="The weights leave no room"):
+        table(tmp_path)
+
+
 def test_only_the_config_is_downloaded(table, config_only, monkeypatch):
     asked = []
     monkeypatch.setattr("aquaserve.models.hub.snapshot_download", None)

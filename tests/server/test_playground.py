@@ -158,7 +158,7 @@ def test_the_key_is_asked_for_until_it_is_right_and_reasoning_stands_apart(visit
     assert len(sent) == 1
 
 
-def test_the_figures_need_no_key_fit_a_phone_and_say_when_they_are_stale(visit, guarded):
+def test_the_figures_need_no_key_sum_replicas_fit_a_phone_and_say_when_they_are_stale(visit, guarded):
     page, _ = visit(guarded)
     guarded.http.post(
         "/v1/completions", json={"model": NAME, "prompt": "hi"}, headers={"Authorization": f"Bearer {KEY}"}
@@ -171,6 +171,11 @@ def test_the_figures_need_no_key_fit_a_phone_and_say_when_they_are_stale(visit, 
     expect(page.locator("#saved")).to_have_text("26.0 MiB")  # 4 MiB at 2 bits are 32 at 16, and 6 are held
     expect(page.get_by_title("Layer 1, expert 1: 7 tokens")).to_be_visible()
     expect(page.locator("#balance")).to_contain_text("Unused: 2 of 4")
+
+    two_replicas = guarded.http.get("/metrics").text * 2
+    page.route("**/metrics", lambda route: route.fulfill(body=two_replicas))
+    expect(page.locator("#mode")).to_have_text("adaptive, 2.00 bits a value: 12.0 MiB of 32.0 MiB")
+    expect(page.locator("#saved")).to_have_text("52.0 MiB")
 
     page.set_viewport_size({"width": 320, "height": 600})
     assert page.evaluate("document.documentElement.scrollWidth") == 320

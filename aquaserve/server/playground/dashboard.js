@@ -1,4 +1,4 @@
-// The server's figures, from /metrics.
+// The server's figures, from /metrics. Replicas each have their own samples, which are summed.
 
 const FORMS = { record: "records", hot: "hot copies", exact: "exact" };
 const KEPT = { adaptive: "record", aqua: "record", direct: "hot" }; // the form that every page has, by mode
@@ -40,21 +40,29 @@ function showSpeed(metric) {
 }
 
 function showCache(metric) {
-  const [config] = metric("vllm:cache_config_info");
-  const [budget, bits] = ["bytes", "bits_per_value"].map((name) => total(metric(`aquaserve:kv_cache_${name}`)));
+  const configs = metric("vllm:cache_config_info");
+  if (!configs.length) throw new Error("No engine is running.");
+  const [config] = configs;
+  const [{ value: bits }] = metric("aquaserve:kv_cache_bits_per_value");
+  const budget = total(metric("aquaserve:kv_cache_bytes"));
+  const fit = configs.reduce((sum, one) => sum + one.block_size * one.num_gpu_blocks, 0);
   const held = (name, form, tier) =>
     total(metric(`aquaserve:kv_${name}`).filter((one) => one.form === form && one.tier === tier));
   const used = total(metric("aquaserve:kv_bytes").filter((one) => one.tier === "device"));
 
   $("mode").textContent = `${config.cache_dtype}, ${bits.toFixed(2)} bits a value: ${size(used)} of ${size(budget)}`;
-  for (const part of $("fill").children) part.style.width = `${(100 * held("bytes", part.className, "device")) / budget}%`;
+  for (const part of $("fill").children) {
+    const bytes = held("bytes", part.className, "device");
+    part.hidden = !bytes;
+    part.style.width = `${(100 * bytes) / budget}%`;
+  }
   const places = new Map(metric("aquaserve:kv_pages").map((one) => [`${one.form} ${one.tier}`, one]));
   const rows = [...places.values()].map(({ form, tier }) => {
     const cells = [FORMS[form] ?? form, tier, count(held("pages", form, tier)), size(held("bytes", form, tier))];
     return element("tr", form, ...cells.map((text) => element("td", "", text)));
   });
   $("holdings").replaceChildren(...rows);
-  $("capacity").textContent = `A page is ${config.block_size} tokens, and ${count(config.block_size * config.num_gpu_blocks)} tokens fit.`;
+  $("capacity").textContent = `A page is ${config.block_size} tokens, and ${count(fit)} tokens fit.`;
 
   // Every form on the device counts against the saving, also hot copies that would make way if memory ran short.
   const form = KEPT[config.cache_dtype];
@@ -97,13 +105,14 @@ function showExperts(metric) {
 }
 
 async function poll() {
-  const start = performance.now();
   let problem = "";
+  let text = "";
   try {
     if (document.hidden) {
       previous = null; // a tab that nobody sees costs the server nothing
     } else {
-      const metric = parseMetrics(await (await request("metrics", { signal: AbortSignal.timeout(15000) })).text());
+      text = await (await request("metrics", { signal: AbortSignal.timeout(15000) })).text();
+      const metric = parseMetrics(text);
       for (const show of [showSpeed, showCache, showExperts]) show(metric);
     }
   } catch (error) {
@@ -112,7 +121,7 @@ async function poll() {
   if ($("state").textContent !== problem) $("state").textContent = problem;
   document.querySelector("aside").classList.toggle("stale", problem !== "");
   // Thousands of experts make a reading dear, so then it is taken less often.
-  setTimeout(poll, Math.min(Math.max(1000, 20 * (performance.now() - start)), 5000));
+  setTimeout(poll, Math.max(1000, text.length / 100));
 }
 
 poll();
