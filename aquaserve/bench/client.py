@@ -167,7 +167,7 @@ async def _only_model(session: aiohttp.ClientSession, root: str) -> str:
         raise UserError(f"Can't reach {root}. {_reason(error, session)}") from None
     if status != 200:
         advice = "Check --api-key." if status in (401, 403) else "Check the address, or name the model with --model."
-        raise UserError(f"{root}/models answered HTTP {status}: {_one_line(_complaint(body))} {advice}")
+        raise UserError(f"{root}/models answered HTTP {status} ({_one_line(_complaint(body))}). {advice}")
     try:
         names = [str(model["id"]) for model in json.loads(body)["data"]]
     except (ValueError, TypeError, KeyError):
