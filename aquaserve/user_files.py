@@ -50,7 +50,7 @@ def read_corpus(path: Path) -> str:
     A file is taken for records if its name or its first line says so. A .txt file is, only if all of it is records.
     """
     text, suffix = read_text(path), path.suffix.lower()
-    if suffix == ".json" and isinstance(array := _json_or_none(text), list):
+    if suffix != ".txt" and isinstance(array := _json_or_none(text), list):
         texts = [_text_of(record, f"{path}, item {number},") for number, record in enumerate(array, 1)]
     elif suffix in (".jsonl", ".ndjson") or isinstance(_json_or_none(text.lstrip().partition("\n")[0]), dict):
         try:
@@ -126,6 +126,6 @@ def _texts_of_message(message: object, where: str) -> list[str]:
     match message:
         case {"content": list(parts)}:
             return [_text_of(part, where) for part in parts]
-        case {"tool_calls": list()} if not message.get("content"):
+        case {"tool_calls": list(), **rest} if not rest.get("content"):
             return []
     return [_text_of(message, where)]

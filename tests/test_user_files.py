@@ -53,6 +53,7 @@ def test_a_line_that_is_not_json_is_named(tmp_path, line):
         ("a", '\n{"messages": [{"content": "one"}, {"tool_calls": []}, {"content": [{"text": "two"}]}]}'),
         ("a.json", '[\n  {"text": "one"},\n  "two"\n]'),
         ("a.json", '{"text": "one"}\n{"text": "two"}'),
+        ("a.jsonl", '["one", "two"]'),
     ],
 )
 def test_a_corpus_is_the_same_as_text_and_as_records(tmp_path, name, content):

@@ -61,6 +61,10 @@ def _is_usable(folder: Path) -> bool:
 
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Puts one line in the place of the client's exception, and of its warnings at each retry."""
+    theirs = logging.getLogger("huggingface_hub")
+    level = theirs.level
+    theirs.setLevel(logging.ERROR if level == logging.WARNING else level)  # another level is the user's choice
     try:
         yield
     except errors.GatedRepoError:
@@ -78,6 +82,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         raise UserError(f"{wanted} is not a folder, is not wholly cached, and {cause}.{_suggestion(name)}") from None
     except Exception as error:  # the hub's HTTP client and its Xet client each have kinds of their own
         raise UserError(f"Can't download {name}: {' '.join(str(error).split()) or type(error).__name__}") from None
+    finally:
+        theirs.setLevel(level)
 
 
 def _suggestion(name: str) -> str:

@@ -42,7 +42,7 @@ def document(config: ServerConfig, info: EngineInfo) -> Schema:
 
     def generation(summary: str, body: str, kind: str) -> Schema:
         summary += f" In a stream, each event is a {kind}Chunk or an Error, and the last is [DONE]."
-        content = _json(kind) | {"text/event-stream": {}}
+        content: Schema = _json(kind) | {"text/event-stream": {}}
         return operation(summary, content, (*_OF_ANY_BODY, 500, 503), body)
 
     names = {"enum": [config.name, *config.aliases]}

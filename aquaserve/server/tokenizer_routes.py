@@ -17,6 +17,7 @@ from aquaserve.server.errors import ApiError
 from aquaserve.server.exchange import Service, _read_body
 from aquaserve.server.schemas import Body, unsupported
 
+MAX_TEXT_BYTES = 1 << 20  # or 8 a token of the context. Tokenizing takes up to 350 times a text's size in memory.
 MAX_DETOKENIZED = 1 << 20  # tokens, each of which may stand for a hundred bytes
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -47,7 +48,7 @@ class TokenizerRoutes:
         self._service = service
         self._planner = service.planner
         self._pretrained = service.planner.tokenizer._pretrained
-        # No context length bounds these texts. One at a time bounds their memory, and leaves generation its threads.
+        # These texts may be far longer than a prompt. One at a time bounds their memory, and holds up no generation.
         self._thread = ThreadPoolExecutor(1, "tokenize")
 
     async def answer(self, request: Request, work: Callable[[bytes], bytes]) -> Response:
@@ -71,6 +72,9 @@ class TokenizerRoutes:
         planner._check_model(body)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("The body must have either prompt or messages.", "prompt")
+        param, text = ("messages", raw) if body.prompt is None else ("prompt", body.prompt.encode())
+        if len(text) > (most := max(MAX_TEXT_BYTES, 8 * planner.info.max_model_len)):
+            raise InvalidRequest(f"At most {most} bytes are tokenized at once. Send the text in parts.", param)
         if body.prompt is not None:
             add_bos = body.add_special_tokens is not False
             tokens = list(planner.tokenizer.encode(body.prompt, sys.maxsize, add_bos).tokens)

@@ -2,12 +2,14 @@
 
 import shlex
 import socket
+import subprocess
 from dataclasses import replace
 
 import pytest
 
 from aquaserve import machine
-from aquaserve.cli.main import main
+from aquaserve.cli.main import main, make_parser
+from aquaserve.cli.options import model_config
 from aquaserve.engine.config import EngineConfig
 from aquaserve.models.families import read_spec
 from aquaserve.server.config import ServerConfig
@@ -63,6 +65,19 @@ def test_the_default_is_loopback_and_another_host_without_a_key_gets_a_warning(s
     assert not caplog.messages
     serve("--host 0.0.0.0")
     assert "no --api-key" in caplog.text
+
+
+def test_the_calibration_that_serve_starts_is_of_the_same_overridden_model(serve, monkeypatch):
+    started = []
+
+    def start_child(module, arguments, **_):
+        started.append(make_parser().parse_args(arguments))
+        return subprocess.Popen(["true"])
+
+    monkeypatch.setattr("aquaserve.cli.bundles.start_child", start_child)
+    model, engine, _ = serve("""--kv-cache adaptive --revision v2 --hf-overrides '{"rope_theta": 5e5}'""")
+    (child,) = started
+    assert (model_config(child), child.revision, child.out) == (model, "v2", engine.bundle)
 
 
 def test_replicas_get_the_same_settings_as_one_server(serve, monkeypatch):

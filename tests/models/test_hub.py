@@ -127,6 +127,13 @@ def test_a_model_that_we_cannot_run_is_refused_before_its_weights_are_fetched(hu
     assert "model.safetensors" not in hub.asked
 
 
+def test_with_no_network_and_no_copy_the_one_line_is_all_that_is_said(unplug, caplog):
+    unplug()
+    with pytest.raises(UserError, match="could not be fetched"):
+        locate("acme/tiny")
+    assert not caplog.messages
+
+
 def test_with_no_network_a_cached_model_is_used_if_it_has_what_we_need(unplug):
     folder = locate("acme/tiny")
     unplug()

@@ -64,6 +64,8 @@ def test_a_remote_tokenizer_finds_the_end_token_and_the_template(server, folder)
         ("/tokenize", {"messages": []}, "messages"),
         ("/tokenize", {"messages": CHAT, "chat_template": "{{ 1 }}"}, "chat_template"),
         ("/tokenize", {"messages": CHAT, "add_special_tokens": True}, "add_special_tokens"),
+        ("/tokenize", {"prompt": "é" * (4 * INFO.max_model_len + 1)}, "prompt"),
+        ("/tokenize", {"messages": [{"role": "user", "content": "e" * 8 * INFO.max_model_len}]}, "messages"),
         ("/tokenize", [], None),
         ("/detokenize", {}, "tokens"),
         *(("/detokenize", {"tokens": [5, id]}, "tokens") for id in (-1, INFO.vocab_size, 2**70, 1.5, True, "5", None)),
