@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -109,6 +110,22 @@ async def _read(response: aiohttp.ClientResponse, reply: Reply) -> None:
         raise _Failure("The stream had no usage, though stream_options asked for it.")
 
 
+async def _on_reuse(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
+    if context.trace_request_ctx is not None:
+        context.trace_request_ctx["reused"] = True
+
+
+async def _post(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]) -> aiohttp.ClientResponse:
+    """A server may close a kept connection just as it is used again; llama-server does, after each stream."""
+    while True:
+        connection = {"reused": False}
+        try:
+            return await session.post(url, json=body, allow_redirects=False, trace_request_ctx=connection)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+            if not connection["reused"]:
+                raise
+
+
 def api_root(url: str) -> str:
     """A bare address gets /v1. One with a path is a client's base URL, or one of its routes."""
     try:
@@ -142,7 +159,7 @@ class Client:
             route, body = "completions", body | {"prompt": call.prompt, "max_tokens": call.max_tokens}
         reply.sent = perf_counter()
         try:
-            async with self.session.post(f"{self.root}/{route}", json=body, allow_redirects=False) as response:
+            async with await _post(self.session, f"{self.root}/{route}", body) as response:
                 reply.status = response.status
                 if response.status != 200:
                     raise _Failure(f"HTTP {response.status}: {_complaint(await response.text(errors='replace'))}")
@@ -185,10 +202,10 @@ async def connect(
     if key and not (key.isascii() and key.isprintable()):
         raise UserError("The API key has a character that can't go in a header, such as a line break.")
     headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    # No limit, or requests would queue here. Idle connections go before a server closes them, often after 5 s.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    (trace := aiohttp.TraceConfig()).on_connection_reuseconn.append(_on_reuse)
     async with aiohttp.ClientSession(
-        connector=connector,
+        connector=aiohttp.TCPConnector(limit=0),  # or requests would queue here
+        trace_configs=[trace],
         headers=headers,
         timeout=aiohttp.ClientTimeout(timeout),
         cookie_jar=aiohttp.DummyCookieJar(),

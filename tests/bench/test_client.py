@@ -84,6 +84,23 @@ def test_a_dropped_connection_is_a_failure():
     assert "ClientPayloadError" in reply_from(drop).error
 
 
+def test_a_kept_connection_that_the_server_has_given_up_is_replaced_but_a_new_one_is_not():
+    used = []
+
+    async def once_each(request, body):
+        if request.transport in used or body["prompt"] == "never":
+            request.transport.close()
+            return web.Response()
+        used.append(request.transport)
+        return await answer(request, body)
+
+    async def main():
+        async with serving(once_each) as (url, bodies), connect(url, "fake") as client:
+            return [(await client.send(Call(text, 1))).error for text in ("first", "second", "never")], len(bodies)
+
+    assert asyncio.run(main()) == ([None, None, "ServerDisconnectedError: Server disconnected"], 5)
+
+
 def test_the_key_is_sent_and_a_refusal_gives_the_servers_reason():
     async def guarded(request, body):
         if request.headers.get("Authorization") == "Bearer secret":
