@@ -9,7 +9,9 @@ import aquaserve
 
 ROOT = Path(aquaserve.__file__).parent
 MAY_IMPORT = {
-    "cli": {"server", "moe", "calibration", "engine", "models", "kv_cache", "kernels"},
+    "cli": {"bench", "replicas", "server", "moe", "calibration", "engine", "models", "kv_cache", "kernels"},
+    "bench": set(),
+    "replicas": {"server", "engine", "models"},
     "server": {"engine", "models"},
     "moe": {"calibration", "engine", "models", "kernels"},
     "calibration": {"engine", "models", "kv_cache", "kernels"},
