@@ -87,7 +87,7 @@ _Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNAT
 class StructuredOutputs(_Object):
     """vLLM's field. The other ways to ask for the same are turned into it."""
 
-    json_: _Schema | None = Field(None, alias="json")
+    json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Alternatives | None = None

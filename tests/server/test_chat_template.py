@@ -126,6 +126,14 @@ def test_a_template_still_sees_the_tags_of_an_honest_message_and_can_build_its_o
     assert prompt(chat, messages=[HELLO[0] | {"content": "<think>a</think>b"}]) == [TURN, *chat.tokens("b")]
 
 
+@pytest.mark.parametrize(
+    "arguments", ["[" * 199 + "]" * 199, "[" * 5000, '"\\ud800"', "null", " ", "NaN", 5, {"a": 1}], ids=range(8)
+)
+def test_any_arguments_in_an_earlier_call_can_be_rendered(arguments):
+    for template in (PLAIN, KNOWING):
+        assert "more" in text(chat_of(template), **round_trip(arguments=arguments))
+
+
 def test_the_generation_prompt_can_be_left_out_and_the_final_message_continued():
     chat = chat_of(None)
     ends = [

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from functools import reduce
 
 import jsonschema
@@ -113,6 +114,14 @@ def test_whitespace_is_bounded_whatever_the_schema_asks(chat):
 def test_what_cannot_be_enforced_is_refused_in_a_line_that_names_the_field_and_the_cause(chat, body, cause):
     with pytest.raises(InvalidRequest, match=rf"^Cannot enforce {next(iter(body))}: [^\n]*{cause}[^\n]*\.$"):
         chat.plan(**body)
+
+
+def test_without_llguidance_only_constraints_are_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    chat = Chat(tiny_tokenizers.byte_level())
+    assert chat.plan(tools=TOOLS).calling
+    with pytest.raises(InvalidRequest, match="lacks the package llguidance"):
+        chat.plan(guided_regex="a")
 
 
 def test_required_calls_name_a_tool_and_fit_its_parameters(caller):

@@ -2,7 +2,9 @@ import pytest
 
 from aquaserve.errors import UserError
 from tests.server import tiny_tokenizers
+from tests.server.live_server import LiveServer
 from tests.server.replies import HELLO, Chat, calls_of, tool
+from tests.server.scripted_engine import ScriptedEngine
 
 SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif opened %}<think>\n{% endif %}"
 CALL = '<tool_call>{"name": "go", "arguments": {}}</tool_call>'
@@ -62,6 +64,16 @@ def test_a_grammar_starts_after_the_thought(chat):
     assert [chat.allows(text, **opened) for text in texts] == [True, False, True, False, False]
     assert [chat.allows(text, reasoning_effort="none", **body) for text in texts] == [False, True, False, False, False]
     assert {choice.message.content for choice in chat.babbles(8, ["</think>"], **opened)} == {"yes", "no"}
+
+
+def test_a_server_takes_the_operators_template_and_parsers(tmp_path):
+    tiny_tokenizers.tagged().save_pretrained(tmp_path)
+    template = "{% if tools %}{{ messages[0].content }}{% endif %}"  # which the scripted engine says back
+    settings = {"chat_template": template, "tool_parser": "llama3_json", "reasoning_parser": "qwen3"}
+    with LiveServer(ScriptedEngine, tmp_path, **settings) as server:
+        (choice,) = server.chat('<think>So.</think>{"name": "go", "parameters": {}}', tools=[tool("go")]).choices
+        assert server.metric("vllm:request_success_total", finished_reason="stop") == 1
+    assert (parts(choice), calls_of(choice), choice.finish_reason) == (("So.", None), [("go", "{}")], "tool_calls")
 
 
 def test_a_model_without_the_tags_is_refused_at_start_up():
