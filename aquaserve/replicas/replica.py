@@ -1,0 +1,131 @@
+"""One replica: an engine and the usual app, answering calls from the gateway instead of a socket."""
+
+import asyncio
+import gc
+import logging
+import os
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from starlette.types import Message
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.process import EngineProcess, EngineUnavailable
+from aquaserve.engine.worker import Steppable
+from aquaserve.machine import available_memory
+from aquaserve.replicas.call import Call, Refusal
+from aquaserve.replicas.cluster import keep_replica_on_loopback
+from aquaserve.replicas.files import Files, read_piece
+from aquaserve.replicas.shares import with_memory
+from aquaserve.server.config import ServerConfig
+
+logger = logging.getLogger("aquaserve")
+
+Load = Callable[[ModelConfig, EngineConfig], Steppable]
+
+# Ray's cost is for each message, not each byte. So a replica sends one in this time, however many replies it writes.
+_MESSAGE_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    load: Load
+    model: ModelConfig
+    engine: EngineConfig
+    server: ServerConfig
+    model_files: Files
+    bundle_file: Files | None
+    origin: str  # the id of the node that has those files
+
+
+class Replica:
+    async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
+        logger.addHandler(logging.StreamHandler())  # Ray forwards it, and says from which replica
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        keep_replica_on_loopback()
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._running: set[asyncio.Task[None]] = set()
+        model, engine = _on_this_node(blueprint)
+        config = blueprint.server
+        self._engine = EngineProcess(partial(blueprint.load, model, _take_share(engine)), config.stall_seconds)
+
+        # These take seconds, in which the engine loads.
+        from aquaserve.server.app import make_app
+        from aquaserve.server.planner import Planner, read_sampling_defaults
+        from aquaserve.server.tokenizer import Tokenizer
+
+        tokenizer = Tokenizer.load(model.path, config.chat_template, config.tool_parser)
+        info = await self._engine.connect()
+        planner = Planner(config.name, tokenizer, read_sampling_defaults(model.path), info, config.reasoning_parser)
+        self._engine.share(planner.lexicon)
+        self._app = make_app(self._engine, planner, config)
+        gc.collect()
+        gc.freeze()  # or each full collection walks all of transformers, while streams wait
+        for line in info.summary:
+            logger.info("%s", line)
+        logger.info("Replica %s is ready, as process %d.", self._name, os.getpid())
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if self._engine.failure:
+            raise EngineUnavailable(self._engine.failure)
+
+    async def answer(self, call: Call) -> AsyncIterator[list[Message] | Refusal]:
+        """The app's ASGI messages, in batches. Cancelling this is the client's disconnect."""
+        if self._engine.failure:
+            yield Refusal(self._name, self._engine.failure)
+            return
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": call.body})
+        task = asyncio.create_task(self._app(dict(call.scope), inbox.get, outbox.put))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(lambda _: outbox.put_nowait({}))  # marks the end
+        try:
+            while True:
+                batch = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+                if messages := [message for message in batch if message]:
+                    yield messages
+                if not batch[-1]:
+                    return
+                await asyncio.wait([task], timeout=_MESSAGE_SECONDS * len(self._running))
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+
+    async def scrape(self) -> tuple[str, bytes]:
+        """This replica's name, and its /metrics. They are empty once its engine is gone."""
+        call = Call({"type": "http", "method": "GET", "path": "/metrics", "query_string": b"", "headers": []})
+        batches = [batch async for batch in self.answer(call) if not isinstance(batch, Refusal)]
+        return self._name, b"".join(message.get("body", b"") for batch in batches for message in batch)
+
+
+def _on_this_node(blueprint: Blueprint) -> tuple[ModelConfig, EngineConfig]:
+    at_origin = NodeAffinitySchedulingStrategy(blueprint.origin, soft=False)
+    reader = ray.remote(read_piece).options(num_cpus=0, scheduling_strategy=at_origin)
+
+    def read(path: Path, offset: int) -> bytes:
+        return ray.get(reader.remote(path, offset))
+
+    model, engine = replace(blueprint.model, path=blueprint.model_files.here(read)), blueprint.engine
+    if engine.bundle and blueprint.bundle_file:
+        engine = replace(engine, bundle=blueprint.bundle_file.here(read) / engine.bundle.name)
+    return model, engine
+
+
+def _take_share(engine: EngineConfig) -> EngineConfig:
+    """Holds the engine to the part of this node that Ray assigned, in threads and in memory."""
+    context = ray.get_runtime_context()
+    assigned = context.get_assigned_resources()
+    (whole,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == context.get_node_id())
+    threads, asked = max(1, int(assigned.get("CPU", 0))), os.environ.get("OMP_NUM_THREADS", "")
+    os.environ["OMP_NUM_THREADS"] = str(min(threads, int(asked)) if asked.isdigit() else threads)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+    unit = "GPU" if "GPU" in assigned else "CPU"
+    return with_memory(engine, unit == "GPU", int(available_memory() * assigned[unit] / whole[unit]))

@@ -1,0 +1,94 @@
+"""The entry point of `serve --replicas`. Ray is imported late: it may be absent, and its settings come first."""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import uvloop
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.worker import load_engine
+from aquaserve.errors import UserError
+from aquaserve.replicas.cluster import import_ray, joined_cluster, local_cluster
+from aquaserve.replicas.shares import cores_each
+from aquaserve.server.config import ServerConfig
+from aquaserve.server.run import check_address
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+    from ray.serve.handle import DeploymentHandle
+
+    from aquaserve.replicas.replica import Load
+
+logger = logging.getLogger("aquaserve")
+
+
+def serve_replicas(
+    model: ModelConfig,
+    engine: EngineConfig,
+    server: ServerConfig,
+    replicas: int,
+    ray_address: str | None,
+    load: "Load" = load_engine,
+) -> int:
+    """Serves until a signal. A fault at start-up raises UserError."""
+    import_ray(local=not ray_address)
+    from aquaserve.replicas.application import bind_replicas
+    from aquaserve.replicas.front import serve_until_signal
+    from aquaserve.replicas.gateway import Gateway
+
+    check_address(server)
+    with (
+        contextlib.suppress(KeyboardInterrupt),  # during start-up
+        joined_cluster(ray_address) if ray_address else local_cluster(),
+    ):
+        cores = _cores_each(model, replicas, may_grow=bool(ray_address))
+        # A server that was killed leaves its replicas on the cluster. Its successor has its name, and replaces them.
+        name = f"aquaserve-{socket.gethostname()}-{server.port or os.getpid()}"
+        with _deployed(bind_replicas(model, engine, server, replicas, cores, load), name) as handle:
+            uvloop.run(serve_until_signal(Gateway(handle, server), server))
+    return 0
+
+
+def _cores_each(model: ModelConfig, replicas: int, may_grow: bool) -> float | None:
+    """None gives each replica a GPU."""
+    import ray
+
+    gpus = 0 if model.kernels == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+    if 0 < gpus < replicas:
+        shortage = f"--replicas is {replicas}, and each needs a GPU, but there are only {gpus}."
+        if not may_grow:
+            raise UserError(shortage)
+        logger.warning("%s Waiting for the cluster to grow.", shortage)
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    cores = None if gpus else cores_each(nodes, replicas)
+    logger.info("Starting replicas: %d, with %s each.", replicas, f"{cores:g} of the cores" if cores else "a GPU")
+    return cores
+
+
+@contextlib.contextmanager
+def _deployed(application: "Application", name: str) -> Iterator["DeploymentHandle"]:
+    """Waits for every replica to load. In the end it leaves the cluster as it found it."""
+    from ray import serve
+
+    from aquaserve.replicas.application import QUIET
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve_was_running = bool(serve.status().proxies)
+    serve.start(proxy_location="Disabled", logging_config=QUIET)  # we are the proxy, which spares a hop
+    try:
+        try:
+            handle = serve.run(application, name=name, route_prefix=None)
+        except RuntimeError as error:  # its text is a replica's traceback
+            cause = re.search(r"UserError: (.*)", str(error))
+            raise UserError(cause[1] if cause else f"The replicas failed to start. {error}") from None
+        yield handle
+    finally:
+        if serve_was_running or serve.status().applications.keys() - {name}:
+            serve.delete(name)
+        else:
+            serve.shutdown()

@@ -1,0 +1,25 @@
+"""How replicas divide a cluster's cores, and a node's memory. No Ray."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from aquaserve.engine.config import EngineConfig
+
+# As for a single server: half of the free memory, and for a CPU's cache no more than this.
+_CPU_CACHE_MOST = 4 << 30
+
+
+def cores_each(nodes: Sequence[int], replicas: int) -> float:
+    """The most cores that every replica can have, on nodes with so many each. A fraction if they must share."""
+    for cores in range(max(nodes), 0, -1):
+        if sum(node // cores for node in nodes) >= replicas:
+            return cores
+    return math.floor(10_000 / math.ceil(replicas / max(sum(nodes), 1))) / 10_000  # Ray counts in these steps
+
+
+def with_memory(engine: EngineConfig, on_gpu: bool, free_bytes: int) -> EngineConfig:
+    """Fills in the size that an engine would take from all of the node's memory, from a replica's part of it."""
+    if on_gpu:
+        return replace(engine, host_bytes=free_bytes // 2) if engine.host_bytes is None else engine
+    return replace(engine, cache_bytes=engine.cache_bytes or min(_CPU_CACHE_MOST, free_bytes // 2))

@@ -1,0 +1,39 @@
+"""The scripted engine with a prefix cache: whole pages of the prompts that this process has seen."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.paging import PAGE
+from aquaserve.server.config import ServerConfig
+from tests.server.scripted_engine import ScriptedEngine
+
+KEY = "a-key"
+
+if "pytest" not in sys.modules:
+    sys.modules["torch"] = None  # transformers would spend seconds on it in every replica, for nothing
+
+
+class PagedEngine(ScriptedEngine):
+    def __init__(self, model, config):
+        super().__init__()
+        self._pages = set()
+        assert int(os.environ["OMP_NUM_THREADS"]) <= max(1, os.cpu_count() // 2)
+        assert config.cache_bytes
+
+    def add(self, request):
+        pages = [(request.params.cache_salt, request.prompt[:end]) for end in range(PAGE, len(request.prompt), PAGE)]
+        self._running[request.id] = self._outputs(request, PAGE * len(self._pages.intersection(pages)))
+        self._pages.update(pages)
+
+
+def main():
+    """Serves two replicas of it, with the tokenizer in the folder named."""
+    from aquaserve.replicas.run import serve_replicas
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("aquaserve").setLevel(logging.INFO)
+    server = ServerConfig("tiny", "tiny", port=0, api_keys=(KEY,), allowed_origins=("http://localhost:3000",))
+    return serve_replicas(ModelConfig(Path(sys.argv[1])), EngineConfig(), server, 2, None, PagedEngine)

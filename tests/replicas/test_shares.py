@@ -1,0 +1,20 @@
+import pytest
+
+from aquaserve.engine.config import EngineConfig
+from aquaserve.replicas.shares import cores_each, with_memory
+
+
+@pytest.mark.parametrize(
+    ("nodes", "replicas", "cores"),
+    [([16], 3, 5), ([0, 16, 16], 3, 8), ([4, 64], 2, 32), ([2], 3, 0.5), ([1, 1], 5, 0.3333), ([0], 2, 0.5)],
+)
+def test_replicas_get_the_most_cores_with_which_all_of_them_fit(nodes, replicas, cores):
+    assert cores_each(nodes, replicas) == cores
+
+
+def test_only_a_size_that_the_operator_left_open_follows_the_share():
+    assert with_memory(EngineConfig(), False, 1 << 30) == EngineConfig(cache_bytes=1 << 29)
+    assert with_memory(EngineConfig(), False, 1 << 40) == EngineConfig(cache_bytes=4 << 30)
+    assert with_memory(EngineConfig(), True, 1 << 30) == EngineConfig(host_bytes=1 << 29)
+    given = EngineConfig(cache_bytes=7, host_bytes=0)
+    assert with_memory(given, False, 1 << 30) == with_memory(given, True, 1 << 30) == given
