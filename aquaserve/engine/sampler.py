@@ -11,8 +11,13 @@ from collections import abc
 import torch
 from torch import Tensor
 
-from aquaserve.engine.request import Logprob
+from aquaserve.engine.request import Logprob, SamplingParams
 from aquaserve.engine.sequence import Sequence
+
+try:
+    from aquaserve.kernels.cpu import sampling as native
+except ImportError:  # start-up says that the C++ kernels are missing
+    native = None  # type: ignore[assignment]
 
 GREEDY_BELOW = 1e-5  # a temperature
 EXTREME = 1e9  # temperatures and penalties beyond it, or its inverse, act as it does and can't overflow
@@ -61,10 +66,10 @@ def _adjusted(logits: Tensor, sequences: abc.Sequence[Sequence]) -> Tensor:
     return result
 
 
-def _uniform(sequence: Sequence, attempt: int) -> float:
-    """In [0, 1), and exact in fp32."""
-    digest = hashlib.blake2b(f"{sequence.seed} {sequence.generated} {attempt}".encode(), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+def _bits(sequence: Sequence, attempt: int, size: int) -> int:
+    """`size` random bytes."""
+    key = f"{sequence.seed} {sequence.generated} {attempt}"
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=size).digest())
 
 
 def _draw(below_best: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
@@ -85,7 +90,7 @@ def _draw(below_best: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
     for attempt in range(vocab + 1):
         cumulative = weights.cumsum(1)
         total = cumulative[:, -1:]
-        at = column(_uniform(sequences[row], attempt) for row in rows) * total
+        at = column(_bits(sequences[row], attempt, 3) / 2**24 for row in rows) * total  # exact in fp32
         drawn = torch.searchsorted(cumulative, at, right=True).clamp(max=vocab - 1)
         own = weights.gather(1, drawn)
         kept = own > 0  # false only if rounding passed the last token with any weight
@@ -106,17 +111,32 @@ def _draw(below_best: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
 def sample(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int | None]:
     """None for a row whose logits are not numbers."""
     logits = _adjusted(logits.float(), sequences)
-    # On a CPU, numpy's argmax is vectorized and torch's is not.
-    likeliest = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+    found = (_sample_natively if logits.is_cpu and native else _sample_with_torch)(logits, sequences)
+    return [None if token < 0 else token for token in found]
+
+
+def _greedy(params: SamplingParams) -> bool:
+    return params.temperature < GREEDY_BELOW or params.top_k == 1
+
+
+def _sample_natively(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
+    def settings(sequence: Sequence) -> "native.Draw":
+        params = sequence.params
+        if _greedy(params):
+            return 0, 0, 1, 0, 0
+        top_k = params.top_k if params.top_k < logits.shape[1] else 0
+        return _bits(sequence, 0, 8), min(params.temperature, EXTREME), params.top_p, params.min_p, top_k
+
+    return native.draw(logits, [settings(sequence) for sequence in sequences])
+
+
+def _sample_with_torch(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
+    likeliest = logits.argmax(1)
     best = logits.gather(1, likeliest[:, None])
     found = torch.where(best[:, 0].isfinite(), likeliest, -1).tolist()
-    random = [
-        row
-        for row, sequence in enumerate(sequences)
-        if sequence.params.temperature >= GREEDY_BELOW and sequence.params.top_k != 1 and found[row] >= 0
-    ]
+    random = [row for row, sequence in enumerate(sequences) if not _greedy(sequence.params) and found[row] >= 0]
     if random:
         below_best = logits - best if len(random) == len(found) else logits[random] - best[random]
         for row, token in zip(random, _draw(below_best, [sequences[row] for row in random]), strict=True):
             found[row] = token
-    return [None if token < 0 else token for token in found]
+    return found

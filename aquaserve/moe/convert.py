@@ -18,7 +18,7 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from aquaserve import __version__
-from aquaserve.calibration.text import load_tokenizer, read_text, sample_tokens
+from aquaserve.calibration.text import load_tokenizer, sample_tokens
 from aquaserve.engine.config import ModelConfig
 from aquaserve.errors import UserError
 from aquaserve.kernels.choose import best_device, limit_threads
@@ -35,6 +35,7 @@ from aquaserve.moe.distil import distil
 from aquaserve.moe.factorize import Expert
 from aquaserve.moe.report import Report, compare
 from aquaserve.moe.streamed import LAYERS, StreamedModel
+from aquaserve.user_files import read_text
 
 log = logging.getLogger("aquaserve")
 

@@ -2,12 +2,19 @@ import pytest
 import torch
 import transformers as hf
 
+from aquaserve.engine import sampler
 from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.engine.sampler import logprobs, sample
 from aquaserve.engine.sequence import Sequence
 
 LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
 DRAWS = 6000
+
+
+@pytest.fixture(params=["C++", "torch"], autouse=True)
+def implementation(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(sampler, "native", None)
 
 
 def sequence(prompt=(0,), eos=(), **params):

@@ -6,6 +6,7 @@ from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
+from aquaserve.kernels.cpu.sampling import draw
 from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
 from aquaserve.kernels.reference import exact
 from aquaserve.paging import PAGE
@@ -99,3 +100,57 @@ def test_a_recorded_step_replays_on_new_inputs_of_any_length(backend):
         assert torch.equal(program(rows), step(ids[:rows]))
     with pytest.raises(ValueError, match="at most 30"):
         program(31)
+
+
+def awkward_weights():
+    """Outputs of very different sizes, each with weights of very different sizes."""
+    rng = torch.Generator().manual_seed(0)
+    weight = torch.randn(70, 203, generator=rng) * 2.0 ** torch.randint(-40, 40, (70, 1), generator=rng)
+    weight[3] = 0
+    weight[5, :8] = torch.tensor([0.0, -0.0, 1e-30, -1e-30, 1e-39, 1e-20, -1e-25, 0.0])
+    weight[69, 190:] *= 2.0 ** -torch.arange(8, 21)
+    return weight.bfloat16()
+
+
+def test_narrow_weights_take_12_bits_and_lose_nothing(backend):
+    weight = awkward_weights()
+    matrix = backend.pack(weight)
+    assert matrix.data.nbytes == 96 * 208 * 12 // 8
+    assert 8 < len(matrix.escapes) < 40
+    read = backend.embed(torch.arange(70, dtype=torch.int32), matrix)
+    assert torch.equal(read[weight.abs() > 1e-38], weight[weight.abs() > 1e-38].float())
+    assert not read[weight == 0].any()
+    for rows in (1, 7, 203):
+        columns = torch.cat([backend.linear(part, matrix) for part in torch.eye(203).split(rows)]).T
+        assert ((columns - read).abs() <= read.abs().amax(1, keepdim=True) * 2**-38).all()
+
+
+@pytest.mark.parametrize("fault", ["pruned", "infinite"])
+def test_weights_that_12_bits_do_not_suit_stay_as_they_are(backend, fault):
+    weight = awkward_weights()[6:]
+    if fault == "pruned":
+        weight[:, ::2] = 0
+    else:
+        weight[63, 0] = torch.inf
+    matrix = backend.pack(weight)
+    assert matrix.scales is None
+    assert torch.equal(backend.embed(torch.arange(64, dtype=torch.int32), matrix), weight.float())
+    for rows in (3, 203):
+        assert torch.equal(backend.linear(torch.eye(203)[:rows], matrix).T[:63], weight[:63, :rows].float())
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (300, 1.0), (0, 0.8)])
+def test_draws_from_a_vocabulary_of_many_buckets_follow_its_weights(backend, top_k, top_p):
+    logits, draws = 2 * torch.randn(1003, generator=torch.Generator().manual_seed(0)), 20_000
+    logits[-1] = logits[300] = 7
+    chances, order = logits.softmax(0).sort(descending=True)
+    chances[(chances.cumsum(0) - chances >= top_p) | (torch.arange(1003) >= (top_k or 1003))] = 0
+    expected = torch.zeros(1003).scatter(0, order, draws * chances / chances.sum())
+    settings = [(seed, 1.0, top_p, 0.0, top_k) for seed in range(draws)]
+    tokens = draw(logits.expand(draws, -1), settings, backend.instruction_set)
+    counts = torch.bincount(torch.tensor(tokens), minlength=1003)
+    assert counts[expected == 0].sum() == 0
+    surprise = ((counts - expected) / expected.sqrt())[expected > 5]
+    assert surprise.abs().max() < 5
+    assert surprise.square().mean() < 1 + 4 * (2 / len(surprise)) ** 0.5
+    assert draw(logits[None], [(0, 0.0, 1.0, 0.0, 0)], backend.instruction_set) == [int(logits.argmax())]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from aquaserve.kernels.cpu._native import PANEL, RUN
 from aquaserve.kernels.cpu.memory import Shelf
+from aquaserve.kernels.cpu.narrow import narrow
 from aquaserve.kernels.layout import HOT_STEPS, Code, HotBasis, HotCode, LayerCode, Matrix
 
 
@@ -23,15 +24,27 @@ def _panels(weight: Tensor, gated: bool) -> Tensor:
     return torch.cat([_pad_rows(half, PANEL // 2).unflatten(1, (-1, PANEL // 2)) for half in weight.chunk(2, 1)], 2)
 
 
-def pack_matrix(weight: Tensor, bias: Tensor | None, shelf: Shelf, *, gated: bool, pairs: bool) -> Matrix:
+@dataclass(frozen=True)
+class PackedMatrix(Matrix):
+    """These are set if it is narrow."""
+
+    scales: Tensor | None = None
+    escape_starts: Tensor | None = None
+    escapes: Tensor | None = None
+
+
+def pack_matrix(weight: Tensor, bias: Tensor | None, shelf: Shelf, *, gated: bool, pairs: bool) -> PackedMatrix:
     """`pairs` is for bf16 dot products."""
     outputs, inputs = weight.shape[-2:]
     panels = _panels(weight.detach().reshape(-1, outputs, inputs), gated)
+    bias = None if bias is None else _panels(bias.float().view(1, -1, 1), gated).flatten().clone()
+    described = bias, outputs // (1 + gated), inputs, gated
+    if weight.dtype == torch.bfloat16 and (found := narrow(panels)):
+        words, *rest = map(shelf.copy, found)
+        return PackedMatrix(words.view(weight.dtype), *described, *rest)
     if pairs:
         panels = (F.pad(panels, (0, 1)) if inputs % 2 else panels).contiguous().view(torch.int32)
-    data = shelf.copy(panels.mT).view(weight.dtype)
-    bias = None if bias is None else _panels(bias.float().view(1, -1, 1), gated).flatten().clone()
-    return Matrix(data, bias, outputs // (1 + gated), inputs, gated)
+    return PackedMatrix(shelf.copy(panels.mT).view(weight.dtype), *described)
 
 
 class PackedCode:

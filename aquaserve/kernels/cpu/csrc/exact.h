@@ -80,15 +80,31 @@ struct SlabForm {
     template <class S>
     void end(const S&, const Task&, Room&, Sums*) const {}
 
+    // Many rows share the cost of turning half of a slab into floats. `soon` is what will be read next.
+    template <class T>
+    static void times(Left a, int depth, const T* b, int stride, int columns, float* c, ptrdiff_t c_stride,
+                      bool accumulate, Soon soon, Room& room) {
+        if (std::is_same_v<T, float> || a.rows <= 2 * TILE_ROWS)
+            return gemm(a, depth, b, stride, columns, c, c_stride, accumulate, soon);
+        for (int first = 0, wide; first < columns; first += wide) {
+            wide = min(2 * PANEL, columns - first);
+            for (int k = 0; k < depth; ++k)
+                for (int i = 0; i < wide; i += LANES) put(room.spare + k * wide + i, load(b + k * stride + first + i));
+            gemm(a, depth, room.spare, wide, wide, c + first, c_stride, accumulate, first ? Soon{} : soon);
+        }
+    }
+
     // `next` will be read after `slab`.
     template <class T>
     static void add_slab(const T* slab, const T* next, int size, int page, int rows, Room& room, Sums* sums) {
         const T* values = slab + size * PAGE;
         const int keys = min(PAGE, room.reach[rows - 1] - page * PAGE), columns = round_up(keys, PANEL);
-        gemm({room.queries[0], rows}, size, slab, PAGE, columns, room.scores[0], PAGE, false, sizeof(T) * size * PAGE);
+        const int bytes = sizeof(T) * size;  // of a token's values
+        times({room.queries[0], rows}, size, slab, PAGE, columns, room.scores[0], PAGE, false, {values, keys * bytes},
+              room);
         for (int r = 0; r < rows; ++r) soften(room.scores[r], room.reach[r] - page * PAGE, columns, sums[r], size);
-        gemm({room.scores[0], rows}, keys, values, size, size, sums->out, sizeof(Sums) / sizeof(float), true,
-             (const char*)next - (const char*)values);
+        times({room.scores[0], rows}, keys, values, size, size, sums->out, sizeof(Sums) / sizeof(float), true,
+              {next, next == slab ? 0 : PAGE * bytes}, room);
     }
 };
 
@@ -107,8 +123,9 @@ struct ExactForm : SlabForm {
 };
 
 void attend_exact(int, Rows q, ExactPages pages, Worklist<Segment> work, int layer, Partial into) {
-    with_type(pages.heads.dtype,
-              [&](auto type) { attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer}); });
+    with_type(pages.heads.dtype, [&](auto type) {
+        attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer});
+    });
 }
 
 }  // namespace

@@ -11,6 +11,8 @@ namespace {
 
 constexpr float INT16_LIMIT = 32767;  // times 255, 128 times over, it still fits an int32
 
+constexpr float LN_2 = 0.69314718f;
+
 struct HotSlab {
     Half *mean, *key_steps, *value_steps;
     uint32_t *keys, *values;
@@ -50,7 +52,7 @@ INLINE Vec keep_steps(Vec squares, int size, float factor, Half* steps) {
 
 template <class T>
 void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head, int size, int sinks) {
-    auto* x = (float (*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
+    auto* x = (float(*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
     auto* z = x + PAGE;
 
     for (int i = 0; i < size; ++i) {
@@ -99,20 +101,23 @@ void encode_hot(int, HotPages hot, Worklist<Heat> work, HotCode code, ExactPages
     });
 }
 
-// Rounds x to int16, writes that, and returns it.
-INLINE Vec put_int16(int16_t* to, Vec x) {
-    const Vec shifted = x + 0x1.8p23f;  // which leaves the nearest integer in the low bits
-    const Shorts bits = __builtin_convertvector(Words(shifted), Shorts);
+// Rounds x to int16, writes that, and adds it to `sum`, in its low 22 bits.
+INLINE void put_int16(int16_t* to, Vec x, Words& sum) {
+    const Words shifted = Words(x + 0x1.8p23f);  // which leaves the nearest integer in the low bits
+    const Shorts bits = __builtin_convertvector(shifted, Shorts);
     std::memcpy(to, &bits, sizeof bits);
-    return shifted - 0x1.8p23f;
+    sum += shifted;
 }
+
+INLINE float sum_of_int16(Words sum) { return sum_of(__builtin_convertvector(Ints(sum << 10) >> 10, Vec)); }
 
 INLINE Vec load_int32(const float* from) { return __builtin_convertvector(Ints(load(from)), Vec); }
 
 // a[rows][depth], of int16, times codes [depth][columns], as int32 in c[rows][RUN].
 INLINE void times_codes(const float* a, int rows, int depth, const uint32_t* codes, int width, int columns, float* c,
-                        ptrdiff_t ahead) {
-    auto by = [&](auto* b) { gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, ahead); };
+                        const uint32_t* next) {
+    const Soon soon{next, next == codes ? 0 : depth * columns * width / 8};
+    auto by = [&](auto* b) { gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, soon); };
     width == 2 ? by((const Codes<2>*)codes) : width == 4 ? by((const Codes<4>*)codes) : by((const Codes<8>*)codes);
 }
 
@@ -124,8 +129,7 @@ struct HotForm {
     struct Spare {
         float queries[QUERY_ROWS][RUN], weights[QUERY_ROWS][RUN];  // as int16
         float steps[2][PAGE];
-        float unit[QUERY_ROWS],
-            offset[QUERY_ROWS];  // of a query's integers: their size, and their sum times the centre
+        float unit[QUERY_ROWS], offset[QUERY_ROWS];                  // which turn a dot product into a score in base 2
         float top[QUERY_ROWS], total[QUERY_ROWS], lift[QUERY_ROWS];  // of a page's weights
     };
     static_assert(sizeof(Spare) <= sizeof(Room::spare));
@@ -137,15 +141,17 @@ struct HotForm {
         const int size = hot.heads.size;
         const Half* matrix = (const Half*)code.from_queries + task.head * size * size;
         gemm({room.queries[0], task.rows}, size, matrix, size, size, room.scores[0], PAGE, false,
-             (const char*)code.to_values - (const char*)code.from_queries);
+             {code.to_values + task.head * size * size, 2 * size * size});
         for (int r = 0; r < task.rows; ++r) {
             const float* q = room.scores[r];
-            Vec most = splat(1e-30f), sum{};
+            Vec most = splat(1e-30f);
             for (int i = 0; i < size; i += LANES) most = max(most, max(load(q + i), -load(q + i)));
-            spare.unit[r] = max_of(most) / INT16_LIMIT;
+            const float unit = max_of(most) / INT16_LIMIT;
+            Words sum{};
             for (int i = 0; i < size; i += LANES)
-                sum += put_int16((int16_t*)spare.queries[r] + i, load(q + i) * (1 / spare.unit[r]));
-            spare.offset[r] = sum_of(sum) * centre_of(code.key_width);
+                put_int16((int16_t*)spare.queries[r] + i, load(q + i) * (1 / unit), sum);
+            spare.unit[r] = unit / LN_2,
+            spare.offset[r] = sum_of_int16(sum) * centre_of(code.key_width) * spare.unit[r];
         }
     }
 
@@ -154,7 +160,6 @@ struct HotForm {
         const int size = hot.heads.size;
         const HotSlab slab = hot_slab(hot, code, s.entry + page, task.head);
         const HotSlab next = hot_slab(hot, code, s.entry + min(page + 1, s.pages - 1), task.head);
-        const ptrdiff_t ahead = (const char*)next.mean - (const char*)slab.mean;
         for (const char* line = (const char*)next.mean; line < (const char*)next.keys; line += 64)
             __builtin_prefetch(line);
 
@@ -166,27 +171,29 @@ struct HotForm {
             put(spare.steps[1] + t, load(slab.value_steps + t) * (1 / unit));
         }
 
-        times_codes(spare.queries[0], task.rows, size, slab.keys, code.key_width, PAGE, room.scores[0], ahead);
+        times_codes(spare.queries[0], task.rows, size, slab.keys, code.key_width, PAGE, room.scores[0], next.keys);
         for (int r = 0; r < task.rows; ++r) {
-            Vec scores[PAGE / LANES], tops = splat(-INFINITY), bias{}, total{}, sum{};
+            Vec scores[PAGE / LANES], tops = splat(-INFINITY), bias{}, total{};
+            Words sum{};
             for (int v = 0; v < PAGE / LANES; ++v) {
-                const Vec dot = load_int32(room.scores[r] + v * LANES) - spare.offset[r];
-                scores[v] = dot * spare.unit[r] * load(spare.steps[0] + v * LANES);
+                const Vec dot = load_int32(room.scores[r] + v * LANES) * spare.unit[r] - spare.offset[r];
+                scores[v] = dot * load(spare.steps[0] + v * LANES);
                 if (!v && !page) scores[v] = lane_numbers() < SINKS ? splat(-INFINITY) : scores[v];
                 tops = max(tops, scores[v]);
             }
             const float top = max_of(tops);
             for (int v = 0; v < PAGE / LANES; ++v) {
-                const Vec weight = exp(scores[v] - top);
+                const Vec weight = rough_exp2(scores[v] - top);
                 total += weight;
-                sum += put_int16((int16_t*)spare.weights[r] + v * LANES, weight * load(spare.steps[1] + v * LANES));
+                put_int16((int16_t*)spare.weights[r] + v * LANES, weight * load(spare.steps[1] + v * LANES), sum);
             }
             for (int i = 0; i < size; i += LANES) bias += load(room.queries[r] + i) * load(slab.mean + i);
-            spare.top[r] = top + sum_of(bias), spare.total[r] = sum_of(total);
-            spare.lift[r] = sum_of(sum) * centre_of(code.value_width);
+            spare.top[r] = top * LN_2 + sum_of(bias), spare.total[r] = sum_of(total);
+            spare.lift[r] = sum_of_int16(sum) * centre_of(code.value_width);
         }
 
-        times_codes(spare.weights[0], task.rows, PAGE, slab.values, code.value_width, size, room.scores[0], ahead);
+        times_codes(spare.weights[0], task.rows, PAGE, slab.values, code.value_width, size, room.scores[0],
+                    next.values);
         for (int r = 0; r < task.rows; ++r) {
             const bool higher = spare.top[r] > sums[r].top;
             const Vec fade = exp(splat(-fabsf(spare.top[r] - sums[r].top)));

@@ -8,12 +8,13 @@
 #include "hot.h"
 #include "linear.h"
 #include "records.h"
+#include "sampling.h"
 
 namespace aquaserve {
 
 extern const Kernels ISA = {
-    embed, rms_norm,     rotate,         linear,  select, dispatch, grouped_linear, combine,
-    store, attend_exact, attend_records, rebuild, encode, expand,   encode_hot,     attend_hot,
+    embed,        rms_norm,       rotate,  linear, select, dispatch,   grouped_linear, combine, store,
+    attend_exact, attend_records, rebuild, encode, expand, encode_hot, attend_hot,     draw,
 };
 
 }  // namespace aquaserve

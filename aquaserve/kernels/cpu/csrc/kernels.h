@@ -21,7 +21,14 @@ struct Rows {
     float* operator[](ptrdiff_t row) const { return data + row * stride; }
 };
 
-// [experts][panels][inputs][PANEL], or, for bf16 dot products, [experts][panels][inputs / 2][PANEL][2].
+// A weight that 12 bits can't hold.
+struct Escape {
+    int32_t place;  // input · PANEL + column
+    float value;    // over its column's scale
+};
+
+// [experts][panels][inputs][PANEL], or, for bf16 dot products, [experts][panels][inputs / 2][PANEL][2], or, if it has
+// scales, narrow: [experts][panels][inputs / 8][3][PANEL] words.
 // Half of each panel of a gated matrix is the gate's columns, and the other half the columns that they gate.
 struct Matrix {
     const char* data;
@@ -30,6 +37,9 @@ struct Matrix {
     int experts, panels, outputs, inputs;
     ptrdiff_t panel_bytes;
     bool gated;
+    const float* scales;           // [experts][panels][PANEL], or null
+    const int32_t* escape_starts;  // [experts · panels + 1]
+    const Escape* escapes;
 };
 
 struct Selector {
@@ -131,6 +141,12 @@ struct Partial {
     Rows out, lse;
 };
 
+struct Draw {
+    uint64_t seed;
+    float temperature, top_p, min_p;
+    int32_t top_k;
+};
+
 struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
@@ -148,6 +164,7 @@ struct Kernels {
     void (*expand)(int rows, Records, Worklist<Expand>, LayerCode, ExactPages target);
     void (*encode_hot)(int rows, HotPages, Worklist<Heat>, HotCode, ExactPages source, int source_layer);
     void (*attend_hot)(int rows, Rows q, HotPages, Worklist<HotSegment>, HotCode, Partial into);
+    void (*draw)(int rows, Rows logits, const Draw*, int32_t* tokens);
 };
 
 // kernels.cpp, compiled once for each instruction set.

@@ -65,9 +65,9 @@ Rows read(handle h, As<Rows>) {
 Arena read(handle h, As<Arena>) { return {convert<uint8_t*>(h), any(h).stride(0)}; }
 Matrix read(handle h, As<Matrix>) {
     const Any m = any(h), data = m["data"];
-    return {data,         data["dtype"], m["bias"],   data.size(0),
-            data.size(1), m["outputs"],  m["inputs"], data.stride(1) * int(data["itemsize"]),
-            m["gated"]};
+    const ptrdiff_t panel_bytes = data.stride(1) * int(data["itemsize"]);
+    return {data,        data["dtype"], m["bias"],  data.size(0), data.size(1),       m["outputs"],
+            m["inputs"], panel_bytes,   m["gated"], m["scales"],  m["escape_starts"], m["escapes"]};
 }
 Selector read(handle h, As<Selector>) {
     const Any s = any(h);
@@ -173,5 +173,5 @@ NB_MODULE(_native, m) {
     KERNEL(embed), KERNEL(rms_norm), KERNEL(rotate), KERNEL(linear);
     KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
     KERNEL(store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
-    KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot);
+    KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(draw);
 }

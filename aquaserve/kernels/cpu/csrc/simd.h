@@ -193,6 +193,14 @@ INLINE Vec exp(Vec x) {
     return x < -60.f ? Vec{} : series * Vec((Words(shifted) + 127) << 23);
 }
 
+// 2 to the x, for x up to 0, to 4 parts in 10⁶. It gives 2⁻⁸⁰ at the least.
+INLINE Vec rough_exp2(Vec x) {
+    constexpr float TO_INTEGER = 0x1.8p23f;
+    const Vec clamped = max(splat(-80.f), x), shifted = clamped + TO_INTEGER, r = clamped - (shifted - TO_INTEGER);
+    const Vec series = 1 + r * (0.69312419f + r * (0.24024099f + r * (0.05590646f + r * 0.00958286f)));
+    return Vec(Words(series) + (Words(shifted) << 23));
+}
+
 INLINE Vec silu(Vec x) { return x / (1 + exp(-x)); }
 
 }  // namespace
