@@ -10,7 +10,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -66,7 +65,9 @@ def build(root, arguments, scratch):
     context, base = scratch / "context", scratch / "bin"
     export_context(context)
     base.mkdir()
-    (base / "python").symlink_to(sys.executable)
+    # Not a link, through which a virtual environment would go on looking for its Python.
+    (base / "python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    (base / "python").chmod(0o755)
     # The rest of the environment stays, since it tells pip how to reach its index.
     outside = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     outside["PATH"] = f"{base}:{os.defpath}"
@@ -80,7 +81,7 @@ def build(root, arguments, scratch):
             continue
         if verb == "FROM":
             if stage:  # every stage is built at the same path, which a virtual environment remembers
-                shutil.move(root, scratch / stage)
+                root.rename(scratch / stage)
             root.mkdir()
             stage, variables, folder = text.split()[-1], outside, root
         elif verb == "ARG":
@@ -92,7 +93,7 @@ def build(root, arguments, scratch):
             folder.mkdir(exist_ok=True)
         elif verb == "COPY" and text.startswith("--from="):
             earlier, source, target = text.removeprefix("--from=").split()
-            shutil.move(scratch / earlier / Path(source).relative_to(root), target)
+            os.renames(scratch / earlier / Path(source).relative_to(root), target)
         elif verb == "COPY":
             *sources, target = text.split()
             subprocess.run(["cp", "-R", *sources, folder / target], cwd=context, check=True)
@@ -103,5 +104,6 @@ def build(root, arguments, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        build(Path(sys.argv[1]).resolve(), dict(word.split("=", 1) for word in sys.argv[2:]), Path(scratch))
+    root = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+        build(root, dict(word.split("=", 1) for word in sys.argv[2:]), Path(scratch))
