@@ -104,8 +104,10 @@ def test_a_chat_keeps_its_history_and_markup_stays_text(visit, server):
     assert page.locator("#log img, #log b").count() == 0 and page.title() == "aquaserve"
 
     expect(page.get_by_role("button", name="Send")).to_be_visible()
+    page.get_by_label("Temperature").clear()
     expect(say(page, "again")).to_contain_text("prompt tokens were cached")
     assert [message["content"] for message in sent[1]["messages"]] == [MARKUP, answer, "again"]
+    assert [body.get("temperature") for body in sent] == [0.6, None]
     page.get_by_role("button", name="New chat").click()
     expect(say(page, "afresh")).to_contain_text("prompt tokens were cached")
     assert len(sent[2]["messages"]) == 1 and page.locator("article").count() == 2

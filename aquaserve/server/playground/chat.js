@@ -48,6 +48,7 @@ async function send(content) {
   try {
     const model = await findModel(signal); // each time, since the server may have been restarted with another
     const body = { model, messages: [...earlier, question], stream: true, stream_options: { include_usage: true } };
+    if ($("temperature").value) body.temperature = $("temperature").valueAsNumber; // otherwise the model's own
     const start = performance.now();
     let firstToken, finish;
     for await (const { choices, usage } of chunks(await request("v1/chat/completions", { body, signal }))) {
