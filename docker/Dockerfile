@@ -21,7 +21,8 @@ WORKDIR /src
 
 # torch is most of the download, so it has a layer that a change to the source leaves alone.
 ARG DEVICE=cuda
-ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+# The address of an index with torch's CPU build. Without one, the CPU image has the CUDA build, which is much larger.
+ARG TORCH_CPU_INDEX=
 COPY constraints.txt .
 # hadolint ignore=DL3013
 RUN case "$DEVICE" in \
