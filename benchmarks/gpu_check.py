@@ -11,7 +11,8 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # the source tree, so that nothing need be installed
 
-PARTS = ("checks", "timings", "models")
+PARTS = ("checks", "timings", "models", "stream", "pool-32k", "pool-128k")
+SERVING_SECONDS = 560  # so that a part which is one long job still prints its rows within 10 minutes
 
 
 def main() -> int:
@@ -43,6 +44,9 @@ def main() -> int:
             "checks": (checks.jobs(scale), min(4, os.cpu_count() or 1)),  # mostly compiling, so several at once
             "timings": (dense.jobs(scale) + cache.jobs(scale) + experts.jobs(scale), 1),
             "models": (models.jobs(scale, Path(folder)), 1),
+            "stream": (models.serving_job("one_stream", scale, Path(folder)), 1, SERVING_SECONDS),
+            "pool-32k": (models.serving_job("full_pool", scale, Path(folder), scale.contexts[0]), 1, SERVING_SECONDS),
+            "pool-128k": (models.serving_job("full_pool", scale, Path(folder), scale.contexts[1]), 1, SERVING_SECONDS),
         }
         for part in args.only or PARTS:
             for row in run_jobs(*parts[part]):

@@ -1,5 +1,4 @@
-"""Small copies between the host and the device. None makes the host wait for work that is queued after it, and
-uploads wait for nothing at all."""
+"""Small copies between the host and the device. An upload never waits, and a download only for earlier work."""
 
 import numpy as np
 import torch

@@ -1,11 +1,13 @@
-"""Times the cache's kernels on one layer, beside PyTorch on contiguous keys and values."""
+"""Times the cache's kernels on one layer, beside PyTorch's flash attention on contiguous keys and values."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aquaserve.kernels.check.cache import random_codes, random_rope
 from aquaserve.kernels.check.hot import PARTS, random_hot_code
@@ -28,6 +30,8 @@ from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row
 from gpu.timer import race
+
+HOT_TARGET = 2.5  # times flash attention's speed, at least
 
 
 class _Bench:
@@ -60,7 +64,9 @@ class _Bench:
 
     def sdpa(self, q: Tensor, *, causal: bool) -> Tensor:
         k, v = self.plain
-        return F.scaled_dot_product_attention(self.by_head(q), k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out = F.scaled_dot_product_attention(self.by_head(q), k, v, is_causal=causal, enable_gqa=True)
+        return out.transpose(1, 2)
 
     def attend(self, name: str, q: Tensor, segments: Worklist, *, causal: bool) -> Row:
         into = self.ops.partial(q, self.heads)
@@ -83,6 +89,12 @@ def _prefill(scale: Scale) -> Iterator[Row]:
         return bench.plain[1].index_copy_(2, at, bench.by_head(bench.v))
 
     yield race(f"store, T={tokens}", bench.store, scatter, nbytes=4 * bench.k.nbytes)
+    qkv = scale.random(tokens, scale.hidden), bench.k, bench.v
+    rope, turned = random_rope(bench.length, scale.heads.size).to(scale.device), torch.empty_like(qkv[0])
+    fused = partial(bench.ops.rotate_and_store, qkv, rope, bench.pages, bench.whole, 0, turned)
+    nbytes = 2 * sum(x.nbytes for x in qkv)
+    yield race(f"rotate_and_store, T={tokens}", fused, lambda: torch.cat(qkv, 1), nbytes=nbytes, note="beside a copy")
+    bench.store()
     yield bench.attend(
         f"attend_exact, prefill of {tokens}", scale.random(tokens, scale.hidden), bench.whole, causal=True
     )
@@ -124,21 +136,54 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
     yield race(f"expand, {shape}", ours, bench.pages.arena.clone, nbytes=4 * bench.k.nbytes, note="beside a copy")
 
 
-def _hot(bench: _Bench, q: Tensor, into: Partial, shape: str) -> Iterator[Row]:
+def _hot_kernels(
+    bench: _Bench, q: Tensor, into: Partial, widths: tuple[int, int]
+) -> tuple[Callable[[], None], Callable[[], None], int]:
+    """Encoding, attending, and the bytes that it reads."""
     ops, heads, count, length = bench.ops, bench.heads, bench.count, bench.length
-    code = random_hot_code(heads, 0, (4, 4), torch.Generator().manual_seed(0))
+    code = random_hot_code(heads, 0, widths, torch.Generator().manual_seed(0))
     block = -(-(int(code.places[:, 1].max()) + code.slab_bytes) // 256) * 256
     arena = torch.zeros(PARTS * count + bench.sequences, block, dtype=torch.uint8, device=ops.device)
     hot = HotPages(heads, arena, torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
     nbytes, code = count * heads.kv * code.slab_bytes, ops.load_hot(code)
     heats = bench.work([Heat(e, e % length, e, PARTS * count + e // length) for e in range(count)])
-    ours = partial(ops.encode_hot, hot, heats, code, bench.pages, 0)
-    yield race(f"encode_hot, {shape}", ours, bench.pages.arena.clone, note="beside a copy")
     earlier = bench.work([HotSegment(s, 1, length, s * length, PARTS * count + s) for s in range(bench.sequences)])
-    ours = partial(ops.attend_hot, q, hot, earlier, code, into)
-    yield race(f"attend_hot, 4 bits, decode on {shape}", ours, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
+    encode = partial(ops.encode_hot, hot, heats, code, bench.pages, 0)
+    return encode, partial(ops.attend_hot, q, hot, earlier, code, into), nbytes
+
+
+def _hot(bench: _Bench, q: Tensor, into: Partial, shape: str) -> Iterator[Row]:
+    encode, attend, nbytes = _hot_kernels(bench, q, into, (4, 4))
+    yield race(f"encode_hot, {shape}", encode, bench.pages.arena.clone, note="beside a copy")
+    yield race(f"attend_hot, 4 bits, decode on {shape}", attend, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
+
+
+def _hot_target(scale: Scale) -> Iterator[Row]:
+    """A decode's whole attention, its unfinished page included, as a mean over the layers' widths."""
+    sequences, context = scale.hot_target
+    bench, q = _Bench(scale, sequences, context), scale.random(sequences, scale.hidden)
+    own = bench.work([Segment(s, 1, context - 1, bench.length - 1, (s + 1) * bench.length - 1) for s in range(len(q))])
+    into, ours, theirs = bench.ops.partial(q, bench.heads), 0.0, 0.0
+
+    def whole(attend_hot: Callable[[], None]) -> None:
+        bench.ops.attend_exact(q, bench.pages, own, 0, into)
+        attend_hot()
+
+    for widths, layers in Counter(scale.hot_widths()).items():
+        encode, attend, _ = _hot_kernels(bench, q, into, widths)
+        encode()
+        row = race("", partial(whole, attend), lambda: bench.sdpa(q, causal=False))
+        assert row.seconds and row.baseline_seconds
+        ours, theirs = ours + row.seconds * layers / scale.layers, theirs + row.baseline_seconds * layers / scale.layers
+    name = f"target: hot decode on {sequences} × {context} tokens, times flash's speed"
+    yield Row(name, theirs / ours, scale.target(HOT_TARGET), ours, theirs, "at least", at_least=True)
 
 
 def jobs(scale: Scale) -> Jobs:
-    decodes: Jobs = [(f"timing a decode on {s} × {n} tokens", partial(_decode, scale, s, n)) for s, n in scale.decodes]
-    return [("timing a prefill", partial(_prefill, scale)), *decodes]
+    shapes = dict.fromkeys((*scale.decodes, scale.hot_target))
+    decodes: Jobs = [(f"timing a decode on {s} × {n} tokens", partial(_decode, scale, s, n)) for s, n in shapes]
+    return [
+        ("timing a prefill", partial(_prefill, scale)),
+        *decodes,
+        ("timing hot decode", partial(_hot_target, scale)),
+    ]

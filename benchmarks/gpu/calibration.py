@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 def _calibrate(scale: Scale, model: ModelConfig, tokens: int) -> _Run:
     """Writing the text counts in the time, but not in the memory: its engine takes whatever is free as its cache."""
     gpu, began = scale.device == "cuda", time.perf_counter()
-    rows = sample_tokens(replace(model, kernels=scale.writer), tokens)
+    rows = sample_tokens(replace(model, kernels=scale.kernels), tokens)
     gc.collect()
     if gpu:
         torch.cuda.empty_cache()

@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from gpu.scale import BF16, Scale
 
 
-def write_llama(scale: Scale, layers: int, folder: Path) -> None:
+def random_tensors(scale: Scale, layers: int) -> dict[str, Tensor]:
     """Embeddings are small, so the residual stream is what attention makes it and an error there shows."""
     heads, hidden = scale.heads, scale.hidden
     matrices = {"model.embed_tokens": (scale.vocab, hidden), "lm_head": (scale.vocab, hidden)}
@@ -22,11 +23,13 @@ def write_llama(scale: Scale, layers: int, folder: Path) -> None:
         matrices |= {f"{layer}.mlp.{p}_proj": (scale.ffn, hidden) for p in ("gate", "up")}
         matrices[f"{layer}.mlp.down_proj"] = hidden, scale.ffn
     torch.manual_seed(0)
-    tensors = {name: scale.random(*shape, std=shape[1] ** -0.5).cpu() for name, shape in matrices.items()}
+    tensors = {name: scale.random(*shape, std=shape[1] ** -0.5) for name, shape in matrices.items()}
     tensors |= {name: torch.ones(hidden, dtype=BF16) for name in norms}
-    folder.mkdir()
-    save_file({f"{name}.weight": tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return {f"{name}.weight": tensor for name, tensor in tensors.items()}
 
+
+def write_config(scale: Scale, layers: int, folder: Path) -> None:
+    heads, hidden = scale.heads, scale.hidden
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -42,6 +45,12 @@ def write_llama(scale: Scale, layers: int, folder: Path) -> None:
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_llama(scale: Scale, layers: int, folder: Path) -> None:
+    folder.mkdir()
+    write_config(scale, layers, folder)
+    save_file({name: x.cpu() for name, x in random_tensors(scale, layers).items()}, folder / "model.safetensors")
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

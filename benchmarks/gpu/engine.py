@@ -17,6 +17,7 @@ from aquaserve.kernels.check.finding import relative_error, rounding_limit
 from aquaserve.paging import PAGE
 from gpu.scale import BF16, Scale
 from gpu.table import Row
+from gpu.timer import without_waiting
 
 ROUNDING = 4 * rounding_limit(BF16)  # what a few layers gather
 EXCESS_LOSS = 0.1  # one flipped code changes its token's later ones, so two back ends agree only in how much they lose
@@ -67,7 +68,7 @@ def _check(scale: Scale, engine: Engine, model: ModelConfig, bundle: Path | None
 
 
 def _time(scale: Scale, engine: Engine, sequences: int, context: int) -> Iterator[Row]:
-    """A step ends by reading its tokens, so the host's clock covers the device's work."""
+    """The host is one step ahead of the device at most, so its clock covers the device's work."""
     name = f"engine, {engine.info.cache_form}, {scale.depths[1]} layers, {sequences} × {context} tokens"
     most = min(scale.positions - context, PAGE)
     for request in _requests(torch.randint(scale.vocab, (sequences, context)).tolist(), most):
@@ -94,9 +95,20 @@ def _time(scale: Scale, engine: Engine, sequences: int, context: int) -> Iterato
         engine.abort(i)
 
 
+def _waits(scale: Scale, engine: Engine) -> Row:
+    """Torch raises at any wait but the engine's own, which is for the event that follows a step's tokens."""
+    params = SamplingParams(scale.new_tokens, top_k=40, top_p=0.9, min_tokens=1, logit_bias={0: 1}, ignore_eos=True)
+    requests = [Request(i, (i,) * length, params) for i, length in enumerate(scale.prompts)]
+    tokens = without_waiting(lambda: torch.tensor([output.token for output in engine.run(requests)]))
+    assert tokens is not None
+    return Row(f"engine, {engine.info.cache_form}: waits only for its tokens", note=f"{len(tokens)} tokens")
+
+
 def measure(scale: Scale, model: ModelConfig, form: str, bundle: Path | None) -> Iterator[Row]:
     torch.manual_seed(0)
     engine = Engine.load(model, EngineConfig(bundle=bundle, form=form, cache_bytes=scale.cache_bytes))
     yield from _check(scale, engine, model, bundle)
     for sequences, context in scale.decodes:
         yield from _time(scale, engine, sequences, context)
+    if scale.device == "cuda":
+        yield _waits(scale, engine)

@@ -38,3 +38,14 @@ def jobs(scale: Scale, folder: Path) -> Jobs:
         ("calibration", partial(_calibration, scale, folder, bundle)),
         *((f"engine, {form}", partial(_engine, scale, folder, form, bundle)) for form in ("aqua", "adaptive")),
     ]
+
+
+def _serving(name: str, scale: Scale, folder: Path, *args: int) -> Iterator[Row]:
+    from gpu import serving
+
+    return getattr(serving, name)(scale, folder / "whole", *args)
+
+
+def serving_job(name: str, scale: Scale, folder: Path, *args: int) -> Jobs:
+    """`name` is a function of `serving`."""
+    return [(f"serving, {name}", partial(_serving, name, scale, folder, *args))]

@@ -37,14 +37,31 @@ class Scale:
     depths: tuple[int, int]  # the layers of the two models that are built
     positions: int  # that those models have
     calibration_tokens: int | None  # None for as many as calibration asks for
-    writer: str  # the kernels with which the model writes those tokens
+    kernels: str  # for writing those tokens and for serving, which would take the interpreter too long
     prompts: tuple[int, ...]  # the lengths with which the engine is checked
     new_tokens: int
     cache_bytes: int
+    hot_target: tuple[int, int]  # the decode at which hot attention has a target
+    contexts: tuple[int, int]  # at which the whole model serves
+    reply: int  # how many of those tokens are left for output
+    timed_steps: int
+    pool_bytes: int | None  # None for the engine's default
 
     @property
     def hidden(self) -> int:
         return self.heads.queries * self.heads.size
+
+    def target(self, ratio: float) -> float | None:
+        """A rehearsal's times are held to none."""
+        return ratio if self.device == "cuda" else None
+
+    def hot_widths(self) -> list[tuple[int, int]]:
+        """Each layer's, for keys and values, at the size that calibration tries first."""
+        from aquaserve.calibration.fit_hot import allocate_widths
+        from aquaserve.calibration.guard import HOT_BITS
+
+        widths = allocate_widths([1] * 2 * self.layers, HOT_BITS[0] - 16 / self.heads.size - 8 / PAGE)
+        return list(zip(widths[::2], widths[1::2], strict=True))
 
     def backend(self) -> TritonBackend:
         return TritonBackend(torch.device(self.device))
@@ -90,10 +107,15 @@ FULL = Scale(
     depths=(2, 6),
     positions=1024 * PAGE,
     calibration_tokens=None,
-    writer="triton",
+    kernels="triton",
     prompts=(5, PAGE - 2, 7 * PAGE - 4, 9 * PAGE + 50),
     new_tokens=16,
     cache_bytes=8 << 30,
+    hot_target=(8, 256 * PAGE),
+    contexts=(256 * PAGE, 1024 * PAGE),
+    reply=4 * PAGE,
+    timed_steps=PAGE,  # so that each stream seals one page, as it does on average
+    pool_bytes=None,
 )
 
 _TINY = _heads(2, 1, 64)
@@ -116,8 +138,13 @@ REHEARSAL = replace(
     depths=(1, 2),
     positions=PAGE + 16,
     calibration_tokens=16 * (PAGE + 16),
-    writer="reference",
+    kernels="reference",
     prompts=(PAGE - 1, PAGE + 8),
     new_tokens=3,
     cache_bytes=32 << 20,
+    hot_target=(1, PAGE),
+    contexts=(PAGE + 32, 2 * PAGE),
+    reply=16,
+    timed_steps=2,
+    pool_bytes=1 << 20,
 )

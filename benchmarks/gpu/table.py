@@ -15,10 +15,13 @@ class Row:
     baseline_seconds: float | None = None
     note: str = ""
     crashed: bool = False
+    at_least: bool = False  # the limit is a floor
 
     @property
     def passed(self) -> bool:
-        return not self.crashed and (self.limit is None or (self.found is not None and self.found <= self.limit))
+        if self.crashed or self.limit is None:
+            return not self.crashed
+        return self.found is not None and (self.found >= self.limit if self.at_least else self.found <= self.limit)
 
     def __str__(self) -> str:
         bounds = ("" if x is None else f"{x:.3g}" for x in (self.found, self.limit))

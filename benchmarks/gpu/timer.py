@@ -31,7 +31,7 @@ def _seconds(call: Callable[[], object]) -> float:
     return statistics.median(begin.elapsed_time(end) for begin, end in events) / 1e3
 
 
-def _without_waiting(call: Callable[[], Tensor | None]) -> Tensor | None:
+def without_waiting(call: Callable[[], Tensor | None]) -> Tensor | None:
     """Raises if `call` makes torch wait for the device."""
     if not torch.cuda.is_available():
         return call()
@@ -52,7 +52,7 @@ def race(
     note: str = "",
 ) -> Row:
     """If `ours` gives a tensor, it must match the baseline's. `nbytes` and `flops` are the least the work needs."""
-    got, want = _without_waiting(ours), baseline()
+    got, want = without_waiting(ours), baseline()
     error = None if got is None else relative_error(got, want.reshape(got.shape))
     limit = None if got is None else 2 * rounding_limit(BF16)  # both sides round
     seconds = _seconds(ours)

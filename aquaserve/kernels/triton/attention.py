@@ -240,7 +240,8 @@ def divide(
             launch((across, heads.kv, spare + count), tile, shared)
             if spare:
                 pairs = 4 if tile.shortest == 1 else 32  # a decode has few pairs and many splits, a prefill the reverse
-                _merge[(triton.cdiv(depth * heads.queries, pairs), spare)](*shared, SPLITS=64 // pairs, PAIRS=pairs)
+                grid = triton.cdiv(depth * heads.queries, pairs), spare
+                _merge[grid](*shared, SPLITS=64 // pairs, PAIRS=pairs, num_warps=8)
 
 
 def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) -> None:

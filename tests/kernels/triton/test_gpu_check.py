@@ -15,15 +15,23 @@ NOT_KERNELS = {"activation_dtype", "pack", "embed", "linear", "load", "load_hot"
 
 
 def test_the_rehearsal_checks_and_times_everything(tmp_path):
-    command = [sys.executable, SCRIPT, "--rehearse", "--json", tmp_path / "results.json"]
+    parts = [f"--only={part}" for part in ("checks", "timings", "models", "stream", "pool-128k")]  # pool-32k is alike
+    command = [sys.executable, SCRIPT, "--rehearse", "--json", tmp_path / "results.json", *parts]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert all(row["passed"] and row["name"] in done.stdout for row in rows)
     far = " ".join(row["name"] for row in rows if row["name"].startswith("past 2³¹"))
-    timed = {row["name"].split(",")[0] for row in rows if row["seconds"] and row["baseline_seconds"]}
-    kernels = Backend.__abstractmethods__ - NOT_KERNELS
+    targets = [row for row in rows if row["name"].startswith("target")]
+    assert [row["found"] for row in targets] == [
+        targets[0]["baseline_seconds"] / targets[0]["seconds"],
+        *(row["seconds"] / row["baseline_seconds"] for row in targets[1:]),
+    ]
+    assert len(targets) == 3
+    assert sum("× exact's" in row["note"] for row in rows) == 3 * 3
+    timed = {row["name"].split(",")[0] for row in rows if row["baseline_seconds"] and row not in targets}
+    kernels = Backend.__abstractmethods__ - NOT_KERNELS | {"rotate_and_store"}
     assert timed == kernels | {"gate", "expert layer"}
     assert [kernel for kernel in kernels if kernel not in far] == ["rms_norm"]
     assert {
@@ -59,7 +67,7 @@ def hangs():
 def gives_nan():
     from gpu.table import Row
 
-    return [Row("NaN", math.nan, 1), Row("good", 0.5, 1)]
+    return [Row("NaN", math.nan, 1), Row("good", 0.5, 1), Row("too low", 0.5, 1, at_least=True)]
 
 
 @pytest.fixture
@@ -73,6 +81,7 @@ def run_jobs(monkeypatch):
 def test_a_job_that_raises_or_dies_fails_alone(run_jobs):
     rows = run_jobs([(job.__name__, job) for job in (raises, dies, gives_nan)], 1)
     outcomes = {"before the error": True, "raises": False, "dies": False, "NaN": False, "good": True}
+    outcomes["too low"] = False
     assert [(row.name, row.passed) for row in rows] == list(outcomes.items())
 
 

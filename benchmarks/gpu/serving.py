@@ -1,0 +1,164 @@
+"""Times the engine on random weights of the whole model: `adaptive` beside `exact` and flash attention."""
+
+import gc
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from aquaserve.engine.config import EngineConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import Model
+from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.kernels.check.cache import random_codes
+from aquaserve.kernels.check.hot import random_hot_code
+from aquaserve.kernels.choose import choose_backend
+from aquaserve.kernels.layout import LayerCode
+from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.models.decoder import Decoder
+from aquaserve.models.families import read_spec
+from aquaserve.paging import pages_for
+from gpu.checkpoint import random_tensors, write_config
+from gpu.scale import Scale
+from gpu.table import Row
+
+FORMS = ("exact", "adaptive")
+RECORD_BITS = 2
+PREFILL_TARGET = 1.25  # times flash attention's time, at most
+
+
+class _Run(NamedTuple):
+    streams: int
+    first_token: float  # seconds until every stream had one
+    step: float  # seconds
+    gib: float  # the most in use: weights, activations and the blocks that requests hold
+
+
+def _model(scale: Scale, folder: Path) -> Model:
+    folder.mkdir(exist_ok=True)
+    write_config(replace(scale, positions=max(scale.contexts)), scale.layers, folder)
+    tensors = random_tensors(scale, scale.layers)
+    return Model(Decoder(read_spec(folder, "bfloat16"), tensors, choose_backend(scale.kernels)), frozenset())
+
+
+def _bundle(scale: Scale) -> Bundle:
+    """Codes that nothing fitted cost what fitted ones of their sizes do."""
+    rng = torch.Generator().manual_seed(0)
+    first, later = (
+        [replace(half, widths=torch.full_like(half.widths, RECORD_BITS)) for half in (code.keys, code.values)]
+        for code in random_codes(2, scale.heads.width, 1, rng)
+    )
+    codes = tuple(LayerCode(layer, *(later if layer else first)) for layer in range(scale.layers))
+    hot = tuple(random_hot_code(scale.heads, layer, widths, rng) for layer, widths in enumerate(scale.hot_widths()))
+    return Bundle("random", "", "fisher", RECORD_BITS, codes, hot, ())
+
+
+def _engine(scale: Scale, model: Model, form: str) -> Engine:
+    """With the server's defaults. An earlier engine must have been dropped."""
+    gc.collect()
+    config = EngineConfig(form=form, cache_bytes=scale.pool_bytes)
+    engine = Engine(model, config, _bundle(scale) if form != "exact" else None, warm=scale.device == "cuda")
+    _serve(scale, engine, 1, min(scale.contexts))  # compiles what only a long prompt reaches
+    return engine
+
+
+def _serve(scale: Scale, engine: Engine, streams: int, context: int) -> _Run:
+    """The prompts arrive together. They leave room for the tokens that the first streams give while the last wait."""
+    params, gpu = SamplingParams(scale.reply, temperature=0, ignore_eos=True), scale.device == "cuda"
+    for id, prompt in enumerate(torch.randint(scale.vocab, (streams, context - scale.reply)).tolist()):
+        engine.add(Request(id, tuple(prompt), params))
+    if gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+
+    def step() -> set[int]:
+        outputs = engine.step()
+        if ended := [output.error or "A stream ended before it was timed." for output in outputs if output.finish]:
+            raise RuntimeError(ended[0])
+        return {output.id for output in outputs}
+
+    began, started = time.perf_counter(), set[int]()
+    while len(started) < streams:
+        started |= step()
+    first_token, began = time.perf_counter() - began, time.perf_counter()
+    tokens = sum(len(step()) for _ in range(scale.timed_steps))
+    seconds = (time.perf_counter() - began) * streams / tokens
+    unused = engine.roster.pool.available * engine.roster.geometry.block_bytes
+    peak = torch.cuda.max_memory_allocated() if gpu else engine.info.cache_bytes
+    for id in range(streams):
+        engine.abort(id)
+    return _Run(streams, first_token, seconds, (peak - unused) / 2**30)
+
+
+def _rows(scale: Scale, form: str, context: int, run: _Run, exact: _Run) -> Iterator[Row]:
+    name, prompt = f"serving, {form}, {run.streams} × {context} tokens", context - scale.reply
+
+    def rate(tokens: int, seconds: float, exact_seconds: float) -> str:
+        ours, theirs = run.streams * tokens / seconds, exact.streams * tokens / exact_seconds
+        return f"{ours:,.0f} tokens/s" + (f", {ours / theirs:.2f}× exact's" if run is not exact else "")
+
+    yield Row(f"{name}: first token", seconds=run.first_token, note=rate(prompt, run.first_token, exact.first_token))
+    yield Row(f"{name}: decode step", seconds=run.step, note=rate(1, run.step, exact.step))
+    yield Row(f"{name}: peak GiB in use", run.gib, note=f"{run.gib / exact.gib:.2f}× exact's" * (run is not exact))
+
+
+def _start_up(scale: Scale, engine: Engine) -> Iterator[Row]:
+    """What start-up promised."""
+    if scale.device == "cuda":
+        name, (free, total) = f"serving, {engine.info.cache_form}", torch.cuda.mem_get_info()
+        yield Row(f"{name}: share of the GPU's memory", 1 - free / total, EngineConfig.gpu_memory_utilization)
+        yield Row(f"{name}: graphs", note=engine.info.summary[-1], crashed=engine.runner.graphs is None)
+
+
+def _flash_prefill(decoder: Decoder, length: int) -> float:
+    """Seconds to the first token on the same kernels, but for attention: in one pass, and storing nothing."""
+    ops, heads = decoder.ops, decoder.spec.heads
+    rope, positions = decoder.spec.rope(length, ops.device), torch.arange(length, dtype=torch.int32, device=ops.device)
+    ids = torch.randint(decoder.spec.vocab, (length,), dtype=torch.int32, device=ops.device)
+
+    def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k = (ops.rotate(x, positions, rope) for x in (q, k))
+        q, k, v = (x.unflatten(1, (-1, heads.size))[None].transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=heads.scale, enable_gqa=True)
+        return out[0].transpose(0, 1).flatten(1)
+
+    with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for _ in range(2):  # the first compiles and allocates
+            began = time.perf_counter()
+            decoder.logits(decoder.forward(ids, attention)[-1:]).argmax().item()
+    return time.perf_counter() - began
+
+
+def one_stream(scale: Scale, folder: Path) -> Iterator[Row]:
+    model, exact = _model(scale, folder), dict[int, _Run]()
+    flash = {context: _flash_prefill(model.decoder, context - scale.reply) for context in scale.contexts}
+    for form in FORMS:
+        engine = _engine(scale, model, form)
+        for context in scale.contexts:
+            run = _serve(scale, engine, 1, context)
+            yield from _rows(scale, form, context, run, exact.setdefault(context, run))
+            if form == "adaptive":
+                name, ratio = f"target: prefill of {context}, times flash attention's", run.first_token / flash[context]
+                yield Row(name, ratio, scale.target(PREFILL_TARGET), run.first_token, flash[context], "at most")
+        yield from _start_up(scale, engine)
+        del engine
+
+
+def full_pool(scale: Scale, folder: Path, context: int) -> Iterator[Row]:
+    """As many streams as can run at once with none preempted, and in `adaptive` all hot."""
+    model, exact = _model(scale, folder), None
+    for form in FORMS:
+        engine = _engine(scale, model, form)
+        geometry = engine.roster.geometry
+        each = geometry.fixed_blocks + (pages_for(context) + 1) * (geometry.kept_blocks + geometry.copy_blocks)
+        run = _serve(scale, engine, max(geometry.blocks // each, 1), context)
+        exact = exact or run
+        yield from _rows(scale, form, context, run, exact)
+        yield from _start_up(scale, engine)
+        del engine
