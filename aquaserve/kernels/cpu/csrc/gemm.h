@@ -36,7 +36,7 @@ struct Tile {
 template <class B, int ROWS, int VECTORS>
 void tile(const Tile& t) {
     using Sum = std::conditional_t<INTEGER<B>, Ints, Vec>;
-    constexpr int LINES = std::is_same_v<B, float> ? 1 : (VECTORS * LANES * int(sizeof(B)) * STEP_ROWS<B> + 63) / 64;
+    constexpr int LINES = PLAIN<B> ? 1 : (VECTORS * LANES * int(sizeof(B)) * STEP_ROWS<B> + 63) / 64;
     Sum sums[ROWS][VECTORS];
 #pragma GCC unroll 64
     for (int i = 0; i < ROWS * VECTORS; ++i)
@@ -104,8 +104,7 @@ template <class B>
 void gemm(Left a, int depth, const B* b, ptrdiff_t b_stride, int columns, float* c, ptrdiff_t c_stride,
           bool accumulate = false, Soon soon = {}) {
     // Few rows need a wide tile, to have enough sums in flight. Many need a tall one if b has to be unpacked.
-    constexpr bool PLAIN = sizeof(B) == 4 && FIELDS<B> == 1;
-    const bool wide = a.rows <= ACCUMULATORS / 4 || (PLAIN && ACCUMULATORS / 4 == TILE_ROWS);
+    const bool wide = a.rows <= ACCUMULATORS / 4 || (PLAIN<B> && ACCUMULATORS / 4 == TILE_ROWS);
     (wide && columns % (4 * LANES) == 0
          ? tiled<B, 4, ACCUMULATORS / 4>
          : tiled<B, 2, ACCUMULATORS / 2>)(a, depth, b, b_stride, columns, c, c_stride, accumulate, soon);

@@ -115,9 +115,16 @@ INLINE Vec load_int32(const float* from) { return __builtin_convertvector(Ints(l
 
 // a[rows][depth], of int16, times codes [depth][columns], as int32 in c[rows][RUN].
 INLINE void times_codes(const float* a, int rows, int depth, const uint32_t* codes, int width, int columns, float* c,
-                        const uint32_t* next) {
+                        const uint32_t* next, float* spare) {
     const Soon soon{next, next == codes ? 0 : depth * columns * width / 8};
-    auto by = [&](auto* b) { gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, soon); };
+    auto by = [&](auto* b) {
+        constexpr int EACH = FIELDS<std::decay_t<decltype(*b)>>;
+        if (rows <= 2 * TILE_ROWS) return gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, soon);
+        for (int k = 0; k < depth / 2; ++k)  // many rows share the cost of unpacking
+            for (int i = 0; i < columns; i += LANES)
+                put(spare + k * columns + i, operand(b + k / EACH * columns + i, k % EACH));
+        gemm({a, rows}, depth / 2, (const Codes<16>*)spare, columns, columns, c, RUN, false, soon);
+    };
     width == 2 ? by((const Codes<2>*)codes) : width == 4 ? by((const Codes<4>*)codes) : by((const Codes<8>*)codes);
 }
 
@@ -128,6 +135,7 @@ struct HotForm {
 
     struct Spare {
         float queries[QUERY_ROWS][RUN], weights[QUERY_ROWS][RUN];  // as int16
+        float codes[PAGE * MAX_HEAD / 2];                          // as int16 too
         float steps[2][PAGE];
         float unit[QUERY_ROWS], offset[QUERY_ROWS];                  // which turn a dot product into a score in base 2
         float top[QUERY_ROWS], total[QUERY_ROWS], lift[QUERY_ROWS];  // of a page's weights
@@ -171,7 +179,8 @@ struct HotForm {
             put(spare.steps[1] + t, load(slab.value_steps + t) * (1 / unit));
         }
 
-        times_codes(spare.queries[0], task.rows, size, slab.keys, code.key_width, PAGE, room.scores[0], next.keys);
+        times_codes(spare.queries[0], task.rows, size, slab.keys, code.key_width, PAGE, room.scores[0], next.keys,
+                    spare.codes);
         for (int r = 0; r < task.rows; ++r) {
             Vec scores[PAGE / LANES], tops = splat(-INFINITY), bias{}, total{};
             Words sum{};
@@ -192,8 +201,8 @@ struct HotForm {
             spare.lift[r] = sum_of_int16(sum) * centre_of(code.value_width);
         }
 
-        times_codes(spare.weights[0], task.rows, PAGE, slab.values, code.value_width, size, room.scores[0],
-                    next.values);
+        times_codes(spare.weights[0], task.rows, PAGE, slab.values, code.value_width, size, room.scores[0], next.values,
+                    spare.codes);
         for (int r = 0; r < task.rows; ++r) {
             const bool higher = spare.top[r] > sums[r].top;
             const Vec fade = exp(splat(-fabsf(spare.top[r] - sums[r].top)));

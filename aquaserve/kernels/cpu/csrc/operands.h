@@ -47,6 +47,9 @@ constexpr int FIELDS<Codes<WIDTH>> = 16 / WIDTH;
 template <class B>
 constexpr int STEP_ROWS = std::is_same_v<B, Narrow> ? 3 : 1;
 
+template <class B>
+constexpr bool PLAIN = sizeof(B) == 4 && FIELDS<B> == 1;  // it needs no unpacking
+
 // One of the four pairs of bf16 that three words hold. W is a word, or a vector of them.
 template <class W, class Read>
 INLINE W narrow_pair(int pair, Read&& word) {
@@ -63,7 +66,7 @@ INLINE Vec operand(const B* b, int) {
 INLINE Vec operand(const BFloatPair* b, int) { return load_raw<Vec>(b, LANES); }
 template <int WIDTH>
 INLINE Vec operand(const Codes<WIDTH>* b, int field) {
-    return Vec(load_raw<Words>(b, LANES) >> field * WIDTH & ((1 << WIDTH) - 1) * 0x10001);
+    return Vec(load_raw<Words>(b, LANES) >> field * WIDTH & ((1u << WIDTH) - 1) * 0x10001);
 }
 INLINE Vec operand(const Narrow* b, int field) {
     auto word = [&](int row) __attribute__((always_inline)) { return load_raw<Words>(b + row * PANEL, LANES); };
@@ -82,10 +85,14 @@ template <int WIDTH>
 INLINE Ints add_product(const Codes<WIDTH>*, Ints sum, Vec a, Vec b) {
 #if defined(__AVX512VNNI__)
     return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-#elif defined(__AVX512F__)
-    return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-    return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#if defined(__AVX512F__)
+    sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#else
+    sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#endif
+    asm("" : "+v"(sum));  // or the compiler reorders the sums, and runs out of registers
+    return sum;
 #else
     return sum + (Ints(Words(a) << 16) >> 16) * (Ints(b) & 0xffff) + (Ints(a) >> 16) * (Ints(b) >> 16);
 #endif
