@@ -17,10 +17,10 @@ from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.metrics import merge
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.errors import ApiError
-from aquaserve.server.exchange import _read_body
 from aquaserve.server.keys import RequireKey
 from aquaserve.server.metrics import CONTENT_TYPE
 from aquaserve.server.reply import DONE, event
+from aquaserve.server.service import read_body
 
 logger = logging.getLogger("aquaserve")
 
@@ -60,7 +60,7 @@ class Gateway:
             if (scope["method"], scope["path"]) == ("GET", "/metrics"):
                 await Response(await self._scrape(), media_type=CONTENT_TYPE)(scope, receive, send)
             else:
-                body = await _read_body(Request(scope, receive))
+                body = await read_body(Request(scope, receive))
                 await self._attend(Call({name: scope[name] for name in _SCOPE if name in scope}, body), client)
         except ClientDisconnect:
             pass

@@ -83,9 +83,10 @@ def _deployed(application: "Application", name: str) -> Iterator["DeploymentHand
     try:
         try:
             handle = serve.run(application, name=name, route_prefix=None)
-        except RuntimeError as error:  # its text is a replica's traceback
-            cause = re.search(r"UserError: (.*)", str(error))
-            raise UserError(cause[1] if cause else f"The replicas failed to start. {error}") from None
+        except RuntimeError:
+            (status,) = serve.status().applications[name].deployments.values()
+            cause = re.search(r"UserError: (.*)", status.message)  # in a replica's traceback
+            raise UserError(cause[1] if cause else "The replicas failed to start. The log has the cause.") from None
         yield handle
     finally:
         if serve_was_running or serve.status().applications.keys() - {name}:

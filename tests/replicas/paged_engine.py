@@ -12,9 +12,6 @@ from tests.server.scripted_engine import ScriptedEngine
 
 KEY = "a-key"
 
-if "pytest" not in sys.modules:
-    sys.modules["torch"] = None  # transformers would spend seconds on it in every replica, for nothing
-
 
 class PagedEngine(ScriptedEngine):
     def __init__(self, model, config):

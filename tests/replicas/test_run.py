@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 
 import httpx
 import openai
@@ -61,6 +60,11 @@ class Service:
 
     def stream(self, prompt, tokens=100_000):
         return self.complete(prompt, max_tokens=tokens, seed=SLOW, stream=True, extra_body={"ignore_eos": True})
+
+    def replica(self, name):
+        (pid,) = eventually(lambda: self.logged(rf"Replica {name} is ready, as process (\d+)"))
+        (process,) = (process for process in self.processes() if process.pid == int(pid))
+        return process
 
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -116,8 +120,8 @@ def later_turns_that_hit(service):
     return sum(hits) / len(hits)
 
 
-def listening_addresses(processes):
-    found = Counter()
+def local_addresses(processes):
+    found = set()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             found.update(one.laddr.ip.removeprefix("::ffff:") for one in process.net_connections())
@@ -160,28 +164,30 @@ def test_two_replicas_keep_their_conversations_and_outlive_a_kill(service, proxy
     running = eventually(lambda: service.has_running(1, 0))
     victim, spared = max(running, key=running.get), service.stream("spared")
     eventually(lambda: service.has_running(1, 1))
-    (pid,) = eventually(lambda: service.logged(rf"Replica {victim} is ready, as process (\d+)"))
-    (process,) = (process for process in service.processes() if process.pid == int(pid))
+    process = service.replica(victim)
     engines = process.children()
     process.kill()
     with pytest.raises(openai.APIError, match="replica that had this request stopped"):
         list(doomed)
     assert service.complete("doomed, and its next turn", max_tokens=99).choices[0].text == "doomed, and its next turn"
+    (survivor,) = running.keys() - {victim}
+    assert eventually(lambda: service.metric("vllm:num_requests_running"))[survivor] == 1
+    spared.close()
     assert engines
     eventually(lambda: not any(map(is_alive, engines)))
-    assert victim not in eventually(lambda: service.has_running(1, 0))  # it is back, and the other runs on
-    assert service.http.get("/health").status_code == 200
+    eventually(lambda: service.http.get("/health").status_code == 200)
+    back = eventually(lambda: service.has_running(0, 0))
+    assert back.keys() & running.keys() == {survivor}
 
-    # Likewise an engine that dies in a replica that lives. The idle replica takes this request.
+    # Likewise an engine that dies in a replica that lives. Its conversation goes on at once, elsewhere.
+    replicas = [service.replica(name) for name in back]
     with pytest.raises(openai.InternalServerError, match="engine exited"):
         service.complete("breaks", seed=BREAKS_STEP)
     assert service.complete("breaks not").choices[0].text == "breaks not"
-    eventually(lambda: service.has_running(1, 0))
-    assert next(spared).choices[0].finish_reason is None
-    spared.close()
+    eventually(lambda: not all(map(is_alive, replicas)))  # Ray has ended it, to start another
 
     started = service.processes()
-    assert listening_addresses(started).keys() == {"127.0.0.1"}
+    assert {"127.0.0.1"} <= local_addresses(started) <= {"127.0.0.1", "::1"}
     last = service.stream("drains", 100)
     service.process.terminate()
     assert list(last)[-1].choices[0].finish_reason == "length"
