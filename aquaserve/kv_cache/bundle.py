@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from aquaserve.atomic import replacing
 from aquaserve.errors import UserError
 from aquaserve.kernels.layout import HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
 
@@ -98,16 +98,11 @@ def save_bundle(bundle: Bundle, path: Path) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path, draft):
             draft.touch()
             mode = draft.stat().st_mode  # by the user's umask, which safetensors ignores
             save_file(tensors, draft, {_KEY: description, "sha256": _checksum(description, tensors)})
             draft.chmod(mode)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Can't write the bundle to {path}: {getattr(error, 'strerror', None) or error}.") from None
 

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import Tensor
 
+from aquaserve.atomic import replacing
 from aquaserve.errors import UserError
 from aquaserve.models.families import read_json
 
@@ -61,14 +62,9 @@ class Destination:
     def _replace(self, path: Path, content: bytes) -> None:
         draft = self.scratch / "draft"
         try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            with replacing(path, draft):
+                draft.write_bytes(content)
         except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
             raise UserError(f"Can't write {path}: {error.strerror}. The same command will resume from here.") from None
 
 
