@@ -46,7 +46,7 @@ def bind_replicas(
         Replica,
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cores} if cores else {"num_cpus": 0, "num_gpus": 1},
-        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
+        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),  # type: ignore[arg-type]
         max_ongoing_requests=2 * server.max_unfinished,  # so the app's 429 comes first, and Ray queues nothing
         max_constructor_retry_count=replicas,
         health_check_period_s=1,

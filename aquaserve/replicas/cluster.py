@@ -82,7 +82,7 @@ def _start_local(home: str) -> None:
 
 def _end_local() -> None:
     """Ray alone would leave its workers and agents to notice in their own time. We have no other children."""
-    import psutil
+    import psutil  # type: ignore[import-untyped]
     import ray
 
     started = psutil.Process().children(recursive=True)

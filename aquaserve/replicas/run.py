@@ -37,6 +37,8 @@ def serve_replicas(
 ) -> int:
     """Serves until a signal. A fault at start-up raises UserError."""
     import_ray(local=not ray_address)
+    from ray import serve
+
     from aquaserve.replicas.application import bind_replicas
     from aquaserve.replicas.front import serve_until_signal
     from aquaserve.replicas.gateway import Gateway
@@ -46,25 +48,28 @@ def serve_replicas(
         contextlib.suppress(KeyboardInterrupt),  # during start-up
         joined_cluster(ray_address) if ray_address else local_cluster(),
     ):
-        cores = _cores_each(model, replicas, may_grow=bool(ray_address))
-        # A server that was killed leaves its replicas on the cluster. Its successor has its name, and replaces them.
         name = f"aquaserve-{socket.gethostname()}-{server.port or os.getpid()}"
+        if name in serve.status().applications:  # the replicas of a server at this address that was killed
+            serve.delete(name)
+        cores = _cores_each(model, replicas, shared=bool(ray_address))
         with _deployed(bind_replicas(model, engine, server, replicas, cores, load), name) as handle:
             uvloop.run(serve_until_signal(Gateway(handle, server), server))
     return 0
 
 
-def _cores_each(model: ModelConfig, replicas: int, may_grow: bool) -> float | None:
+def _cores_each(model: ModelConfig, replicas: int, shared: bool) -> float | None:
     """None gives each replica a GPU."""
     import ray
+    from ray._private.state import available_resources_per_node, total_resources_per_node
 
     gpus = 0 if model.kernels == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     if 0 < gpus < replicas:
         shortage = f"--replicas is {replicas}, and each needs a GPU, but there are only {gpus}."
-        if not may_grow:
+        if not shared:
             raise UserError(shortage)
         logger.warning("%s Waiting for the cluster to grow.", shortage)
-    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    free = available_resources_per_node() if shared else total_resources_per_node()
+    nodes = [int(resources.get("CPU", 0)) for resources in free.values()]
     cores = None if gpus else cores_each(nodes, replicas)
     logger.info("Starting replicas: %d, with %s each.", replicas, f"{cores:g} of the cores" if cores else "a GPU")
     return cores
