@@ -1,7 +1,7 @@
 """Spends one byte budget on blocks, scratch and staging."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -54,12 +54,14 @@ def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: P
     total, longest = default if budget is None else budget, pages_for(demand.max_length)
     block, records, hot = placement.block_bytes, placement.record_blocks, placement.hot_blocks
     tail = -(-layers * heads.kv // (block // heads.slab_bytes)) if records or hot else 0
-    staging = max(1, min(demand.step_tokens // PAGE, longest * (demand.sequences or 1 << 20))) if tail else 0
+    shape = Geometry(form, block, 0, 0, records, hot, tail)  # with no memory yet
+    staging = max(1, min(demand.step_tokens // PAGE, longest * (demand.sequences or 1 << 20))) if shape.seals else 0
     slot = ops.scratch(1, heads, torch.device("meta")).nbytes if records else 0
-    fixed, staging_bytes, kept = tail + bool(tail), staging * heads.kv * heads.slab_bytes, (records or hot or 1) * block
-    spare = total - staging_bytes - fixed * block
+    running = shape.kept_blocks + shape.copy_blocks  # the blocks of a running request's page
+    kept, staging_bytes = shape.kept_blocks * block, staging * heads.kv * heads.slab_bytes
+    spare = total - staging_bytes - shape.fixed_blocks * block
 
-    if hot and records and staging * slot + longest * (records + hot) * block <= spare:
+    if shape.copy_blocks and staging * slot + longest * running * block <= spare:
         scratch = staging  # every sequence can be hot, so none ever attends to records
     else:
         longest = min(longest, spare // (kept + slot))
@@ -73,11 +75,10 @@ def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: P
         ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not hot else 0
         scratch = max(longest, ample) if slot else 0
 
-    blocks = fixed + (spare - scratch * slot) // block
+    blocks = shape.fixed_blocks + (spare - scratch * slot) // block
     if budget is None and demand.sequences:  # no more than could ever be used
-        blocks = min(blocks, demand.sequences * (fixed + (longest + 1) * (records + hot or 1)))
+        blocks = min(blocks, demand.sequences * (shape.fixed_blocks + (longest + 1) * running))
         scratch = min(scratch, demand.sequences * longest)
-    length = min(demand.max_length, longest * PAGE)
-    hot_length = min(length, (blocks - fixed) // (records + hot) * PAGE) if hot else 0
-    side = scratch * slot + staging_bytes
-    return Geometry(form, block, blocks, length, records, hot, tail, hot_length, scratch, staging, side)
+    sized = replace(shape, blocks=blocks, max_length=min(demand.max_length, longest * PAGE))
+    hot_length, side = min(sized.max_length, sized.hot_pages * PAGE), scratch * slot + staging_bytes
+    return replace(sized, hot_length=hot_length, scratch_pages=scratch, staging_pages=staging, side_bytes=side)
