@@ -1,7 +1,5 @@
 """Says how much a cache would hold before any calibration, by planning it for a bundle that has only shapes."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -12,10 +10,10 @@ from aquaserve.engine.engine import STEP_TOKENS
 from aquaserve.engine.startup import longest_sequence
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import SCALE_BYTES, Code, HotBasis, LayerCode
-from aquaserve.kv_cache.budget import Demand, plan_memory
+from aquaserve.kv_cache.budget import Demand, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
 from aquaserve.kv_cache.geometry import Geometry
-from aquaserve.kv_cache.placement import Placement, place
+from aquaserve.kv_cache.placement import place
 from aquaserve.models.spec import Spec
 from aquaserve.paging import PAGE, pages_for
 
@@ -41,33 +39,18 @@ def sketch_bundle(spec: Spec, bits: float) -> Bundle:
     return Bundle("", "", "fisher", bits, codes, hot, ())
 
 
-@dataclass(frozen=True)
-class _Unloaded(Placement):
-    """`plan_memory` takes `code_bytes` off the memory that is free now. This adds other bytes to those."""
-
-    other_bytes: int = 0
-
-    @property
-    def code_bytes(self) -> int:
-        return super().code_bytes + self.other_bytes
-
-
 def forecast(ops: Backend, spec: Spec, config: EngineConfig, bundle: Bundle, weight_bytes: int) -> Geometry:
     """What the engine would plan once its weights are loaded. A size that is given need not fit this machine.
 
     With none given, a GPU's engine gets less, by the memory that it measures a step to need.
     """
     placement = place(config.form, spec.heads, spec.layers, bundle)
-    if config.cache_bytes:
-        other = -config.cache_bytes - placement.code_bytes
-    else:
-        other = weight_bytes // (2 if ops.device.type == "cpu" else 1)  # a CPU's codes are counted twice, as fp32
     tokens = config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
     demand = Demand(
         config.cache_bytes, longest_sequence(spec, config.max_model_len), tokens, None, config.gpu_memory_utilization
     )
-    unloaded = _Unloaded(**vars(placement), other_bytes=other)
-    return plan_memory(config.form, ops, spec.heads, spec.layers, unloaded, demand)
+    total = config.cache_bytes or find_budget(ops.device, placement, demand, weight_bytes)
+    return plan_memory(config.form, ops, spec.heads, spec.layers, placement, demand, total)
 
 
 def _blocks(geometry: Geometry, context: int) -> tuple[int, int]:

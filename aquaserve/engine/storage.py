@@ -6,7 +6,7 @@ from aquaserve.engine.config import EngineConfig
 from aquaserve.engine.profile import step_bytes
 from aquaserve.engine.request import Holding
 from aquaserve.engine.roster import Roster
-from aquaserve.kv_cache.budget import Demand, plan_memory
+from aquaserve.kv_cache.budget import Demand, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, identity
 from aquaserve.kv_cache.cache import Cache, ExactCache
 from aquaserve.kv_cache.disk import DiskStore
@@ -30,7 +30,8 @@ def make_cache(
     profiled = step_bytes(decoder, tokens, seqs) if config.cache_bytes is None and ops.device.type == "cuda" else 0
     limit = None if config.prefix_caching else seqs
     demand = Demand(config.cache_bytes, length, tokens, limit, config.gpu_memory_utilization, profiled)
-    geometry = plan_memory(form, ops, spec.heads, spec.layers, placement, demand)
+    total = find_budget(ops.device, placement, demand)
+    geometry = plan_memory(form, ops, spec.heads, spec.layers, placement, demand, total)
     parts = ops, spec.heads, geometry, spec.rope(geometry.max_length, ops.device), tokens, seqs
     if form == "exact":
         return ExactCache(*parts)

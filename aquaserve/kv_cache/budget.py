@@ -1,4 +1,4 @@
-"""Spends one byte budget on blocks, scratch and staging."""
+"""Finds one byte budget, and spends it on blocks, scratch and staging."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -30,10 +30,10 @@ class Demand:
     step_bytes: int = 0  # and how much of that a step needs
 
 
-def _room(device: torch.device, code_bytes: int, demand: Demand) -> tuple[int, int]:
+def _room(device: torch.device, code_bytes: int, demand: Demand, unloaded: int) -> tuple[int, int]:
     """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
-        free = max(available_memory() - 2 * code_bytes, 0)  # in fp32
+        free = max(available_memory() - unloaded - 2 * code_bytes, 0)  # the codes in fp32
         return free, min(CPU_DEFAULT, free // 2)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
@@ -43,15 +43,23 @@ def _room(device: torch.device, code_bytes: int, demand: Demand) -> tuple[int, i
             "Other processes hold much of the GPU, so this one gets %d MiB less than --gpu-memory-utilization allows.",
             (allowed - free) >> 20,
         )
-    return max(free - code_bytes, 0), min(allowed, free) - code_bytes - demand.step_bytes - GPU_RESERVE
+    coming = unloaded + code_bytes
+    return max(free - coming, 0), min(allowed, free) - coming - demand.step_bytes - GPU_RESERVE
 
 
-def plan_memory(form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: Demand) -> Geometry:
-    """If no sequence of the length demanded fits, the result has the longest that does."""
-    (most, default), budget = _room(ops.device, placement.code_bytes, demand), demand.budget
+def find_budget(device: torch.device, placement: Placement, demand: Demand, unloaded: int = 0) -> int:
+    """The cache's bytes on this machine. `unloaded` are those of any weights that are not in memory yet."""
+    (most, default), budget = _room(device, placement.code_bytes, demand, unloaded), demand.budget
     if budget is not None and budget > most:
         raise UserError(f"--kv-cache-memory-bytes asks for {budget >> 20} MiB, but only {most >> 20} MiB are free.")
-    total, longest = default if budget is None else budget, pages_for(demand.max_length)
+    return default if budget is None else budget
+
+
+def plan_memory(
+    form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: Demand, total: int
+) -> Geometry:
+    """Divides `total` bytes. If no sequence of the length demanded fits, the result has the longest that does."""
+    budget, longest = demand.budget, pages_for(demand.max_length)
     block, records, hot = placement.block_bytes, placement.record_blocks, placement.hot_blocks
     tail = -(-layers * heads.kv // (block // heads.slab_bytes)) if records or hot else 0
     shape = Geometry(form, block, 0, 0, records, hot, tail)  # with no memory yet

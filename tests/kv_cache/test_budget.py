@@ -9,7 +9,7 @@ from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import load_model
 from aquaserve.errors import UserError
 from aquaserve.kernels.layout import Heads
-from aquaserve.kv_cache.budget import GPU_RESERVE, Demand, plan_memory
+from aquaserve.kv_cache.budget import GPU_RESERVE, Demand, find_budget, plan_memory
 from aquaserve.kv_cache.placement import place
 from aquaserve.paging import pages_for
 
@@ -53,7 +53,9 @@ def on_a_gpu(monkeypatch, free, budget=None, utilization=0.9):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
     ops, heads = SimpleNamespace(device=torch.device("cuda")), Heads(32, 8, 128, 0.1, torch.bfloat16)
     demand = Demand(budget and budget << 30, 8192, 8192, None, utilization, 3 << 30)
-    return plan_memory("exact", ops, heads, 32, place("exact", heads, 32, None), demand).nbytes / 2**30
+    placement = place("exact", heads, 32, None)
+    total = find_budget(ops.device, placement, demand)
+    return plan_memory("exact", ops, heads, 32, placement, demand, total).nbytes / 2**30
 
 
 def test_on_a_gpu_the_cache_gets_what_the_weights_and_a_step_leave_of_the_share(monkeypatch, caplog):
