@@ -6,7 +6,6 @@ from torch import Tensor
 from aquaserve.calibration.fit_hot import allocate_widths
 from aquaserve.calibration.guard import HOT_BITS
 from aquaserve.engine.config import EngineConfig
-from aquaserve.engine.engine import STEP_TOKENS
 from aquaserve.engine.startup import longest_sequence
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import SCALE_BYTES, Code, HotBasis, LayerCode
@@ -45,10 +44,8 @@ def forecast(ops: Backend, spec: Spec, config: EngineConfig, bundle: Bundle, wei
     With none given, a GPU's engine gets less, by the memory that it measures a step to need.
     """
     placement = place(config.form, spec.heads, spec.layers, bundle)
-    tokens = config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
-    demand = Demand(
-        config.cache_bytes, longest_sequence(spec, config.max_model_len), tokens, None, config.gpu_memory_utilization
-    )
+    length, tokens = longest_sequence(spec, config.max_model_len), config.step_tokens(ops.device.type)
+    demand = Demand(config.cache_bytes, length, tokens, None, config.gpu_memory_utilization)
     total = config.cache_bytes or find_budget(ops.device, placement, demand, weight_bytes)
     return plan_memory(config.form, ops, spec.heads, spec.layers, placement, demand, total)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 CACHE_FORMS = ("adaptive", "aqua", "direct", "exact")
 DTYPES = ("bfloat16", "float16", "float32")
 KERNELS = ("auto", "cpu", "triton", "reference")
+STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # by default. On a CPU more is no faster, and holds up running streams.
 
 # The ways in which each form may read a sealed page. "rebuilt" is a hot copy that was made from a record.
 PATHS = {"adaptive": ("record", "hot", "rebuilt"), "aqua": ("record",), "direct": ("hot",), "exact": ()}
@@ -33,3 +34,6 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.9  # the share of a GPU's memory to take in all, unless `cache_bytes` is set
     enforce_eager: bool = False  # launch every step on a GPU kernel by kernel, with no CUDA graphs
     via_records: bool = False  # makes every hot copy a rebuilt one, to measure that path
+
+    def step_tokens(self, device_type: str) -> int:
+        return self.max_num_batched_tokens or STEP_TOKENS[device_type]

@@ -38,7 +38,6 @@ from aquaserve.paging import PAGE
 
 log = logging.getLogger("aquaserve")
 
-STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # by default. On a CPU more is no faster, and holds up running streams.
 IDLE_SECONDS = 0.005  # the longest that a step waits for a lower tier
 _OVERFLOW = "The model's activations are not finite. If it runs in float16, try --dtype bfloat16."
 
@@ -56,7 +55,7 @@ class Engine:
         """Engines may share a model. `warm` runs requests first, so that no user's waits for kernels to compile, and
         captures graphs if the back end can. By default steps `overlap` only on a GPU."""
         self.decoder = decoder = model.decoder
-        tokens = config.max_num_batched_tokens or STEP_TOKENS[decoder.ops.device.type]
+        tokens = config.step_tokens(decoder.ops.device.type)
         length, seqs = longest_sequence(decoder.spec, config.max_model_len), min(config.max_num_seqs, tokens)
         cache = make_cache(decoder, config, bundle, length, tokens, seqs)
         tiers = make_tiers(cache, decoder.spec, config, bundle)
