@@ -97,11 +97,16 @@ def allocate(costs: Tensor, bits: int) -> Tensor:
     return bought.view(*costs.shape, MAX_WIDTH).sum(-1, dtype=torch.int32)
 
 
+def token_bits(bits: float, parts: int, width: int) -> int:
+    """For one token's codes in all parts: what `bits` a value leave after scales and a block's padding."""
+    record_bytes = int(bits * PAGE * parts * width / 8) // 256 * 256
+    return max(record_bytes - parts * SCALE_BYTES, 0) * 8 // PAGE
+
+
 def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
     """`bits` a value, with scales and a block's padding."""
     parts, width = 2 * found.layers, found.heads.width
-    record_bytes = int(bits * PAGE * parts * width / 8) // 256 * 256
-    budget = max(record_bytes - parts * SCALE_BYTES, 0) * 8 // PAGE
+    budget = token_bits(bits, parts, width)
     costs = torch.zeros(parts, width, dtype=torch.float64, device=found.device)
     widths: Tensor | None = None
 

@@ -43,6 +43,11 @@ def _basis(statistics: HeadStatistics, mix: Tensor) -> tuple[float, Tensor, Tens
     return total, torch.stack([pair[0] for pair in pairs]), torch.stack([pair[1] for pair in pairs])
 
 
+def code_width(bits: float, head_size: int) -> float:
+    """What `bits` a value leave for the codes, after steps and page means."""
+    return bits - 16 / head_size - 8 / PAGE
+
+
 def allocate_widths(costs: Sequence[float], mean_width: float) -> list[int]:
     """Doubles widths in order of what they save a bit, while the budget lasts."""
     widths, left = [2] * len(costs), (mean_width - 2) * len(costs)
@@ -65,6 +70,6 @@ def fit_hot(
     mix, parts = random_rotation(size, torch.Generator().manual_seed(0)).double(), []
     for code, (keys, values) in zip(codes, statistics, strict=True):
         parts += [_basis(_after_rope(keys, code.keys.mean, torch.tensor(frequencies)), mix), _basis(values, mix)]
-    widths = allocate_widths([part[0] for part in parts], bits - 16 / size - 8 / PAGE)
+    widths = allocate_widths([part[0] for part in parts], code_width(bits, size))
     bases = [HotBasis(width, *part[1:]) for width, part in zip(widths, parts, strict=True)]
     return tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], code.values.mean) for i, code in enumerate(codes))

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from aquaserve.calibration.fit_hot import allocate_widths
+from aquaserve.calibration.fit import token_bits
+from aquaserve.calibration.fit_hot import allocate_widths, code_width
 from aquaserve.calibration.guard import HOT_BITS
 from aquaserve.engine.config import EngineConfig
 from aquaserve.engine.startup import longest_sequence
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import SCALE_BYTES, Code, HotBasis, LayerCode
+from aquaserve.kernels.layout import Code, HotBasis, LayerCode
 from aquaserve.kv_cache.budget import Demand, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
 from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.kv_cache.placement import place
 from aquaserve.models.spec import Spec
-from aquaserve.paging import PAGE, pages_for
+from aquaserve.paging import pages_for
 
 
 def _shape(*sizes: int) -> Tensor:
@@ -24,15 +25,14 @@ def _shape(*sizes: int) -> Tensor:
 def sketch_bundle(spec: Spec, bits: float) -> Bundle:
     """As large as calibration's first attempt at `bits` a value, but with the bits spread evenly over the layers."""
     heads, parts, width = spec.heads, 2 * spec.layers, spec.heads.width
-    record_bytes = int(bits * PAGE * parts * width / 8) // 256 * 256
-    even, extra = divmod(max(record_bytes - parts * SCALE_BYTES, 0) * 8 // PAGE, parts)
+    even, extra = divmod(token_bits(bits, parts, width), parts)
 
     def code(part: int) -> Code:
         predict, basis = _shape((part % 2 + (part > 1)) * width, width), _shape(width, width)
         return Code(_shape(width), predict, basis, basis, torch.tensor([even + (part < extra)]), _shape(0), 0)
 
     turn = _shape(heads.kv, heads.size, heads.size)
-    bases = [HotBasis(w, turn, turn) for w in allocate_widths([1] * parts, HOT_BITS[0] - 16 / heads.size - 8 / PAGE)]
+    bases = [HotBasis(w, turn, turn) for w in allocate_widths([1] * parts, code_width(HOT_BITS[0], heads.size))]
     codes = tuple(LayerCode(i, code(2 * i), code(2 * i + 1)) for i in range(spec.layers))
     hot = tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], _shape(width)) for i in range(spec.layers))
     return Bundle("", "", "fisher", bits, codes, hot, ())
