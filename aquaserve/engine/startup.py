@@ -37,7 +37,7 @@ def check_kernels(ops: Backend, spec: Spec, bundle: Bundle | None) -> None:
             findings += check_hot(ops, Case(spec.heads), widths)
     if spec.selector:
         findings += check_experts(ops, ExpertCase(spec.selector, spec.heads.dtype))
-    if failed := [f"{f.kernel} (error {f.error:.3g}, limit {f.limit:.3g})" for f in findings if not f.passed]:
+    if failed := [str(finding) for finding in findings if not finding.passed]:
         raise UserError(
             f"These kernels give wrong results on this device: {'; '.join(failed)}. "
             "Please report it. `--kernels reference` serves without them, slowly."

@@ -16,6 +16,9 @@ class Finding:
     def passed(self) -> bool:
         return self.error <= self.limit  # false for NaN
 
+    def __str__(self) -> str:
+        return f"{self.kernel} (error {self.error:.3g}, limit {self.limit:.3g})"
+
 
 def relative_error(got: Tensor, want: Tensor) -> float:
     return float((got.float() - want.float()).norm() / want.float().norm())
