@@ -15,7 +15,6 @@ from aquaserve.errors import UserError
 from aquaserve.models.families import read_spec
 from aquaserve.models.tokenizer import load_tokenizer
 from aquaserve.user_files import read_corpus
-from aquaserve.user_files import read_text
 
 CONTEXT = 2048
 PIECE = 512  # tokens written from one opening. Left to go on, small models repeat themselves.

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from aquaserve import __version__
-from aquaserve.calibration.text import load_tokenizer, sample_tokens
+from aquaserve.calibration.text import sample_tokens
 from aquaserve.engine.config import ModelConfig
 from aquaserve.errors import UserError
 from aquaserve.kernels.choose import best_device, limit_threads
@@ -30,6 +30,7 @@ from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.families import make_spec, read_config
 from aquaserve.models.feed_forward import Dense, Routed
 from aquaserve.models.spec import Spec
+from aquaserve.models.tokenizer import load_tokenizer
 from aquaserve.moe.destination import Destination, open_destination
 from aquaserve.moe.distil import distil
 from aquaserve.moe.factorize import Expert

@@ -4,9 +4,9 @@ import pytest
 
 from aquaserve.calibration.loss import Reader
 from aquaserve.calibration.recall import plant, recall
-from aquaserve.calibration.text import load_tokenizer
 from aquaserve.engine.config import ModelConfig
 from aquaserve.engine.model import load_model
+from aquaserve.models.tokenizer import load_tokenizer
 from aquaserve.paging import PAGE
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from aquaserve.calibration.text import load_tokenizer
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.model import load_model
 from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.models.tokenizer import load_tokenizer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrain_aoe.py"
 
