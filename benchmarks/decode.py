@@ -17,6 +17,7 @@ from workload import make_parser, prompt, timed, verdict
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
+from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Matrix
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.hub import locate
@@ -38,15 +39,26 @@ def generate_rate(model: PreTrainedModel, ids: list[int]) -> float:
 
 
 def bytes_per_token(decoder: Decoder, context: int) -> float:
-    """The weights that a token reads, and the cache."""
+    """The weights that a token reads, as they are packed, and the cache."""
     spec = decoder.spec
-    total = float(decoder.head.outputs * spec.hidden + 2 * spec.layers * spec.heads.width * context)
+    total = float(decoder.head.data.nbytes + 2 * spec.layers * spec.heads.width * context * spec.heads.dtype.itemsize)
     for layer in decoder.layers:
         for name, matrix in (*vars(layer).items(), *vars(layer.feed_forward).items()):
             if isinstance(matrix, Matrix):
                 chosen = spec.selector is not None and name in ("gate_up", "down", "w_up", "w_p", "w_o")
-                total += matrix.inputs * matrix.outputs * (1 + matrix.gated) * (spec.selector.active if chosen else 1)
-    return total * spec.heads.dtype.itemsize
+                total += matrix.data.nbytes * (spec.selector.active / spec.selector.experts if chosen else 1)
+    return total
+
+
+def bandwidth(ops: Backend) -> float:
+    """Bytes a second: the fastest that torch reads 1 GiB, in any of three ways, with the same threads."""
+    x = ops.arena(1 << 18, 1 << 12).view(torch.float32).fill_(1)
+    times = []
+    for read in (x.sum, x.amax, lambda: x.mv(x[0])[0]) * 3:
+        start = time.perf_counter()
+        read().item()
+        times.append(time.perf_counter() - start)
+    return x.nbytes / min(times)
 
 
 def main() -> None:
@@ -75,8 +87,10 @@ def main() -> None:
     rates = {name: median(values) for name, values in found.items()}
 
     read = {name: bytes_per_token(engine.decoder, args.context) for name, engine in engines.items()}
+    most = bandwidth(ops)
+    print(f"Memory bandwidth: {most / 1e9:.1f} GB/s")
     for name, rate in rates.items():
-        traffic = f"   {read[name] / 1e6:.0f} MB a token, {read[name] * rate / 1e9:.1f} GB/s" if name in read else ""
+        traffic = f"   {read[name] / 1e6:.0f} MB a token, {read[name] * rate / most:.0%} of it" if name in read else ""
         print(f"{name:<24}{rate:>7.1f} tokens/s{traffic}")
     verdict("Against transformers", rates["aquaserve"] / max(r for name, r in rates.items() if name not in engines), 2)
     if args.converted:
