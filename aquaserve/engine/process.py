@@ -9,17 +9,19 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from aquaserve.children import start_child
 from aquaserve.engine.request import EngineInfo, EngineStats, Output, Request, SamplingParams
-from aquaserve.engine.worker import LENGTH, Loader, Order, Report, frame
+from aquaserve.engine.worker import LENGTH, PING, Loader, Order, Report, frame
 from aquaserve.errors import UserError
 
 if TYPE_CHECKING:
     from aquaserve.engine.grammar import Lexicon
 
 MAX_BACKLOG = 16384  # outputs that may arrive for a job while its reader waits on a client
+FROZEN_SECONDS = 5  # without an answer to a ping, or a thread that is trying to run
 _WATCHDOG_TICKS = 10
 
 
@@ -92,7 +94,8 @@ class EngineProcess(asyncio.Protocol):
         self._orders = 0
         self._lexicon: Lexicon | None = None
         self._idle = True  # the engine has taken every order and has nothing to do, so silence is no fault
-        self._silent_ticks = 0
+        self._silent_ticks = 0  # without a step
+        self._lifeless_ticks = 0  # without any sign of life
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
         self._socket, theirs = socket.socketpair()
@@ -129,6 +132,7 @@ class EngineProcess(asyncio.Protocol):
         await loop.create_unix_connection(lambda: self, sock=self._socket)
         info = await self._loaded
         self._watch()
+        self._ping()
         return info
 
     def share(self, lexicon: "Lexicon | None") -> None:
@@ -173,6 +177,7 @@ class EngineProcess(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
+        self._lifeless_ticks = 0
         received = self._received
         received += data
         while len(received) >= LENGTH.size and len(received) >= (end := LENGTH.size + LENGTH.unpack_from(received)[0]):
@@ -226,3 +231,26 @@ class EngineProcess(asyncio.Protocol):
             self.stop(f"The engine made no progress for {self._stall_seconds:g} seconds.")
         elif not self.failure:
             asyncio.get_running_loop().call_later(self._stall_seconds / _WATCHDOG_TICKS, self._watch)
+
+    def _ping(self) -> None:
+        """Tells a frozen process from a long step, which only `_watch` limits."""
+        if self.failure or not self._transport or self._transport.is_closing():
+            return
+        if self._lifeless_ticks > 1 and _may_be_working(self.pid):
+            self._lifeless_ticks = 0
+        self._lifeless_ticks += 1
+        if self._lifeless_ticks > _WATCHDOG_TICKS:
+            self.stop(f"The engine is frozen: it gave no sign of life for {FROZEN_SECONDS:g} seconds.")
+            return
+        if self._lifeless_ticks == 2:  # so an engine that is reporting steps is never disturbed
+            self._transport.write(PING)
+        asyncio.get_running_loop().call_later(FROZEN_SECONDS / _WATCHDOG_TICKS, self._ping)
+
+
+def _may_be_working(pid: int) -> bool:
+    """A process can't answer while it holds the GIL, is starved of CPU time or waits for a disk. Only Linux tells."""
+    try:
+        states = {path.read_bytes().rpartition(b") ")[2][:1] for path in Path(f"/proc/{pid}/task").glob("*/stat")}
+    except OSError:  # a thread has just ended
+        return True
+    return not states or bool(states & {b"R", b"D"})

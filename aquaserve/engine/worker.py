@@ -2,6 +2,7 @@
 
 Messages are pickles behind their length, on a socket pair that only the two processes hold. The parent sends the
 function that loads the engine, then `Order`s. The child answers with `EngineInfo` or `UserError`, then `Report`s.
+An empty message is a ping, which a thread answers with `None` even in the middle of a step.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aquaserve")
 
 LENGTH = struct.Struct("<Q")
+PING = LENGTH.pack(0)
 _STATS_SECONDS = 0.25  # stats cost a device sync, so a run of plain decode steps reports them only this often
 
 
@@ -86,6 +88,7 @@ class _Parent:
         self._connection = connection
         self._writer = ThreadPoolExecutor(1)
         self._overflow: Future[None] | None = None
+        self._sending = threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
 
     def receive(self) -> Any:
@@ -94,19 +97,23 @@ class _Parent:
 
     def send(self, message: object) -> None:
         data = frame(message)
-        if self._overflow is None or self._overflow.done():
-            # If the parent is gone, the reading thread is about to end the process.
-            with contextlib.suppress(BlockingIOError, ConnectionError):
-                data = data[self._connection.send(data, socket.MSG_DONTWAIT) :]
-        if data:
-            self._overflow = self._writer.submit(self._connection.sendall, data)
+        with self._sending:
+            if self._overflow is None or self._overflow.done():
+                # If the parent is gone, the reading thread is about to end the process.
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    data = data[self._connection.send(data, socket.MSG_DONTWAIT) :]
+            if data:
+                self._overflow = self._writer.submit(self._connection.sendall, data)
 
     def _read(self) -> NoReturn:
         try:
             stream = self._connection.makefile("rb")
             while True:
                 (size,) = LENGTH.unpack(stream.read(LENGTH.size))
-                self.inbox.put(stream.read(size))
+                if size:
+                    self.inbox.put(stream.read(size))
+                else:
+                    self.send(None)
         finally:
             os._exit(1)  # the parent is gone
 

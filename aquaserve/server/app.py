@@ -2,8 +2,6 @@
 
 import json
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -14,31 +12,17 @@ from aquaserve.engine.process import EngineProcess
 from aquaserve.server import openapi, playground
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.errors import ApiError, unknown_model
-from aquaserve.server.exchange import Exchange, Service
+from aquaserve.server.exchange import Exchange
 from aquaserve.server.keys import RequireKey
 from aquaserve.server.metrics import CONTENT_TYPE, Metrics
 from aquaserve.server.planner import Planner
+from aquaserve.server.service import Service
 from aquaserve.server.tokenizer_routes import TokenizerRoutes
-
-T = TypeVar("T")
-
-
-def _under_aliases(work: Callable[[bytes], T], aliases: tuple[str, ...]) -> Callable[[bytes], T]:
-    """The planner knows the model by one name, so a body that uses another is given to it again, without."""
-
-    def attempt(body: bytes) -> T:
-        try:
-            return work(body)
-        except ApiError as error:
-            if not aliases or error.code != "model_not_found" or (fields := json.loads(body))["model"] not in aliases:
-                raise
-        return work(json.dumps(fields | {"model": None}).encode())
-
-    return attempt
 
 
 def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    planner.aliases = config.aliases
     metrics = Metrics(config.name, engine, planner.info)
     service = Service(engine, planner, metrics, config.max_unfinished)
     tokenizer = TokenizerRoutes(service)
@@ -54,11 +38,11 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, _under_aliases(planner.chat, config.aliases), "chatcmpl")
+        return Exchange(service, planner.chat, "chatcmpl")
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, _under_aliases(planner.completion, config.aliases), "cmpl")
+        return Exchange(service, planner.completion, "cmpl")
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -72,11 +56,11 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await tokenizer.answer(request, _under_aliases(tokenizer.tokenize, config.aliases))
+        return await tokenizer.answer(request, tokenizer.tokenize)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await tokenizer.answer(request, _under_aliases(tokenizer.detokenize, config.aliases))
+        return await tokenizer.answer(request, tokenizer.detokenize)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -105,9 +89,8 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     if config.api_keys:
         app.add_middleware(RequireKey, keys=config.api_keys)
-    if (
-        config.allowed_origins
-    ):  # added last, so outermost: a preflight has no key, and a page must be able to read a 401
+    # Added last, so outermost: a preflight has no key, and a page must be able to read a 401.
+    if config.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=config.allowed_origins,

@@ -6,26 +6,24 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from aquaserve.engine.process import EngineProcess, Job
+from aquaserve.engine.process import Job
 from aquaserve.engine.request import EngineInfo
 from aquaserve.paging import PAGE, SINKS
 from aquaserve.server.choice import Choice, Delta
 from aquaserve.server.errors import ApiError
-from aquaserve.server.listener import IDLE_SECONDS
-from aquaserve.server.metrics import Metrics
-from aquaserve.server.planner import Plan, Planner
+from aquaserve.server.planner import Plan
 from aquaserve.server.reply import DONE, Reply, event
+from aquaserve.server.service import Service, read_body
 
 logger = logging.getLogger("aquaserve")
 
-MAX_BODY_BYTES = 8 << 20
+_read_body = read_body  # the name that the replicas' gateway imports
 _DISCONNECTED = 499  # nginx's status for a client that left; it appears only in the log
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -33,22 +31,6 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # or nginx holds the stream back
 }
 _LONG_REPLY = 256  # tokens; a longer reply is written off the event loop
-
-
-@dataclass
-class Service:
-    """What all exchanges share."""
-
-    engine: EngineProcess
-    planner: Planner
-    metrics: Metrics
-    max_unfinished: int
-    planning: int = 0  # requests being tokenized, which hold a place in the queue too
-
-    def check_room(self, choices: int) -> None:
-        if self.engine.unfinished + self.planning + choices > self.max_unfinished:
-            message = f"The queue is full: it holds {self.max_unfinished} choices. Try again shortly."
-            raise ApiError(429, message, code="rate_limit_exceeded")
 
 
 class Exchange(Response):
@@ -74,7 +56,7 @@ class Exchange(Response):
         headers = {"x-request-id": quote(request.headers.get("x-request-id", "")[:128], safe=":/=@") or self._id}
         status = _DISCONNECTED
         try:
-            await self._answer(request, await self._plan(await _read_body(request)), headers, send)
+            await self._answer(request, await self._plan(request), headers, send)
             status = 200
         except ClientDisconnect:
             pass
@@ -88,17 +70,13 @@ class Exchange(Response):
         finally:
             self._record(scope["path"], status)
 
-    async def _plan(self, body: bytes) -> Plan:
+    async def _plan(self, request: Request) -> Plan:
         service = self._service
-        service.check_room(1)
-        service.planning += 1
-        try:
-            plan = await asyncio.to_thread(self._make_plan, body)
-            if plan.trial:
+        plan = await service.take(request, self._make_plan)
+        if plan.trial:
+            with service.queued():
                 await asyncio.shield(asyncio.wrap_future(plan.trial))  # other requests may wait for the same one
-                plan.check_grammar()
-        finally:
-            service.planning -= 1
+            plan.check_grammar()
         service.check_room(len(plan.choices))
         return plan
 
@@ -212,24 +190,6 @@ def _tokens_by_form(info: EngineInfo, lengths: Iterable[int]) -> Counter[str]:
         forms["exact"] += length - sealed
         forms["hot" if hot else "record"] += sealed
     return forms
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)))  # before a read, which would say "100 Continue"
-    try:
-        async with asyncio.timeout(IDLE_SECONDS):
-            async for part in request.stream():
-                body += part
-                _check_size(len(body))
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {IDLE_SECONDS} seconds.") from None
-    return bytes(body)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
 
 
 async def _fail_on_disconnect(receive: Receive, job: Job) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from aquaserve.engine.request import InvalidRequest
+from aquaserve.server.json_limits import excess
 from aquaserve.server.reasoning import CLOSE, GAP, OPEN, Thinking
 from aquaserve.server.schemas import Function, StructuredOutputs
 from aquaserve.server.tool_calls import ToolFormat
 
-MAX_SCHEMA_DEPTH = 64  # of nested JSON values
 MAX_GRAMMAR_LENGTH = 1 << 18
 MAX_REGEX_LENGTH = 1 << 13
 
@@ -107,12 +107,9 @@ class Constraint:
         return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
 
     def _checked(self, schema: dict[str, Any]) -> dict[str, Any]:
-        level: list[Any] = [schema]
-        for _ in range(MAX_SCHEMA_DEPTH):
-            values = (value for one in level for value in (one.values() if isinstance(one, dict) else one))
-            if not (level := [value for value in values if isinstance(value, dict | list)]):
-                return schema
-        raise self.refusal(f"its schema is nested more than {MAX_SCHEMA_DEPTH} deep")
+        if fault := excess([schema]):
+            raise self.refusal(f"its schema {fault}")
+        return schema
 
 
 def _text_before(format: ToolFormat, tag_ids: Mapping[str, int]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -12,10 +13,12 @@ from typing import Any
 from aquaserve.engine.grammar import Grammar, Lexicon
 from aquaserve.engine.request import EngineInfo, InvalidRequest, SamplingParams, validate
 from aquaserve.errors import UserError
+from aquaserve.models.families import read_json
 from aquaserve.server.chat_template import ChatOptions
 from aquaserve.server.errors import unknown_model
 from aquaserve.server.grammar_trial import GrammarTrial
 from aquaserve.server.grammars import Calls, Constraint
+from aquaserve.server.json_limits import excess
 from aquaserve.server.reasoning import CLOSE, OPEN, Thinking, thinking_after, thinking_within
 from aquaserve.server.schemas import MAX_CHOICES, MAX_ECHOED, Body, ChatBody, CompletionBody, Tool, unsupported
 from aquaserve.server.tokenizer import Prompt, Tokenizer
@@ -53,12 +56,10 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     if not path.exists():
         return {}
+    config = read_json(path)
     try:
-        config = json.loads(path.read_bytes())
-        if not isinstance(config, dict):
-            raise ValueError("it is not a JSON object")
         body = Body.parse(json.dumps({name: config.get(name) for name in _MODEL_DEFAULTS}).encode())
-    except (OSError, ValueError, InvalidRequest) as error:
+    except InvalidRequest as error:
         raise UserError(f"Cannot use {path}: {error}") from None
     return _sampling_fields(body)
 
@@ -73,6 +74,7 @@ class Planner:
         reasoning_parser: str | None = None,
     ) -> None:
         self.name = name
+        self.aliases: tuple[str, ...] = ()  # other names that clients may send
         self.tokenizer = tokenizer
         self.info = info
         self.trial = GrammarTrial()
@@ -92,15 +94,15 @@ class Planner:
 
     def completion(self, raw: bytes) -> Plan:
         body = CompletionBody.parse(raw)
-        self._check_model(body)
+        self.check_model(body)
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise InvalidRequest(f"A request makes at most {MAX_CHOICES} choices: its prompts times n.", "n")
-        prompts = [
+        prompts = (  # lazily, so that the first bad one spares tokenizing the rest
             self.tokenizer.encode(prompt, self.info.max_model_len, add_bos=body.add_special_tokens is not False)
             if isinstance(prompt, str)
             else Prompt(tuple(prompt))
             for prompt in body.prompt
-        ]
+        )
         plan = self._plan(body, prompts, body.logprobs, max(_COMPLETION_TOKENS, body.min_tokens))
         if plan.echo and plan.prompt_tokens * plan.n * (1 + (body.logprobs or 0)) > MAX_ECHOED:
             raise InvalidRequest(f"With echo, prompt tokens × n × (1 + logprobs) must be at most {MAX_ECHOED}.", "echo")
@@ -108,7 +110,7 @@ class Planner:
 
     def chat(self, raw: bytes) -> Plan:
         body = ChatBody.parse(raw)
-        self._check_model(body)
+        self.check_model(body)
         if body.echo or body.add_special_tokens:
             raise unsupported("echo" if body.echo else "add_special_tokens")
         if body.top_logprobs and not body.logprobs:
@@ -129,13 +131,13 @@ class Planner:
         param = answer[0] if answer and not (calls and calls.required) else "tools"
         return self._constrained(plan, Constraint(param, answer[1] if answer else None, calls, plan.thinking))
 
-    def chat_tokens(self, body: bytes) -> list[int]:
+    def chat_tokens(self, body: bytes, max_bytes: int = sys.maxsize) -> list[int]:
         """The prompt that a chat makes, even if it is too long to answer."""
         chat = ChatBody.parse(body)
-        self._check_model(chat)
-        return list(self._encode_chat(chat, sys.maxsize).tokens)
+        self.check_model(chat)
+        return list(self._encode_chat(chat, sys.maxsize, max_bytes).tokens)
 
-    def _encode_chat(self, body: ChatBody, max_tokens: int) -> Prompt:
+    def _encode_chat(self, body: ChatBody, max_tokens: int, max_bytes: int = sys.maxsize) -> Prompt:
         continues = body.continue_final_message
         if continues and body.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt cannot both be true."
@@ -146,7 +148,15 @@ class Planner:
         tools = [{"type": "function", "function": tool.function.model_dump(exclude={"strict"})} for tool in body.tools]
         options = ChatOptions(tools, body.add_generation_prompt is not False and not continues, continues)
         messages = [message.for_template() for message in body.messages]
-        return self.tokenizer.encode_chat(messages, variables, max_tokens, options)
+        calls = (call["function"] for message in messages for call in message.get("tool_calls", ()))
+        for param, values in (
+            ("tools", (tool.function.parameters for tool in body.tools)),
+            ("messages", (call["arguments"] for call in calls)),
+            ("chat_template_kwargs", [variables]),
+        ):
+            if fault := excess(values):
+                raise InvalidRequest(f"The JSON in {param} {fault}.", param)
+        return self.tokenizer.encode_chat(messages, variables, max_tokens, options, max_bytes)
 
     def _calls(self, body: ChatBody) -> Calls | None:
         """Those that a reply may make."""
@@ -182,11 +192,11 @@ class Planner:
         trial = self.trial.fault(replace(constraint, thinking=Thinking.NO).source({}))  # it knows bytes, and no tags
         return replace(plan, choices=choices, constraint=constraint, trial=trial)
 
-    def _check_model(self, body: Body) -> None:
-        if body.model and body.model != self.name:
+    def check_model(self, body: Body) -> None:
+        if body.model and body.model not in (self.name, *self.aliases):
             raise unknown_model(self.name)
 
-    def _plan(self, body: Body, prompts: list[Prompt], logprobs: int | None, default_tokens: int) -> Plan:
+    def _plan(self, body: Body, prompts: Iterable[Prompt], logprobs: int | None, default_tokens: int) -> Plan:
         shared = SamplingParams(
             **self._defaults | _sampling_fields(body),
             presence_penalty=body.presence_penalty,
@@ -212,7 +222,7 @@ class Planner:
             chat=isinstance(body, ChatBody),
             choices=tuple(choices),
             n=body.n,
-            prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
+            prompt_tokens=sum(len(prompt.tokens) for prompt, _ in choices[:: body.n]),
             stops=tuple(stop for stop in body.stop if stop),
             echo=body.echo,
             skip_special_tokens=body.skip_special_tokens,

@@ -1,5 +1,6 @@
 """Request bodies. Types are checked here; ranges that the engine depends on, in `engine.request.validate`."""
 
+import contextlib
 import json
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_v
 from pydantic_core import from_json
 
 from aquaserve.engine.request import MAX_LOGPROBS, InvalidRequest
+from aquaserve.server.json_limits import check_parts, excess
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts × n
@@ -77,7 +79,10 @@ class StreamOptions(_Object):
 
 
 def _parsed_if_text(schema: Any) -> Any:
-    return from_json(schema) if isinstance(schema, str) else schema
+    if not isinstance(schema, str):
+        return schema
+    check_parts(schema)
+    return from_json(schema)
 
 
 _Schema = Annotated[dict[str, Any], BeforeValidator(_parsed_if_text)]
@@ -247,14 +252,13 @@ class CalledFunction(_Object):
     name: str
     arguments: Any = ""
 
-    @field_validator("arguments")
-    @classmethod
-    def _as_templates_take_them(cls, arguments: Any) -> Any:
-        """Parsed. Those of a call that was cut short stay text."""
-        try:
-            return _load_json(arguments.encode()) if isinstance(arguments, str) and arguments else arguments
-        except InvalidRequest:
-            return arguments
+    def parsed_arguments(self) -> Any:
+        """As templates take them. Those that were cut short, or are past the limits, stay text."""
+        if isinstance(self.arguments, str):
+            with contextlib.suppress(InvalidRequest):
+                if not excess([parsed := _load_json(self.arguments.encode())]):
+                    return parsed or {}
+        return self.arguments or {}
 
 
 class ToolCall(_Object):
@@ -269,7 +273,7 @@ class Message(_Object):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # its older name
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -277,8 +281,8 @@ class Message(_Object):
     def for_template(self) -> dict[str, Any]:
         """Templates ask whether a field is there, so an empty one is left out."""
         fields = self.model_dump(exclude_none=True)
-        for call in fields["tool_calls"]:
-            call["function"]["arguments"] = call["function"].get("arguments") or {}
+        for dumped, call in zip(fields["tool_calls"], self.tool_calls, strict=True):
+            dumped["function"]["arguments"] = call.function.parsed_arguments()
         if not self.tool_calls:
             del fields["tool_calls"]
         if thought := self.reasoning or self.reasoning_content:
@@ -310,7 +314,8 @@ class Message(_Object):
 class ChatBody(Body):
     refused: ClassVar = _UNSUPPORTED
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    # Without fail_fast, pydantic would collect an error for each of millions of bad calls.
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: _LogprobCount = 0
     chat_template_kwargs: dict[str, Any] = {}
@@ -321,6 +326,13 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     reasoning_effort: Literal["none"] | None = None
+
+    @field_validator("messages")
+    @classmethod
+    def _arguments_are_few(cls, messages: list[Message]) -> list[Message]:
+        arguments = (call.function.arguments for message in messages for call in message.tool_calls)
+        check_parts(*(text for text in arguments if isinstance(text, str)))
+        return messages
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -336,6 +348,10 @@ def unsupported(name: str) -> InvalidRequest:
 
 
 def _load_json(raw: bytes) -> Any:
+    try:
+        check_parts(raw)
+    except ValueError as error:
+        raise InvalidRequest(f"The body is too complex: {error}.") from None
     try:
         try:
             return from_json(raw)

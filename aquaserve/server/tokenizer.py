@@ -1,6 +1,8 @@
 """Text and chats to tokens. Safe to call from several threads, and it releases the GIL while it encodes."""
 
+import sys
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +13,8 @@ from aquaserve.models.tokenizer import load_tokenizer
 from aquaserve.server.chat_template import BREAK, ChatOptions, ChatTemplate
 from aquaserve.server.detokenizer import Vocabulary
 
+_PIECE = 1 << 14  # characters
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -19,9 +23,14 @@ class Prompt:
     added: int = 0  # leading tokens, such as BOS, that the client didn't write
 
 
+def check_bytes(text: bytes, most: int, param: str) -> None:
+    if len(text) > most:
+        raise InvalidRequest(f"At most {most} bytes are tokenized at once. Send the text in parts.", param)
+
+
 class Tokenizer:
     def __init__(self, pretrained: Any, chat_template: str | None = None, tool_parser: str | None = None) -> None:
-        self._pretrained = pretrained
+        self.pretrained = pretrained
         self._backend = backend = pretrained.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -65,16 +74,30 @@ class Tokenizer:
         variables: dict[str, Any],
         max_tokens: int,
         options: ChatOptions | None = None,
+        max_bytes: int = sys.maxsize,
     ) -> Prompt:
         """Only the template writes control tokens, BOS among them."""
         text = self.template.render(messages, variables, options or ChatOptions())
+        check_bytes(text.encode(), max_bytes, "messages")
         return Prompt(self._encode(text, max_tokens, "messages"))
 
     def _encode(self, text: str, max_tokens: int, param: str) -> tuple[int, ...]:
-        if len(text) > max_tokens * self.vocabulary.longest:  # spares seconds of tokenizing
+        if self._is_far_too_long(text, max_tokens):
             raise InvalidRequest(
                 f"This model's maximum context length is {max_tokens} tokens, "
                 f"but the prompt has {len(text)} characters, which cannot fit.",
                 param,
             )
-        return tuple(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return tuple(self._ids(text))
+
+    def _is_far_too_long(self, text: str, max_tokens: int) -> bool:
+        """Tokenizing takes hundreds of bytes a token, so a text that may well not fit is first counted in pieces."""
+        if len(text) > max_tokens * self.vocabulary.longest:
+            return True
+        if len(text) <= _PIECE or len(text.encode()) <= 4 * max_tokens:
+            return False
+        counts = (len(self._ids(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE))
+        return any(total > 2 * max_tokens for total in accumulate(counts))  # a cut adds a few tokens, never as many
+
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -1,9 +1,7 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
-import asyncio
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 from pydantic import field_validator
@@ -14,8 +12,9 @@ from starlette.responses import Response
 from aquaserve.engine.request import InvalidRequest
 from aquaserve.server.detokenizer import Detokenizer
 from aquaserve.server.errors import ApiError
-from aquaserve.server.exchange import Service, _read_body
 from aquaserve.server.schemas import Body, unsupported
+from aquaserve.server.service import Service
+from aquaserve.server.tokenizer import check_bytes
 
 MAX_TEXT_BYTES = 1 << 20  # or 8 a token of the context. Tokenizing takes up to 350 times a text's size in memory.
 MAX_DETOKENIZED = 1 << 20  # tokens, each of which may stand for a hundred bytes
@@ -47,20 +46,11 @@ class TokenizerRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._planner = service.planner
-        self._pretrained = service.planner.tokenizer._pretrained
-        # These texts may be far longer than a prompt. One at a time bounds their memory, and holds up no generation.
-        self._thread = ThreadPoolExecutor(1, "tokenize")
+        self._pretrained = service.planner.tokenizer.pretrained
 
     async def answer(self, request: Request, work: Callable[[bytes], bytes]) -> Response:
-        service = self._service
         try:
-            body = await _read_body(request)
-            service.check_room(1)
-            service.planning += 1
-            try:
-                reply = await asyncio.wrap_future(self._thread.submit(work, body))
-            finally:
-                service.planning -= 1
+            reply = await self._service.take(request, work)
         except ClientDisconnect:
             return Response(status_code=400)  # which nobody reads
         except Exception as cause:
@@ -69,19 +59,18 @@ class TokenizerRoutes:
 
     def tokenize(self, raw: bytes) -> bytes:
         planner, body = self._planner, _TokenizeBody.parse(raw)
-        planner._check_model(body)
+        planner.check_model(body)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("The body must have either prompt or messages.", "prompt")
-        param, text = ("messages", raw) if body.prompt is None else ("prompt", body.prompt.encode())
-        if len(text) > (most := max(MAX_TEXT_BYTES, 8 * planner.info.max_model_len)):
-            raise InvalidRequest(f"At most {most} bytes are tokenized at once. Send the text in parts.", param)
+        most = max(MAX_TEXT_BYTES, 8 * planner.info.max_model_len)
         if body.prompt is not None:
+            check_bytes(body.prompt.encode(), most, "prompt")
             add_bos = body.add_special_tokens is not False
             tokens = list(planner.tokenizer.encode(body.prompt, sys.maxsize, add_bos).tokens)
         elif body.add_special_tokens:
             raise unsupported("add_special_tokens")
         else:
-            tokens = planner.chat_tokens(raw)
+            tokens = planner.chat_tokens(raw, most)
         spelled = self._pretrained.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return to_json(
             {"count": len(tokens), "max_model_len": planner.info.max_model_len, "tokens": tokens, "token_strs": spelled}
@@ -89,7 +78,7 @@ class TokenizerRoutes:
 
     def detokenize(self, raw: bytes) -> bytes:
         planner, body = self._planner, _DetokenizeBody.parse(raw)
-        planner._check_model(body)
+        planner.check_model(body)
         if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < planner.info.vocab_size:
             last = planner.info.vocab_size - 1
             raise InvalidRequest(f"tokens has a token id outside the vocabulary, 0 to {last}.", "tokens")

@@ -147,6 +147,33 @@ def test_a_hang_is_noticed_after_its_clients_have_left():
     run(scenario, stall_seconds=0.2)
 
 
+@linux_only
+def test_a_frozen_engine_is_told_from_a_long_step_well_before_the_stall_limit(monkeypatch):
+    monkeypatch.setattr(process, "FROZEN_SECONDS", 0.7)
+
+    async def scenario(engine):
+        for seed in (script.SLEEPS, script.HOGS_THE_GIL):
+            assert len(await outputs_of(submit(engine, seed=seed))) == 3
+        with pytest.raises(EngineUnavailable, match="is frozen"):
+            await submit(engine, seed=script.DEADLOCKS).read()
+
+    run(scenario, stall_seconds=600)
+
+
+@linux_only
+def test_an_engine_that_freezes_while_idle_is_noticed_before_any_request(monkeypatch):
+    monkeypatch.setattr(process, "FROZEN_SECONDS", 0.7)
+
+    async def scenario(engine):
+        await asyncio.sleep(1.5)
+        assert engine.failure is None
+        os.kill(engine.pid, signal.SIGSTOP)
+        await engine.stopped.wait()
+        assert "is frozen" in engine.failure
+
+    run(scenario)
+
+
 def test_neither_idling_nor_a_long_prefill_is_a_hang():
     async def scenario(engine):
         await asyncio.sleep(1.5)

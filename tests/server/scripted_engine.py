@@ -3,10 +3,12 @@
 A salted prompt that it has seen with the same salt is cached, all but its last token.
 """
 
+import ctypes
 import itertools
 import logging
 import os
 import signal
+import sys
 import time
 
 from aquaserve.engine.request import EngineInfo, EngineStats, Holding, InvalidRequest, Logprob, Output, PathLoss
@@ -28,6 +30,7 @@ INFO = EngineInfo(
 HOLDINGS = (Holding("hot", "device", 2, 900), Holding("record", "device", 5, 1000), Holding("record", "disk", 8, 1600))
 
 SLOW, STUCK, REFUSED, BREAKS_ADD, FAILS, FAILS_LATE, BREAKS_STEP, FREEZES, WARNS, TOO_COMPLEX = range(9001, 9011)
+SLEEPS, HOGS_THE_GIL, DEADLOCKS = range(9011, 9014)
 
 
 class ScriptedEngine:
@@ -84,6 +87,15 @@ class ScriptedEngine:
             raise RuntimeError("a kernel failed")
         if params.seed == FREEZES:
             os.kill(os.getpid(), signal.SIGSTOP)
+        if params.seed == SLEEPS:
+            time.sleep(2)
+        if params.seed == HOGS_THE_GIL:
+            sys.setswitchinterval(60)
+            end = time.monotonic() + 1.5
+            while time.monotonic() < end:
+                pass
+        if params.seed == DEADLOCKS:
+            ctypes.PyDLL(None).sleep(600)  # which keeps the GIL
         if params.seed == WARNS:
             logging.getLogger("aquaserve").warning("The kernels are slow.")
         if params.seed == TOO_COMPLEX:

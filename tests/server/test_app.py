@@ -1,7 +1,9 @@
 """What clients get. The scripted engine says its prompt back, so a chat's answer shows how the chat was rendered."""
 
+import asyncio
 import json
 import logging
+from functools import partial
 
 import openai
 import pytest
@@ -237,3 +239,25 @@ def test_metrics_give_the_cache_by_form_and_tier_and_its_loss_by_path_and_contex
     assert by("aquaserve:kv_loss_kl", "path", "context") == {record: 0.004, hot: 0.001}
     assert by("aquaserve:kv_loss_perplexity_rise", "path", "context") == {record: 0.006, hot: -0.002}
     assert server.metric("aquaserve:kv_rebuilds_total") == 11
+
+
+def test_the_async_client_lists_completes_and_streams_at_once(server):
+    async def ask():
+        http = openai.DefaultAsyncHttpxClient(trust_env=False)
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=http) as client:
+            chat = partial(client.chat.completions.create, model=NAME, messages=[{"role": "user", "content": TEXT}])
+            models, completion, whole, stream = await asyncio.gather(
+                client.models.list(), client.completions.create(model=NAME, prompt="abc"), chat(), chat(stream=True)
+            )
+            assert (models.data[0].id, completion.choices[0].text) == (NAME, "abc")
+            assert TEXT in whole.choices[0].message.content
+            pieces = [chunk.choices[0].delta.content async for chunk in stream]
+            assert "".join(pieces) == whole.choices[0].message.content
+
+    asyncio.run(ask())
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
+def test_content_may_be_text_parts_for_every_role(server, role):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    assert "one\ntwo" in server.chat([{"role": role, "content": parts}]).choices[0].message.content

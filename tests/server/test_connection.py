@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from aquaserve.server import lifetime
-from tests.server.live_server import LiveServer
+from tests.server.live_server import LiveServer, eventually
 from tests.server.scripted_engine import SLOW, ScriptedEngine
 
 
@@ -13,8 +13,9 @@ from tests.server.scripted_engine import SLOW, ScriptedEngine
 def impatient(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lifetime, "IDLE_SECONDS", 0.5)
-        with LiveServer(ScriptedEngine, folder) as server:
-            yield server
+        server = LiveServer(ScriptedEngine, folder)
+    with server:
+        yield server
 
 
 def connect(server):
@@ -42,3 +43,14 @@ def test_a_connection_that_falls_silent_in_a_refused_upload_is_closed(impatient)
 def test_a_connection_that_waits_for_its_answer_is_not_idle(impatient):
     answer = impatient.complete("abc", max_tokens=100, seed=SLOW, extra_body={"ignore_eos": True})
     assert answer.usage.completion_tokens == 100
+
+
+def test_a_connection_is_kept_alive_for_two_minutes(server):
+    assert server.http.get("/health").status_code == 200
+
+    def timers():
+        connections = list(server._server._uvicorn.server_state.connections)
+        return [timer for connection in connections if (timer := connection.timeout_keep_alive_task)]
+
+    (timer,) = eventually(timers)
+    assert 60 < timer.when() - server._loop.time() <= 120.01

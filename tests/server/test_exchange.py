@@ -4,7 +4,7 @@ import json
 import logging
 import socket
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from http.client import HTTPConnection
 
@@ -12,10 +12,11 @@ import openai
 import pytest
 
 from aquaserve.engine import process
-from aquaserve.server import exchange
+from aquaserve.server import service
 from aquaserve.server.grammar_trial import GrammarTrial
 from aquaserve.server.grammars import Constraint
 from aquaserve.server.planner import Planner
+from aquaserve.server.schemas import CompletionBody
 from aquaserve.server.tokenizer import Tokenizer
 from tests.server import scripted_engine
 from tests.server.live_server import LiveServer, eventually
@@ -63,7 +64,7 @@ def test_a_client_that_leaves_during_its_upload_is_no_error(server, caplog):
 
 
 def test_an_upload_that_stalls_gets_a_408(server, monkeypatch):
-    monkeypatch.setattr(exchange, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(service, "IDLE_SECONDS", 0.1)
     connection = HTTPConnection(server.url.removeprefix("http://"), timeout=60)
     connection.request("POST", "/v1/completions", b"{", {"Content-Length": "100"})
     assert connection.getresponse().status == 408
@@ -160,3 +161,29 @@ def test_other_clients_are_served_while_grammars_wait_for_their_trial(server, mo
         assert server.complete("ab").choices[0].text == "ab"
         verdict.set_result("it is bad")
     assert {one.result().status_code for one in waiting} == {400}
+
+
+def test_large_bodies_take_turns_within_a_budget_and_hold_up_no_small_one(server, monkeypatch):
+    monkeypatch.setattr(service, "MAX_HELD_BYTES", 3 * service.LARGE_BYTES)
+    entered, release, parse = [], threading.Event(), CompletionBody.parse
+
+    def slowly(raw):
+        if len(raw) > service.LARGE_BYTES:
+            entered.append(len(raw))
+            assert release.wait(60)
+        return parse(raw)
+
+    monkeypatch.setattr(CompletionBody, "parse", slowly)
+    body = {"prompt": "x", "unknown": "x" * service.LARGE_BYTES}
+    with ThreadPoolExecutor(3) as pool:
+        replies = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(3)]
+        try:
+            refused = next(as_completed(replies, 60)).result()
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            eventually(lambda: entered)
+            assert server.complete("small").choices[0].text == "small"
+            assert len(entered) == 1
+        finally:
+            release.set()
+    assert sorted(reply.result().status_code for reply in replies) == [200, 200, 429]
+    assert server.http.post("/v1/completions", json=body).status_code == 200

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import httpx
 import openai
@@ -8,14 +9,18 @@ import pytest
 from tests.server.live_server import LiveServer, eventually
 from tests.server.scripted_engine import SLOW, ScriptedEngine
 
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
 
 def endless(server):
     return server.complete("abc", max_tokens=300_000, seed=SLOW, stream=True, extra_body={"ignore_eos": True})
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(signal.SIGKILL, "was killed"), (signal.SIGSTOP, "no progress")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(signal.SIGKILL, "was killed"), pytest.param(signal.SIGSTOP, "is frozen", marks=linux_only)]
+)
 def test_a_dead_or_frozen_engine_fails_requests_and_health_and_then_the_server(folder, fault, cause):
-    with LiveServer(ScriptedEngine, folder, stall_seconds=2) as server:
+    with LiveServer(ScriptedEngine, folder) as server:
         assert server.http.get("/health").status_code == 200
         stream = endless(server)
         os.kill(server.engine.pid, fault)

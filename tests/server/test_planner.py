@@ -54,6 +54,14 @@ def test_a_bad_generation_config_stops_start_up_and_not_each_request(plan, confi
     assert not isinstance(caught.value, InvalidRequest)
 
 
+def test_no_prompt_is_tokenized_after_one_that_is_refused(plan, monkeypatch):
+    seen, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *args, **named: seen.append(args[1]) or encode(*args, **named))
+    with pytest.raises(InvalidRequest, match="maximum context length"):
+        plan(prompt=["a", "~" * 101, "b"])
+    assert seen == ["a", "~" * 101]
+
+
 def test_seeded_choices_repeat_and_share_no_seed_with_each_other_or_the_next_seed(plan):
     def seeds(seed):
         return [params.seed for params in params_of(plan(prompt="x", n=50, seed=seed))]

@@ -90,6 +90,18 @@ def test_text_that_cannot_fit_is_refused_without_being_tokenized():
         Tokenizer(tiny_tokenizers.byte_level()).encode("x" * 5000, 10)
 
 
+def test_a_long_text_is_tokenized_whole_only_if_it_may_fit(make_pretrained, monkeypatch):
+    tokenizer, lengths, ids = Tokenizer(make_pretrained()), [], Tokenizer._ids
+    monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: lengths.append(len(text)) or ids(self, text))
+    text = "<|turn|>" * 10_000
+    expected = make_pretrained().encode(text)
+    assert list(tokenizer.encode(text, len(expected)).tokens) == expected
+    lengths.clear()
+    with pytest.raises(InvalidRequest, match="maximum context length is 10000 tokens"):
+        tokenizer.encode("𐍈" * 60_000, 10_000)
+    assert 0 < sum(lengths) < 20_000
+
+
 @pytest.mark.parametrize("damage", ["missing", "cut short"])
 def test_a_tokenizer_that_cannot_load_is_one_line_for_the_operator(folder, tmp_path, damage):
     LlamaConfig().save_pretrained(tmp_path)

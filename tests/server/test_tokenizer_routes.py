@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
-from aquaserve.server.exchange import MAX_BODY_BYTES
+from aquaserve.server.service import MAX_BODY_BYTES
 from aquaserve.server.tokenizer import Tokenizer
 from aquaserve.server.tokenizer_routes import MAX_DETOKENIZED
 from tests.server.scripted_engine import EOS, INFO
