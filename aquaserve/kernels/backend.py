@@ -53,6 +53,10 @@ class Backend(ABC):
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """`residual` plus `scale` times the layer's output."""
 
+    def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
+        """`rms_norm` over whole rows, and then `linear`."""
+        return self.linear(self.rms_norm(x, gain, eps), matrix, None, scale)
+
     @abstractmethod
     def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
         """RoPE on every head of x, at `positions[:T]` (int32). `rope` is as in Records."""
@@ -129,6 +133,10 @@ class Backend(ABC):
 
     def arena(self, blocks: int, block_bytes: int) -> Tensor:
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
+
+    def like(self, x: Tensor) -> Tensor:
+        """Contiguous room for another such activation."""
+        return x.new_empty(x.shape)
 
     def partial(self, q: Tensor, heads: Heads) -> Partial:
         """Room for the attention of queries `q`."""

@@ -1,4 +1,4 @@
-"""What a back end may provide beyond `Backend`, where launching a kernel costs more than a small one's work."""
+"""What a back end may provide beyond `Backend`."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol, runtime_checkable

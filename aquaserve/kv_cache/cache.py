@@ -42,7 +42,7 @@ class Cache(ABC):
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ops, fusing, qkv = self.ops, self._fusing, (q, k, v)
-        q, k = (q.new_empty(q.shape), k) if fusing else (ops.rotate(x, self.positions, self.rope) for x in (q, k))
+        q, k = (ops.like(q), k) if fusing else (ops.rotate(x, self.positions, self.rope) for x in (q, k))
         into = ops.partial(q, self.heads)
         for pages, segments, depth in self._exact(layer):
             if fusing:

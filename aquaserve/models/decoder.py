@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.models.feed_forward import Experts, load_feed_forward
+from aquaserve.models.feed_forward import Dense, Experts, load_feed_forward
 from aquaserve.models.spec import Spec
 from aquaserve.models.weights import Weights
 
@@ -30,15 +30,21 @@ class Layer:
 
     def attend(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
         """The layer's first half: the feed-forward's input, and the residual stream."""
+        x = self._attend(x, attention)
+        return self.ops.rms_norm(x, self.feed_forward_gain, self.spec.eps), x
+
+    def _attend(self, x: Tensor, attention: Attention) -> Tensor:
         ops, eps = self.ops, self.spec.eps
-        q, k, v = ops.linear(ops.rms_norm(x, self.attention_gain, eps), self.qkv).split(self.widths, 1)
+        q, k, v = ops.normed_linear(x, self.attention_gain, eps, self.qkv).split(self.widths, 1)
         if self.spec.qk_norm:
             q, k = ops.rms_norm(q, self.q_gain, eps), ops.rms_norm(k, self.k_gain, eps)
-        x = ops.linear(attention(self.index, q, k, v), self.out, x, self.spec.residual_scale)
-        return ops.rms_norm(x, self.feed_forward_gain, eps), x
+        return ops.linear(attention(self.index, q, k, v), self.out, x, self.spec.residual_scale)
 
     def __call__(self, x: Tensor, attention: Attention) -> Tensor:
-        return self.feed_forward(*self.attend(x, attention), self.spec.residual_scale)
+        block, spec = self.feed_forward, self.spec
+        if isinstance(block, Dense):
+            return block.normed(self._attend(x, attention), self.feed_forward_gain, spec.eps, spec.residual_scale)
+        return block(*self.attend(x, attention), spec.residual_scale)
 
 
 def head_is_tied(spec: Spec, tensors: Mapping[str, Tensor]) -> bool:
@@ -73,8 +79,7 @@ class Decoder:
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        normed = self.ops.rms_norm(x, self.final_gain, self.spec.eps)
-        return self.ops.linear(normed, self.head, scale=self.spec.logit_scale)
+        return self.ops.normed_linear(x, self.final_gain, self.spec.eps, self.head, self.spec.logit_scale)
 
     def expert_layers(self) -> list[Experts]:
         return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)]

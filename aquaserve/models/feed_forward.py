@@ -30,6 +30,10 @@ class Dense:
     def __call__(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
         return self.ops.linear(self.ops.linear(x, self.gate_up), self.down, residual, scale)
 
+    def normed(self, residual: Tensor, gain: Tensor, eps: float, scale: float) -> Tensor:
+        """The same, where x is the norm of `residual`. Only this layer reads x, so it need not be written."""
+        return self.ops.linear(self.ops.normed_linear(residual, gain, eps, self.gate_up), self.down, residual, scale)
+
 
 @dataclass(frozen=True)
 class Experts:

@@ -98,7 +98,12 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         out = self._empty(len(x), matrix.outputs)
-        self._run(self._kernels.linear(x, matrix, residual, scale, out), len(x))
+        self._run(self._kernels.linear(x, None, 0.0, matrix, residual, scale, out), len(x))
+        return out
+
+    def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
+        out = self._empty(len(x), matrix.outputs)
+        self._run(self._kernels.linear(x, gain, eps, matrix, None, scale, out), len(x))
         return out
 
     def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
@@ -130,7 +135,21 @@ class CpuBackend(Backend):
         return out
 
     def store(self, k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
-        self._run(self._kernels.store(k, v, pages, segments, layer))
+        self._run(self._kernels.store(None, k, v, None, pages, segments, layer, None))
+
+    def rotate_and_store(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        rope: Tensor,
+        pages: ExactPages,
+        segments: Worklist,
+        layer: int,
+        out: Tensor,
+    ) -> None:
+        self._run(self._kernels.store(*qkv, rope, pages, segments, layer, out))
+
+    def like(self, x: Tensor) -> Tensor:
+        return self._empty(*x.shape)
 
     def partial(self, q: Tensor, heads: Heads) -> Partial:
         return Partial(self._empty(*q.shape), self._empty(len(q), heads.queries))

@@ -6,7 +6,6 @@
 namespace aquaserve {
 namespace {
 
-constexpr int MAX_HEAD = 128;   // a query is one run of a left operand
 constexpr int QUERY_ROWS = 96;  // queries that share a pass over the keys
 constexpr int SPLIT_PAGES = 8;  // a lone token's context is cut into tasks of this many pages
 static_assert(MAX_HEAD <= RUN && PAGE == RUN);
@@ -60,7 +59,7 @@ void attend(Rows q, const Heads& heads, Worklist<S> work, Partial into, const Fo
                 const int pages = ceil_div(form.visible(segment) + Form::CAUSAL * ((row + rows - 1) / group), PAGE);
                 const int splits = segment.size == 1 ? ceil_div(pages, SPLIT_PAGES) : 1;
                 for (int head = 0; head < heads.kv; ++head)
-                    for (int i = 0; i < splits; ++i, ++count, partials += splits > 1 ? rows : 0)
+                    for (int i = 0; i<splits; ++i, ++count, partials += splits> 1 ? rows : 0)
                         if (tasks)
                             tasks[count] = {s,
                                             head,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "dense.h"
 
 namespace aquaserve {
 namespace {
@@ -15,24 +16,33 @@ INLINE T* slab_of(const ExactPages& pages, int entry, int layer, int head) {
     return (T*)pages.arena[block] + ptrdiff_t(slab % pages.slabs_per_block) * 2 * PAGE * pages.heads.size;
 }
 
-void store(int, Rows k, Rows v, ExactPages pages, Worklist<Segment> work, int layer) {
-    const int kv = pages.heads.kv, size = pages.heads.size;
-    int tokens = 0;
-    for (int s = 0; s < *work.count; ++s) tokens += work.rows[s].size;
-    if (!tokens) return;
+// With `rope`, it turns the keys as it stores them, and the queries into `out`.
+void store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages pages, Worklist<Segment> work, int layer,
+           Rows out) {
+    const int kv = pages.heads.kv, size = pages.heads.size, group = pages.heads.queries / kv;
     with_type(pages.heads.dtype, [&](auto type) {
         using T = decltype(type);
-        for_rows(*work.count * kv, 8 * size * ceil_div(tokens, *work.count), [&](int task) {
-            const Segment& segment = work.rows[task / kv];
+        // The tasks are attention's, so a slab is mostly written by the thread that will read it.
+        parallel(*work.count * kv, [&](int task) {
+            const Segment& segment = work.rows[*work.count - 1 - task / kv];
             const int head = task % kv;
             T* slab = slab_of<T>(pages, segment.entry + segment.position / PAGE - segment.first, layer, head);
-            for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at)
+            for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at) {
+                const int row = segment.row + t;
+                const float* keys = k[row] + head * size;
+                alignas(64) float turned[MAX_HEAD];
+                if (rope) {
+                    const Turn turn(rope, size, segment.position + t);
+                    turn.apply(q[row] + head * group * size, group, out[row] + head * group * size);
+                    turn.apply(keys, 1, turned), keys = turned;
+                }
                 for (int i = 0; i < size; i += LANES) {
                     T key[LANES];
-                    put(key, load(k[segment.row + t] + head * size + i));
+                    put(key, load(keys + i));
                     for (int lane = 0; lane < LANES; ++lane) slab[(i + lane) * PAGE + at] = key[lane];
-                    put(slab + (PAGE + at) * size + i, load(v[segment.row + t] + head * size + i));
+                    put(slab + (PAGE + at) * size + i, load(v[row] + head * size + i));
                 }
+            }
         });
     });
 }

@@ -7,8 +7,9 @@
 namespace aquaserve {
 
 constexpr int PAGE = 128, SINKS = 4;
-constexpr int PANEL = 32;  // columns of a matrix that lie together
-constexpr int RUN = 128;   // words of a row of a left operand that lie together
+constexpr int MAX_HEAD = 128;  // a query is one run of a left operand
+constexpr int PANEL = 32;      // columns of a matrix that lie together
+constexpr int RUN = 128;       // words of a row of a left operand that lie together
 
 enum class Dtype { Float32, Float16, BFloat16 };
 enum class Source { Token, Pair, Expert };
@@ -151,12 +152,13 @@ struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
     void (*rotate)(int rows, Rows x, const int32_t* positions, const float* rope, int size, Rows out);
-    void (*linear)(int rows, Rows x, Matrix, Rows residual, float scale, Rows out);
+    void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
     void (*select)(int rows, Rows x, Selector, Choice out);
     void (*dispatch)(int rows, Choice, int64_t* load, int experts, Dispatch out);
     void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, Source, Rows gate, Rows out);
     void (*combine)(int rows, Rows x, Choice, Rows residual, float scale, Rows out);
-    void (*store)(int rows, Rows k, Rows v, ExactPages, Worklist<Segment>, int layer);
+    void (*store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>, int layer,
+                  Rows out);
     void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, Partial into);
     void (*attend_records)(int rows, Rows q, Records, Worklist<RecordSegment>, LayerCode, Partial into);
     void (*rebuild)(int rows, Records, Worklist<Rebuild>, LayerCode);

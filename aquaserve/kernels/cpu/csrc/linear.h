@@ -14,27 +14,37 @@ struct Block {
     int first, rows, expert;
 };
 
+// RMS normalization of the inputs, unless `gain` is null.
+struct Norm {
+    const float* gain;
+    float eps;
+};
+
 // Writes one row of a left operand whose runs are `run_stride` apart.
 template <class B>
-INLINE void pack_row(const float* x, int inputs, float* to, ptrdiff_t run_stride) {
+INLINE void pack_row(const float* x, int inputs, Norm norm, float* to, ptrdiff_t run_stride) {
+    const float scale = norm.gain ? 1 / sqrtf(sum_of_squares(x, inputs) / inputs + norm.eps) : 1;
+    auto read = [&](int i, int n) __attribute__((always_inline)) {
+        return norm.gain ? load(x + i, n) * scale * load(norm.gain + i, n) : load(x + i, n);
+    };
     if constexpr (PAIRED<B>) {
 #if defined(__AVX512BF16__)
         for_vectors(inputs, [&](int i, int n) {
-            const auto bits = _mm512_cvtneps_pbh(load(x + i, n));
+            const auto bits = _mm512_cvtneps_pbh(read(i, n));
             std::memcpy(to + i / 2 / RUN * run_stride + i / 2 % RUN, &bits, sizeof bits);
         });
 #endif
     } else {
         if (const int last = round_up(inputs, 8) - LANES; last >= inputs)  // a narrow matrix has whole eights
             put(to + last / RUN * run_stride + last % RUN, Vec{});
-        for_vectors(inputs, [&](int i, int n) { put(to + i / RUN * run_stride + i % RUN, load(x + i, n)); });
+        for_vectors(inputs, [&](int i, int n) { put(to + i / RUN * run_stride + i % RUN, read(i, n)); });
     }
 }
 
 // Rows starts[e] to starts[e + 1] go through expert e. input(row) gives a row, and output(row, column, y, lanes)
 // takes a vector of its result.
 template <class B, class Input, class Output>
-void multiply(const Matrix& m, const int32_t* starts, Input&& input, Output&& output) {
+void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, Output&& output) {
     const int depth = depth_of<B>(m), words = round_up(depth, RUN), rows = starts[m.experts];
     const int most = max(min(BLOCK_BYTES / (4 * depth), BLOCK_ROWS), BLOCK_ROWS / 4) / TILE_ROWS * TILE_ROWS;
     auto* blocks = (Block*)workspace(Area::Plan, sizeof(Block) * (rows / most + m.experts) + sizeof(int) * rows);
@@ -52,7 +62,7 @@ void multiply(const Matrix& m, const int32_t* starts, Input&& input, Output&& ou
     for_rows(rows, m.inputs, [&](int row) {
         const Block& block = blocks[block_of[row]];
         float* to = packed + ptrdiff_t(block.first) * words + (row - block.first) * RUN;
-        pack_row<B>(input(row), m.inputs, to, block.rows * RUN);
+        pack_row<B>(input(row), m.inputs, norm, to, block.rows * RUN);
     });
 
     // A thread's tasks are neighbours, so each fetches the next one's weights.
@@ -83,11 +93,11 @@ void multiply(const Matrix& m, const int32_t* starts, Input&& input, Output&& ou
     });
 }
 
-void linear(int rows, Rows x, Matrix m, Rows residual, float scale, Rows out) {
+void linear(int rows, Rows x, const float* gain, float eps, Matrix m, Rows residual, float scale, Rows out) {
     const int32_t starts[] = {0, rows};
     with_weights(m, [&](auto type) {
         multiply<decltype(type)>(
-            m, starts, [&](int row) { return x[row]; },
+            m, starts, {gain, eps}, [&](int row) { return x[row]; },
             [&](int row, int column, Vec y, int n) __attribute__((always_inline)) {
                 put(out[row] + column, y * scale + (residual.data ? load(residual[row] + column, n) : Vec{}), n);
             });
@@ -107,7 +117,7 @@ void grouped_linear(int, Rows x, Matrix m, Dispatch dispatch, Source source, Row
         column += pair % dispatch.active * m.outputs;
         put(out[token] + column, gate.data ? silu(load(gate[token] + column, n)) * y : y, n);
     };
-    with_weights(m, [&](auto type) { multiply<decltype(type)>(m, dispatch.starts, input, output); });
+    with_weights(m, [&](auto type) { multiply<decltype(type)>(m, dispatch.starts, {}, input, output); });
 }
 
 void embed(int rows, const int32_t* ids, Matrix table, float scale, Rows out) {

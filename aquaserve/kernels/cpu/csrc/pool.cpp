@@ -55,7 +55,7 @@ struct Pool {
     std::mutex mutex;
     std::condition_variable wake;
 
-    void drain(int own) {
+    void drain(int own) noexcept {  // unwinding would take the stack from under the other threads
         const int threads = size.load(), visits = own ? std::min(threads, 8) : threads;  // or all would scan all
         int done = 0;
         for (int i = 0; i < visits; ++i)
