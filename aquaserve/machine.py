@@ -57,3 +57,8 @@ def available_memory() -> int:
                 used = sum(_statistic(group / "memory.stat", kind) or 0 for kind in kinds)
                 available = min(available, found[0] - used)
     return max(available, 0)
+
+
+def default_cache_bytes(free: int) -> int:
+    """On a CPU."""
+    return min(4 << 30, free // 2)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.engine.request import SamplingParams
-from aquaserve.engine.sampler import EXTREME, GREEDY_BELOW
+from aquaserve.engine.sampler import EXTREME, is_greedy
 from aquaserve.engine.scheduler import Chunk
 from aquaserve.kernels.transfer import on_device
 
@@ -83,7 +83,7 @@ def sample(logits: Tensor, chunks: abc.Sequence[Chunk]) -> Tensor:
     logits = _biased(logits.float(), chunks)
     best, tokens = logits.max(1, keepdim=True)
     settings = (chunk.sequence.params for chunk in chunks)
-    if random := [row for row, p in enumerate(settings) if p.temperature >= GREEDY_BELOW and p.top_k != 1]:
+    if random := [row for row, p in enumerate(settings) if not is_greedy(p)]:
         rows = on_device(random, logits.device)
         drawn = _draw(logits.index_select(0, rows).sub_(best.index_select(0, rows)), [chunks[row] for row in random])
         tokens.index_copy_(0, rows, torch.where(drawn < 0, tokens.index_select(0, rows), drawn))

@@ -115,14 +115,14 @@ def sample(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int | None
     return [None if token < 0 else token for token in found]
 
 
-def _greedy(params: SamplingParams) -> bool:
+def is_greedy(params: SamplingParams) -> bool:
     return params.temperature < GREEDY_BELOW or params.top_k == 1
 
 
 def _sample_natively(logits: Tensor, sequences: abc.Sequence[Sequence]) -> list[int]:
     def settings(sequence: Sequence) -> "native.Draw":
         params = sequence.params
-        if _greedy(params):
+        if is_greedy(params):
             return 0, 0, 1, 0, 0
         top_k = params.top_k if params.top_k < logits.shape[1] else 0
         return _bits(sequence, 0, 8), min(params.temperature, EXTREME), params.top_p, params.min_p, top_k
@@ -134,7 +134,7 @@ def _sample_with_torch(logits: Tensor, sequences: abc.Sequence[Sequence]) -> lis
     likeliest = logits.argmax(1)
     best = logits.gather(1, likeliest[:, None])
     found = torch.where(best[:, 0].isfinite(), likeliest, -1).tolist()
-    random = [row for row, sequence in enumerate(sequences) if not _greedy(sequence.params) and found[row] >= 0]
+    random = [row for row, sequence in enumerate(sequences) if not is_greedy(sequence.params) and found[row] >= 0]
     if random:
         below_best = logits - best if len(random) == len(found) else logits[random] - best[random]
         for row, token in zip(random, _draw(below_best, [sequences[row] for row in random]), strict=True):

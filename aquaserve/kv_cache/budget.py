@@ -10,12 +10,11 @@ from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Heads
 from aquaserve.kv_cache.geometry import Geometry
 from aquaserve.kv_cache.placement import Placement
-from aquaserve.machine import available_memory
+from aquaserve.machine import available_memory, default_cache_bytes
 from aquaserve.paging import PAGE, pages_for
 
 log = logging.getLogger("aquaserve")
 
-CPU_DEFAULT = 4 << 30
 GPU_RESERVE = 1 << 30  # for what a profile misses: the CUDA context, kernels, graphs, tables and split attention
 AMPLE_SCRATCH = 512  # pages. Rebuilding more in one step no longer hides the cost of reading the weights.
 
@@ -34,7 +33,7 @@ def _room(device: torch.device, code_bytes: int, demand: Demand, unloaded: int) 
     """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
         free = max(available_memory() - unloaded - 2 * code_bytes, 0)  # the codes in fp32
-        return free, min(CPU_DEFAULT, free // 2)
+        return free, default_cache_bytes(free)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(demand.utilization * total) - torch.cuda.memory_reserved(device)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from aquaserve.engine.config import EngineConfig
 
 # As for a single server: half of the free memory, and for a CPU's cache no more than this.
-_CPU_CACHE_MOST = 4 << 30
 
 
 def cores_each(nodes: Sequence[int], replicas: int) -> float:
@@ -22,4 +21,4 @@ def with_memory(engine: EngineConfig, on_gpu: bool, free_bytes: int) -> EngineCo
     """Fills in the size that an engine would take from all of the node's memory, from a replica's part of it."""
     if on_gpu:
         return replace(engine, host_bytes=free_bytes // 2) if engine.host_bytes is None else engine
-    return replace(engine, cache_bytes=engine.cache_bytes or min(_CPU_CACHE_MOST, free_bytes // 2))
+    return replace(engine, cache_bytes=engine.cache_bytes or default_cache_bytes(free_bytes))
