@@ -6,6 +6,7 @@ their own, where they hold up no ordinary request, and only so many bytes of the
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -13,6 +14,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from aquaserve.engine.process import EngineProcess
+from aquaserve.engine.request import InvalidRequest
 from aquaserve.server.errors import ApiError
 from aquaserve.server.listener import IDLE_SECONDS
 from aquaserve.server.metrics import Metrics
@@ -59,6 +61,11 @@ class Service:
             with self.queued():
                 threads = self._large if len(body) > LARGE_BYTES else self._small
                 return await asyncio.wrap_future(threads.submit(work, body))
+        except (ApiError, InvalidRequest) as refusal:
+            # Its frames are in a cycle, and would hold the body and all that was made of it until a full collection.
+            body, refusal.__context__ = b"", None
+            traceback.clear_frames(refusal.__traceback__)
+            raise
         finally:
             self._held.pop(key, None)
 

@@ -1,9 +1,11 @@
 """No request harms another."""
 
+import gc
 import json
 import logging
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from http.client import HTTPConnection
@@ -187,3 +189,17 @@ def test_large_bodies_take_turns_within_a_budget_and_hold_up_no_small_one(server
             release.set()
     assert sorted(reply.result().status_code for reply in replies) == [200, 200, 429]
     assert server.http.post("/v1/completions", json=body).status_code == 200
+
+
+@pytest.mark.parametrize("fault", [{"n": 0}, {"model": "other"}, {"top_p": 2}])
+def test_a_refused_body_is_freed_without_a_collection(server, fault):
+    body = json.dumps({"prompt": "x", "unknown": "x" * (1 << 20)} | fault).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            assert server.http.post("/v1/completions", content=body).is_client_error
+        assert tracemalloc.get_traced_memory()[0] < 4 << 20
+    finally:
+        tracemalloc.stop()
+        gc.enable()
