@@ -16,9 +16,11 @@ def start_child(module: str, arguments: list[str], **options: Any) -> "subproces
 
     Not multiprocessing, which would import the caller's main module again.
     """
+    # A child has its settings from its arguments, which a flag's variable must not add to.
+    env = {k: v for k, v in os.environ.items() if not k.startswith("AQUASERVE_") or k == "AQUASERVE_CACHE_DIR"}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, module, *arguments],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=env | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         stdin=subprocess.DEVNULL,
         **options,
     )

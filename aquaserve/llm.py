@@ -11,15 +11,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
-from aquaserve.cli import bundles, options, serve
-from aquaserve.cli.memory import check_weights_fit
+from aquaserve.cli import options, serve
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.process import EngineUnavailable
 from aquaserve.engine.request import InvalidRequest
-from aquaserve.engine.startup import longest_sequence
 from aquaserve.engine.worker import load_engine
 from aquaserve.errors import UserError
-from aquaserve.models.families import read_spec
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.embedded import Completion, EmbeddedEngine
 from aquaserve.server.planner import Plan, Planner, read_sampling_defaults
@@ -139,13 +136,4 @@ def _configure(flags: Mapping[str, Any]) -> tuple[ModelConfig, EngineConfig, Ser
     if args.kv_cache == "exact" and args.kv_bundle:
         raise UserError("kv_bundle has no effect with the exact cache.")
     model, server = options.model_config(args), serve.server_config(args)
-    longest_sequence(read_spec(model.path), args.max_model_len)
-    check_weights_fit(model)
-    engine = EngineConfig(
-        bundle=None if args.kv_cache == "exact" else bundles.find_bundle(args, model),
-        form=args.kv_cache,
-        cache_bytes=args.kv_cache_memory_bytes,
-        max_model_len=args.max_model_len,
-        gpu_memory_utilization=args.gpu_memory_utilization,
-    )
-    return model, engine, server
+    return model, serve.engine_config(args, model), server

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from aquaserve.cache_folder import cache_folder
 from aquaserve.calibration.guard import excessive
 from aquaserve.calibration.settings import Settings
 from aquaserve.children import start_child
@@ -25,7 +26,7 @@ def cached_path(model: ModelConfig, settings: Settings) -> Path:
     goal = f"bits{settings.bits:g}" if settings.bits else f"loss{settings.max_loss:g}"
     # A fingerprint knows only the weights, but the fit and its measured loss depend on the config too.
     parts = Checkpoint(model.path).fingerprint()[:24], overrides_digest(model.path), settings.method, goal
-    return options.cache_folder() / "bundles" / f"{'-'.join(filter(None, parts))}.safetensors"
+    return cache_folder() / "bundles" / f"{'-'.join(filter(None, parts))}.safetensors"
 
 
 def check_writable(path: Path) -> None:

@@ -63,7 +63,7 @@ def print_checks(ops: Backend, asked: str, heads: Heads, selector: Selector | No
         except Exception as error:  # such as Triton's, when it finds no C compiler
             faults = [f"{type(error).__name__}: {' '.join(str(error).split())}"]
         else:
-            faults = [f"{f.kernel} (error {f.error:.3g}, limit {f.limit:.3g})" for f in findings if not f.passed]
+            faults = [str(finding) for finding in findings if not finding.passed]
         if faults:
             verdict = f"FAILED: {'; '.join(faults)}"
         else:

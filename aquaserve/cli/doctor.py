@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from aquaserve.cache_folder import cache_folder
 from aquaserve.calibration.guard import RECORD_BITS
 from aquaserve.cli import options
 from aquaserve.engine.config import EngineConfig
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
     folder = locate_config(args.model, args.revision)
     if args.hf_overrides:
-        folder = with_overrides(folder, args.hf_overrides, options.cache_folder() / "models")
+        folder = with_overrides(folder, args.hf_overrides, cache_folder() / "models")
+    options.check_config(folder, overridden=bool(args.hf_overrides))
     model = read_config(folder)
     spec = make_spec(model, dtype)
     context = _context(args, spec)

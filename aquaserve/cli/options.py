@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from aquaserve.cache_folder import cache_folder
 from aquaserve.calibration.settings import METHODS, Settings
 from aquaserve.engine.config import DTYPES, KERNELS, ModelConfig
 from aquaserve.errors import UserError
@@ -102,13 +102,18 @@ def add_coding(parser: argparse.ArgumentParser, *, bundle: bool) -> None:
         )
 
 
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aquaserve"
-    return Path(os.environ.get("AQUASERVE_CACHE_DIR") or home).expanduser().absolute()
+def check_config(folder: Path, *, overridden: bool) -> None:
+    """Refuses a model that we can't run, before anything slow."""
+    from aquaserve.models.families import read_spec
+
+    try:
+        read_spec(folder)
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # transformers checks only some fields
+        source = "--hf-overrides" if overridden else folder / "config.json"
+        raise UserError(f"{source} has a value that can't be used: {error}") from None
 
 
 def model_config(args: argparse.Namespace) -> ModelConfig:
-    from aquaserve.models.families import read_spec
     from aquaserve.models.hub import locate
     from aquaserve.models.overrides import with_overrides
 
@@ -118,11 +123,7 @@ def model_config(args: argparse.Namespace) -> ModelConfig:
     folder = locate(args.model, getattr(args, "revision", None), vet=not overrides)
     if overrides:
         folder = with_overrides(folder, overrides, cache_folder() / "models")
-    try:
-        read_spec(folder)  # refuses a model that we can't run, before anything slow
-    except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # transformers checks only some fields
-        source = "--hf-overrides" if overrides else folder / "config.json"
-        raise UserError(f"{source} has a value that can't be used: {error}") from None
+    check_config(folder, overridden=bool(overrides))
     return ModelConfig(folder, args.dtype, args.kernels)
 
 

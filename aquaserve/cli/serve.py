@@ -5,11 +5,12 @@ import json
 import logging
 import re
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from aquaserve.cli import bundles, options, vllm_flags
 from aquaserve.cli.memory import check_weights_fit
-from aquaserve.engine.config import CACHE_FORMS, PATHS, EngineConfig
+from aquaserve.engine.config import CACHE_FORMS, PATHS, EngineConfig, ModelConfig
 from aquaserve.errors import UserError
 from aquaserve.server.config import REASONING_PARSERS, TOOL_PARSERS, ServerConfig
 from aquaserve.user_files import read_chat_template
@@ -127,7 +128,7 @@ def _add_engine(parser: argparse._ArgumentGroup) -> None:
     )
 
 
-def _refuse_idle_flags(args: argparse.Namespace) -> None:
+def refuse_idle_flags(args: argparse.Namespace) -> None:
     """A flag that would do nothing is more likely a mistake than not."""
     tiers = ("kv_host_memory_bytes", "kv_cache_dir")
     for idle, flags, reason in (
@@ -167,24 +168,15 @@ def server_config(args: argparse.Namespace) -> ServerConfig:
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    from aquaserve.server.run import check_address, serve
-
-    _refuse_idle_flags(args)
-    server = server_config(args)
-    if not args.ray_address:  # or the address and the memory are another machine's
-        check_address(server)
-    if not server.api_keys and not re.fullmatch(r"localhost|::1|127(\.\d+){3}", server.host):
-        log.warning("There is no --api-key, so anyone who can reach this machine can use the server.")
-
-    from aquaserve.engine.startup import longest_sequence  # these take seconds, so the quick refusals come first
+def engine_config(args: argparse.Namespace, model: ModelConfig, *, here: bool = True) -> EngineConfig:
+    """Calibrates if need be, after any refusals. `here` if the engine will run on this machine."""
+    from aquaserve.engine.startup import longest_sequence
     from aquaserve.models.families import read_spec
 
-    model = options.model_config(args)
-    longest_sequence(read_spec(model.path), args.max_model_len)  # refuses before calibrating
-    if not args.ray_address:
+    longest_sequence(read_spec(model.path), args.max_model_len)
+    if here:
         check_weights_fit(model)
-    engine = EngineConfig(
+    return EngineConfig(
         bundle=None if args.kv_cache == "exact" else bundles.find_bundle(args, model),
         form=args.kv_cache,
         host_bytes=args.kv_host_memory_bytes,
@@ -198,6 +190,23 @@ def run(args: argparse.Namespace) -> int:
         gpu_memory_utilization=args.gpu_memory_utilization,
         enforce_eager=args.enforce_eager,
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    from aquaserve.server.run import check_address, serve
+
+    refuse_idle_flags(args)
+    server = server_config(args)
+    check_address(server)
+    if args.replicas and not find_spec("ray"):  # says what to install, before calibrating
+        from aquaserve.replicas.cluster import import_ray
+
+        import_ray(local=not args.ray_address)
+    if not server.api_keys and not re.fullmatch(r"localhost|::1|127(\.\d+){3}", server.host):
+        log.warning("There is no --api-key, so anyone who can reach this machine can use the server.")
+
+    model = options.model_config(args)  # takes seconds, so the quick refusals come first
+    engine = engine_config(args, model, here=not args.ray_address)
     if args.replicas:
         from aquaserve.replicas.run import serve_replicas
 

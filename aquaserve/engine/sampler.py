@@ -8,6 +8,7 @@ otherwise it is drawn again from those likelier ones, which still include the wh
 import hashlib
 from collections import abc
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,13 +46,14 @@ def _adjusted(logits: Tensor, sequences: abc.Sequence[Sequence]) -> Tensor:
 
     for index, sequence in enumerate(sequences):
         params = sequence.params
-        if params.repetition_penalty != 1:
-            x, at = row(index, set(sequence.tokens))
-            penalty = min(max(params.repetition_penalty, 1 / EXTREME), EXTREME)
-            x[at] = torch.where(x[at] > 0, x[at] / penalty, x[at] * penalty)
-        if sequence.counts and (params.presence_penalty or params.frequency_penalty):
-            x, at = row(index, sequence.counts)
-            x[at] -= params.presence_penalty + params.frequency_penalty * x.new_tensor(list(sequence.counts.values()))
+        if sequence.distinct and (
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        ):
+            x, _ = row(index, ())
+            at, counts = (torch.from_numpy(np.array(a)).to(x.device) for a in (sequence.distinct, sequence.counts))
+            penalty, seen = min(max(params.repetition_penalty, 1 / EXTREME), EXTREME), x[at]
+            repeated = params.presence_penalty * (counts > 0) + params.frequency_penalty * counts
+            x[at] = torch.where(seen > 0, seen / penalty, seen * penalty) - repeated
         if params.logit_bias:
             x, at = row(index, params.logit_bias)
             x[at] += x.new_tensor(list(params.logit_bias.values()))

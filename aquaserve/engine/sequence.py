@@ -1,7 +1,7 @@
 """A request as the engine follows it. No torch."""
 
 import secrets
-from collections import Counter
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +23,12 @@ class Sequence:
         self.ends = self.params.stop_token_ids | eos_token_ids  # held back until min_tokens
         self.guide = Guide(self.params.grammar, self.ends) if self.params.grammar else None
         self.stops = self.params.stop_token_ids if self.params.ignore_eos and not self.guide else self.ends
-        self.counts: Counter[int] = Counter()  # of the output's tokens
+        # For penalties, in arrays so that no step walks the context: the distinct tokens, and their counts in the output.
+        self._places: dict[int, int] = {}
+        self.distinct, self.counts = array("q"), array("f")
+        if self.params.repetition_penalty != 1:
+            for token in set(request.prompt):
+                self._place(token)
         self.prompt_logprobs: list[Logprob] = []
         self.lease = Lease()
         self.computed = 0
@@ -55,9 +60,15 @@ class Sequence:
             self._keys.append(next_key(self._keys[-1], self.tokens[known * PAGE : (known + 1) * PAGE]))
         return self._keys[page + 1]
 
+    def _place(self, token: int) -> int:
+        if (place := self._places.setdefault(token, len(self.distinct))) == len(self.distinct):
+            self.distinct.append(token)
+            self.counts.append(0)
+        return place
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        self.counts[token] += 1
+        self.counts[self._place(token)] += 1
         if self.guide and self.guide.failed:
             return "error"
         return "stop" if token in self.stops else "length" if self.generated >= self.params.max_tokens else None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from aquaserve.cache_folder import cache_folder
 from aquaserve.errors import UserError
 
 logger = logging.getLogger("aquaserve")
@@ -48,8 +49,7 @@ class Files:
                 return self.folder
         except OSError:
             pass
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aquaserve"
-        copies = Path(os.environ.get("AQUASERVE_CACHE_DIR") or home).expanduser() / "copies"
+        copies = cache_folder() / "copies"
         copy = copies / hashlib.sha256(repr(self).encode()).hexdigest()[:24]
         try:
             copies.mkdir(parents=True, exist_ok=True)

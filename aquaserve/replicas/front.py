@@ -1,45 +1,19 @@
 """The gateway on this process's own socket, with the connections and the drain of a single server."""
 
 import asyncio
-import contextlib
 import logging
 import signal
-from collections.abc import Iterator
-
-import uvicorn
 
 from aquaserve.replicas.gateway import Gateway
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.connection import Connection
-from aquaserve.server.listener import IDLE_SECONDS, listen, url_of
+from aquaserve.server.listener import listen, url_of
+from aquaserve.server.web_server import LAST_WORDS_SECONDS, WebServer
 
 logger = logging.getLogger("aquaserve")
 
-_LAST_WORDS_SECONDS = 2  # for errors to reach their clients
-
-
-class _Uvicorn(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn's handlers would raise the signal again after the drain
-
 
 async def serve_until_signal(gateway: Gateway, config: ServerConfig) -> None:
-    server = _Uvicorn(
-        uvicorn.Config(
-            gateway.app,
-            interface="asgi3",
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",  # its warnings are about what clients send
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=IDLE_SECONDS,
-        )
-    )
+    server = WebServer(gateway.app)
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -59,8 +33,6 @@ async def serve_until_signal(gateway: Gateway, config: ServerConfig) -> None:
     server.should_exit = True
     await wait(config.drain_seconds)
     gateway.cut_off()
-    await wait(_LAST_WORDS_SECONDS)
-    server.force_exit = True
-    for connection in list(server.server_state.connections):
-        connection.transport.abort()
+    await wait(LAST_WORDS_SECONDS)
+    server.end_now()
     await serving

@@ -8,19 +8,19 @@ from dataclasses import replace
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.metrics import merge
 from aquaserve.server.config import ServerConfig
+from aquaserve.server.cors import with_cors
 from aquaserve.server.errors import ApiError
-from aquaserve.server.keys import RequireKey
+from aquaserve.server.keys import OPEN_PATHS, RequireKey
 from aquaserve.server.metrics import CONTENT_TYPE
 from aquaserve.server.reply import DONE, event
-from aquaserve.server.service import read_body
+from aquaserve.server.service import Bodies
 
 logger = logging.getLogger("aquaserve")
 
@@ -35,16 +35,8 @@ class Gateway:
         self._answer = replicas.options(method_name="answer", stream=True)
         self._cuts: set[asyncio.Future[ApiError]] = set()  # one for each request, to end it with an error
         # The key is checked here too, so that a stranger's body is neither read nor remembered.
-        self.app: ASGIApp = RequireKey(self._serve, config.api_keys) if config.api_keys else self._serve
-        if config.allowed_origins:
-            self.app = CORSMiddleware(
-                self.app,
-                allow_origins=config.allowed_origins,
-                allow_methods=config.allowed_methods,
-                allow_headers=config.allowed_headers,
-                allow_credentials=config.allow_credentials,
-                expose_headers=("x-request-id", "retry-after"),
-            )
+        self.app = with_cors(RequireKey(self._serve, config.api_keys) if config.api_keys else self._serve, config)
+        self._bodies = Bodies()
 
     def cut_off(self) -> None:
         """Fails every request in flight."""
@@ -60,8 +52,11 @@ class Gateway:
             if (scope["method"], scope["path"]) == ("GET", "/metrics"):
                 await Response(await self._scrape(), media_type=CONTENT_TYPE)(scope, receive, send)
             else:
-                body = await read_body(Request(scope, receive))
-                await self._attend(Call({name: scope[name] for name in _SCOPE if name in scope}, body), client)
+                call = Call({name: scope[name] for name in _SCOPE if name in scope})
+                if scope["path"] in OPEN_PATHS:
+                    return await self._attend(call, client)
+                async with self._bodies.read(Request(scope, receive)) as body:
+                    await self._attend(replace(call, body=body), client)
         except ClientDisconnect:
             pass
         except Exception as error:

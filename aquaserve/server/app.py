@@ -6,11 +6,11 @@ import time
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 from aquaserve.engine.process import EngineProcess
 from aquaserve.server import openapi, playground
 from aquaserve.server.config import ServerConfig
+from aquaserve.server.cors import with_cors
 from aquaserve.server.errors import ApiError, unknown_model
 from aquaserve.server.exchange import Exchange
 from aquaserve.server.keys import RequireKey
@@ -89,14 +89,5 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     if config.api_keys:
         app.add_middleware(RequireKey, keys=config.api_keys)
-    # Added last, so outermost: a preflight has no key, and a page must be able to read a 401.
-    if config.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=config.allowed_origins,
-            allow_methods=config.allowed_methods,
-            allow_headers=config.allowed_headers,
-            allow_credentials=config.allow_credentials,
-            expose_headers=("x-request-id", "retry-after"),
-        )
+    app.add_middleware(with_cors, config)  # last, so outermost
     return app

@@ -19,11 +19,10 @@ from aquaserve.server.choice import Choice, Delta
 from aquaserve.server.errors import ApiError
 from aquaserve.server.planner import Plan
 from aquaserve.server.reply import DONE, Reply, event
-from aquaserve.server.service import Service, read_body
+from aquaserve.server.service import Service
 
 logger = logging.getLogger("aquaserve")
 
-_read_body = read_body  # the name that the replicas' gateway imports
 _DISCONNECTED = 499  # nginx's status for a client that left; it appears only in the log
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",

@@ -7,30 +7,21 @@ import logging
 import os
 import resource
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 
-import uvicorn
 import uvloop
 
 from aquaserve.engine.process import EngineProcess
 from aquaserve.server.app import make_app
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.connection import Connection
-from aquaserve.server.listener import IDLE_SECONDS, listen, url_of
+from aquaserve.server.listener import listen, url_of
 from aquaserve.server.planner import Planner, read_sampling_defaults
 from aquaserve.server.tokenizer import Tokenizer
+from aquaserve.server.web_server import LAST_WORDS_SECONDS, WebServer
 
 logger = logging.getLogger("aquaserve")
 
-_LAST_WORDS_SECONDS = 2  # for errors to reach their clients, and for /health to be seen failing
 _SHUTTING_DOWN = "The server is shutting down."
-
-
-class _Uvicorn(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn's handlers would raise the signal again after the drain
 
 
 class HttpServer:
@@ -46,20 +37,7 @@ class HttpServer:
         planner = Planner(self._config.name, self._tokenizer, self._defaults, info, self._config.reasoning_parser)
         self._trial = planner.trial
         self._engine.share(planner.lexicon)
-        self._uvicorn = _Uvicorn(
-            uvicorn.Config(
-                make_app(self._engine, planner, self._config),
-                http=Connection,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                log_level="error",  # its warnings are about what clients send
-                access_log=False,
-                server_header=False,
-                proxy_headers=False,
-                timeout_keep_alive=IDLE_SECONDS,
-            )
-        )
+        self._uvicorn = WebServer(make_app(self._engine, planner, self._config))
         listener = listen(self._config)
         url = url_of(listener)
         self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
@@ -89,10 +67,8 @@ class HttpServer:
         failed = self._engine.failure != _SHUTTING_DOWN
         if failed:
             logger.error("%s", self._engine.failure)
-        await asyncio.wait([self._serving], timeout=_LAST_WORDS_SECONDS)
-        self._uvicorn.should_exit = self._uvicorn.force_exit = True
-        for connection in list(self._uvicorn.server_state.connections):
-            connection.transport.abort()
+        await asyncio.wait([self._serving], timeout=LAST_WORDS_SECONDS)
+        self._uvicorn.end_now()
         await asyncio.gather(self._serving, stopped)
         self._trial.close()
         return int(failed)

@@ -7,7 +7,7 @@ their own, where they hold up no ordinary request, and only so many bytes of the
 import asyncio
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -35,7 +35,7 @@ class Service:
         self.metrics = metrics
         self._max_unfinished = max_unfinished
         self._queued = 0
-        self._held: dict[object, int] = {}  # the bytes of each large body
+        self._bodies = Bodies()
         self._small = ThreadPoolExecutor(_THREADS, "small bodies")
         self._large = ThreadPoolExecutor(1, "large bodies")
 
@@ -54,18 +54,30 @@ class Service:
 
     async def take(self, request: Request, work: Callable[[bytes], T]) -> T:
         """Reads the body, and gives what `work` makes of it, off the event loop."""
-        key = object()
         try:
-            body = await read_body(request, lambda size: self._hold(key, size))
-            self.check_room(1)
-            with self.queued():
-                threads = self._large if len(body) > LARGE_BYTES else self._small
-                return await asyncio.wrap_future(threads.submit(work, body))
+            async with self._bodies.read(request) as body:
+                self.check_room(1)
+                with self.queued():
+                    threads = self._large if len(body) > LARGE_BYTES else self._small
+                    return await asyncio.wrap_future(threads.submit(work, body))
         except (ApiError, InvalidRequest) as refusal:
             # Its frames are in a cycle, and would hold the body and all that was made of it until a full collection.
             body, refusal.__context__ = b"", None
             traceback.clear_frames(refusal.__traceback__)
             raise
+
+
+class Bodies:
+    """Holds the large bodies in memory to one budget."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, int] = {}  # the bytes of each
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        key = object()
+        try:
+            yield await _read_body(request, lambda size: self._hold(key, size))
         finally:
             self._held.pop(key, None)
 
@@ -76,7 +88,7 @@ class Service:
                 raise _busy(f"The queue is full: it holds {MAX_HELD_BYTES >> 20} MiB of large bodies.")
 
 
-async def read_body(request: Request, on_growth: Callable[[int], None] = lambda size: None) -> bytes:
+async def _read_body(request: Request, on_growth: Callable[[int], None]) -> bytes:
     body = bytearray()
     _check_size(int(request.headers.get("content-length", 0)))  # before a read, which would say "100 Continue"
     try:

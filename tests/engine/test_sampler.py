@@ -82,6 +82,7 @@ def test_penalties_count_the_output_and_leave_the_logits_alone():
 
     assert [greedy(presence_penalty=0.9), greedy(presence_penalty=1.1)] == [0, 1]
     assert [greedy(frequency_penalty=0.4), greedy(frequency_penalty=0.6)] == [0, 1]
+    assert greedy(presence_penalty=1.1, repetition_penalty=1.01) == 1  # the prompt is not counted as output
     assert greedy(logit_bias={2: 3.5}) == 2
     assert logits.tolist() == [[3, 2, 0]]
 
