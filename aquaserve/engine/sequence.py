@@ -23,7 +23,7 @@ class Sequence:
         self.ends = self.params.stop_token_ids | eos_token_ids  # held back until min_tokens
         self.guide = Guide(self.params.grammar, self.ends) if self.params.grammar else None
         self.stops = self.params.stop_token_ids if self.params.ignore_eos and not self.guide else self.ends
-        # For penalties, in arrays so that no step walks the context: the distinct tokens, and their counts in the output.
+        # The distinct tokens and their counts in the output, as arrays, so that penalties needn't walk the context.
         self._places: dict[int, int] = {}
         self.distinct, self.counts = array("q"), array("f")
         if self.params.repetition_penalty != 1:
