@@ -96,11 +96,11 @@ def _digest(content: bytes) -> str:
 
 
 def _plan(name: str, config: Any, spec: Spec, checkpoint: Checkpoint, d_low: int | None) -> Plan:
+    spec = replace(spec, tied=head_is_tied(spec, checkpoint))
     dense_model = UserError(f"{name} is a dense model. Only a routed mixture of experts can be converted.")
     if spec.selector is None:
         raise dense_model
     # On the meta device, this checks every tensor's name and shape now rather than hours in, and takes no memory.
-    spec = replace(spec, tied=head_is_tied(spec, checkpoint))
     shapes = {key: tensor.to("meta") for key, tensor in checkpoint.items()}
     if spec.tied:
         shapes.pop("lm_head.weight", None)
