@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from aquaserve.server import lifetime
+from aquaserve.server import web_server
 from tests.server.live_server import LiveServer, eventually
 from tests.server.scripted_engine import SLOW, ScriptedEngine
 
@@ -12,7 +12,7 @@ from tests.server.scripted_engine import SLOW, ScriptedEngine
 @pytest.fixture(scope="module")
 def impatient(folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lifetime, "IDLE_SECONDS", 0.5)
+        patch.setattr(web_server, "IDLE_SECONDS", 0.5)
         server = LiveServer(ScriptedEngine, folder)
     with server:
         yield server
