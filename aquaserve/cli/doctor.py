@@ -24,13 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="may be more than this machine has (default: what `serve` would take here)",
     )
-    add(
-        "--gpu-memory-utilization",
-        type=options.number(float, 0.01, 1),
-        default=EngineConfig.gpu_memory_utilization,
-        metavar="SHARE",
-        help="as for `serve` (default: %(default)s)",
-    )
+    options.add_gpu_share(add, "as for `serve`")
     add("--context", type=options.size, metavar="N", help=f"each user's tokens (default: {DEFAULT_CONTEXT})")
     add("--max-model-len", type=options.size, metavar="N", help="as for `serve` (default: the model's)")
     add("--kv-bits", type=options.number(float, 1, 8), metavar="BITS", help="a record's bits a value (default: 2)")

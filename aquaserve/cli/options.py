@@ -9,7 +9,7 @@ from typing import Any
 
 from aquaserve.cache_folder import cache_folder
 from aquaserve.calibration.settings import METHODS, Settings
-from aquaserve.engine.config import DTYPES, KERNELS, ModelConfig
+from aquaserve.engine.config import DTYPES, KERNELS, EngineConfig, ModelConfig
 from aquaserve.errors import UserError
 
 NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
@@ -76,6 +76,16 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="of the weights and the exact cache (default: the checkpoint's)",
     )
     parser.add_argument("--kernels", choices=KERNELS, default="auto", help="(default: triton on a GPU, else cpu)")
+
+
+def add_gpu_share(add: Callable[..., object], meaning: str) -> None:
+    add(
+        "--gpu-memory-utilization",
+        type=number(float, 0.01, 1),
+        default=EngineConfig.gpu_memory_utilization,
+        metavar="SHARE",
+        help=f"{meaning} (default: %(default)s)",
+    )
 
 
 def add_coding(parser: argparse.ArgumentParser, *, bundle: bool) -> None:

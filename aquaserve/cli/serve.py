@@ -95,13 +95,7 @@ def _add_engine(parser: argparse._ArgumentGroup) -> None:
         metavar="N",
         help="tokens in a step (default: 512, or 8192 on a GPU)",
     )
-    parser.add_argument(
-        "--gpu-memory-utilization",
-        type=options.number(float, 0.01, 1),
-        default=EngineConfig.gpu_memory_utilization,
-        metavar="SHARE",
-        help="of a GPU's memory to take, unless --kv-cache-memory-bytes is set (default: %(default)s)",
-    )
+    options.add_gpu_share(parser.add_argument, "of a GPU's memory to take, unless --kv-cache-memory-bytes is set")
     parser.add_argument(
         "--enforce-eager", action=argparse.BooleanOptionalAction, default=False, help="use no CUDA graphs"
     )

@@ -12,22 +12,9 @@ import pytest
 from aquaserve.bench.report import page
 from aquaserve.cli import bench
 from aquaserve.errors import UserError
-from tests.server import tiny_tokenizers
-from tests.server.live_server import LiveServer
-from tests.server.scripted_engine import ScriptedEngine
+from tests.server import conftest
 
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    tiny_tokenizers.byte_level().save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def server(folder):
-    with LiveServer(ScriptedEngine, folder) as server:
-        yield server
+folder, server = conftest.folder, conftest.server  # fixtures
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 
 import httpx
 import openai
@@ -17,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from aquaserve.paging import PAGE
 from tests.replicas.paged_engine import KEY
-from tests.server import tiny_tokenizers
+from tests.server import live_server, tiny_tokenizers
 from tests.server.scripted_engine import BREAKS_STEP, SLOW
 
 SERVE = "import sys, tests.replicas.paged_engine as engine; sys.exit(engine.main())"
@@ -26,11 +25,7 @@ PATIENCE = 400  # seconds: Ray starts a dozen Pythons
 
 def eventually(condition):
     """Asks seldom, since a scrape takes a core from the replica that is awaited."""
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(1)
-    return result
+    return live_server.eventually(condition, PATIENCE, pause=1)
 
 
 class Service:

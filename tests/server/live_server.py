@@ -17,11 +17,11 @@ from aquaserve.server.lifetime import HttpServer
 NAME = "acme/tiny"
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
