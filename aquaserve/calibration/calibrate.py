@@ -11,6 +11,7 @@ from aquaserve.calibration.capture import capture, check_room
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
 from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, excessive, widen
+from aquaserve.calibration.lookups import weave
 from aquaserve.calibration.loss import readers, score
 from aquaserve.calibration.settings import Settings
 from aquaserve.calibration.text import CONTEXT, sample_tokens
@@ -20,6 +21,7 @@ from aquaserve.errors import UserError
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.families import read_spec
+from aquaserve.models.tokenizer import load_tokenizer
 
 log = logging.getLogger("aquaserve")
 
@@ -70,6 +72,9 @@ def calibrate(model: ModelConfig, name: str, settings: Settings, data: Path | No
         rows = sample_tokens(model, wanted, data)
         if rows.numel() < wanted:
             log.warning("There are only %d tokens to calibrate on. With %d the cache loses less.", rows.numel(), wanted)
+        tokenizer = load_tokenizer(model.path)
+        for turn, row in enumerate(rows[1:-HELD_OUT_ROWS:2]):
+            row.copy_(torch.tensor(weave(tokenizer, row.tolist(), turn)))
         return calibrate_on(model, name, rows, settings)
     except torch.OutOfMemoryError:
         raise UserError(
