@@ -17,6 +17,19 @@ INLINE void predict(const Code& code, const Line* state, int width, Line* guess)
     gemm({code.predict, width}, code.inputs, state[0], PANEL, PANEL, guess[0], PANEL);
 }
 
+// A strip's points from codes of up to 4 bits, whose whole grid fits in two registers.
+INLINE void look_up(const uint8_t* stream, int bits, const float* grid, float* points) {
+    const Vec low = load(grid), high = load(grid + LANES);
+    const Ints shifts = (lane_numbers() & 7) * bits + 32 - 8 * bits;
+    for (int t = 0; t < PANEL; t += LANES) {
+        int32_t first, last;  // the words that end with the first eight codes and with the last eight
+        std::memcpy(&first, stream + bits - 4, 4);
+        std::memcpy(&last, (stream += bits * LANES / 8) - 4, 4);
+        const Ints words = lane_numbers() < 8 ? Ints{} + first : Ints{} + last;
+        put(points + t, pick(low, high, words >> shifts & ((1 << bits) - 1)));
+    }
+}
+
 // Adds the residual that a record holds to `guess`, and makes that the state. The encoder ends with this too, so the
 // two can't drift apart.
 void correct(const Code& code, const uint8_t* record, int strip, int width, Line* guess, Line* points, Line* state) {
@@ -26,6 +39,10 @@ void correct(const Code& code, const uint8_t* record, int strip, int width, Line
         const float* grid = code.grids + (size << bits);
         const uint8_t* stream = record + code.starts[g] + strip * bits * (PANEL / 8);
         __builtin_prefetch(stream + 512);
+        if (LANES >= 8 && size == 1 && bits <= 4) {
+            look_up(stream, bits, grid, points[g]);
+            continue;
+        }
         for (int t = 0; t < PANEL; t += 8) {
             // Eight codes fill `bits` bytes. The word that ends with them never passes the record's end.
             uint64_t codes;

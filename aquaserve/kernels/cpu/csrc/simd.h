@@ -159,6 +159,17 @@ INLINE float max_of(Vec v) {
 #endif
 }
 
+// The given lanes of a followed by b.
+INLINE Vec pick(Vec a, Vec b, Ints lanes) {
+#if defined(__clang__)
+    Vec picked;
+    for (int i = 0; i < LANES; ++i) picked[i] = (lanes[i] < LANES ? a : b)[lanes[i] % LANES];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, lanes);
+#endif
+}
+
 // Interleaving the first half of the rows with the second, log₂(LANES) times, transposes them.
 INLINE void transpose(Vec (&rows)[LANES]) {
 #pragma GCC unroll 4
@@ -166,12 +177,8 @@ INLINE void transpose(Vec (&rows)[LANES]) {
         Vec next[LANES];
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; ++i) {
-            const Vec a = rows[i / 2], b = rows[i / 2 + LANES / 2];
-#if defined(__clang__)
-            for (int j = 0; j < LANES; ++j) next[i][j] = (j % 2 ? b : a)[i % 2 * LANES / 2 + j / 2];
-#else
-            next[i] = __builtin_shuffle(a, b, i % 2 * LANES / 2 + (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES);
-#endif
+            const Ints lanes = i % 2 * LANES / 2 + (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+            next[i] = pick(rows[i / 2], rows[i / 2 + LANES / 2], lanes);
         }
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; ++i) rows[i] = next[i];
