@@ -9,10 +9,11 @@ def check_weights_fit(model: ModelConfig) -> None:
     import torch
 
     from aquaserve.models.checkpoint import Checkpoint
+    from aquaserve.models.decoder import head_is_tied
     from aquaserve.models.families import read_spec
 
     spec, checkpoint = read_spec(model.path, model.dtype), Checkpoint(model.path)
-    names = [name for name in checkpoint if not (spec.tied and name == "lm_head.weight")]
+    names = set(checkpoint) - ({"lm_head.weight"} if head_is_tied(spec, checkpoint) else set())
     needed, free = sum(checkpoint[name].numel() for name in names) * spec.heads.dtype.itemsize, available_memory()
     if needed > free and (model.kernels == "cpu" or not torch.cuda.is_available()):  # a GPU says when it is full
         advice = "--dtype bfloat16" if spec.heads.dtype.itemsize > 2 else "a smaller model"
