@@ -1,5 +1,6 @@
 """Cuts records and hot copies into blocks of one size, so that they share an arena and can't fragment it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -34,14 +35,38 @@ def bits_per_value(page_bytes: int, heads: Heads, layers: int) -> float:
     return 8 * page_bytes / (PAGE * layers * 2 * heads.width)
 
 
-def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
-    """A (block, offset) for each size: the largest first, each into the first block with room."""
+def _first_fit(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
+    """The largest first, each into the first block with room."""
     places, used = [(0, 0)] * len(sizes), [0] * len(sizes)
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
         part = next(part for part, taken in enumerate(used) if taken + sizes[item] <= block)
         places[item] = part, used[part]
         used[part] += sizes[item]
     return places
+
+
+def _tightest_fit(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
+    """Each block in turn takes the subset that fills it most."""
+    places, unit, part = [(0, 0)] * len(sizes), math.gcd(*sizes), 0
+    left = sorted(range(len(sizes)), key=lambda item: -sizes[item])
+    while left:
+        totals, fitting = [1], (2 << block // unit) - 1  # bit t of totals[n]: some of the first n add up to t units
+        for item in left:
+            totals.append((totals[-1] | totals[-1] << sizes[item] // unit) & fitting)
+        end = (totals[-1].bit_length() - 1) * unit
+        for n in reversed(range(len(left))):
+            if not totals[n] >> end // unit & 1:
+                item = left.pop(n)
+                end -= sizes[item]
+                places[item] = part, end
+        part += 1
+    return places
+
+
+def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
+    """A (block, offset) for each size. Only a record's few, uneven layers repay a search."""
+    ways = (_first_fit, _tightest_fit) if 0 < sum(sizes) <= MOST_RECORD_BLOCKS * block else (_first_fit,)
+    return min((way(sizes, block) for way in ways), key=lambda places: max(places, default=(0, 0))[0])
 
 
 def _blocks(sizes: Sequence[int], block: int) -> int:
