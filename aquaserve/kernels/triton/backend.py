@@ -11,7 +11,7 @@ from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Choice, Dispatch, HotCode, LayerCode, Matrix
 from aquaserve.kernels.optional import Step
-from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, planes, rebuild, routing, slabs
+from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, hot_encode, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.graphs import CudaGraphs
 
@@ -45,7 +45,7 @@ class TritonBackend(Backend):
     expand = staticmethod(rebuild.expand)
     rebuild = staticmethod(rebuild.rebuild)  # from here on the name hides the module
     encode = staticmethod(encode.encode)
-    encode_hot = staticmethod(hot.encode)
+    encode_hot = staticmethod(hot_encode.encode)
     attend_hot = staticmethod(hot.attend)
     scratch = staticmethod(planes.scratch)
     state = staticmethod(planes.state)
@@ -79,4 +79,4 @@ class TritonBackend(Backend):
         return planes.load(code, self.device)
 
     def load_hot(self, code: HotCode) -> HotCode:
-        return hot.load(code, self.device)
+        return hot_encode.load(code, self.device)

@@ -1,105 +1,58 @@
-"""Hot copies: making them, and attending to them without writing them out. `layout.HotCode` has the maths."""
+"""Attends to hot copies without writing them out. `layout.HotCode` has the maths."""
 
-from dataclasses import replace
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, Partial, Worklist
+from aquaserve.kernels.layout import HotCode, HotPages, Partial, Worklist
 from aquaserve.kernels.triton.arithmetic import dot, narrow
 from aquaserve.kernels.triton.attention import LOG2_E, Tile, absorb, divide, find_tile, tiles_for
 from aquaserve.kernels.triton.constants import PAGE, SINKS
-from aquaserve.kernels.triton.slabs import find_slab
-
-
-def load(code: HotCode, device: torch.device) -> HotCode:
-    code = code.to(device)
-    keys, values = (
-        HotBasis(b.width, b.analyse.contiguous(), b.synthesize.contiguous()) for b in (code.keys, code.values)
-    )
-    return replace(code, keys=keys, values=values, places=code.places.contiguous())
-
-
-@triton.jit
-def _find_hot_slab(
-    arena: tl.tensor, block: tl.tensor, start: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a hot slab's fp16 numbers and to its words. BLOCK and `start` count bytes."""
-    slab = arena + block.to(tl.int64) * BLOCK + start // 128 * 128  # tells the compiler that it is aligned
-    return slab.to(tl.pointer_type(tl.float16)), (slab + (2 * D + 4 * PAGE)).to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
-def _shifts(WIDTH: tl.constexpr) -> tl.tensor:
-    i = tl.arange(0, 32 // WIDTH)[None, :, None]
-    return i % 2 * 16 + i // 2 * WIDTH
+from aquaserve.kernels.triton.hot_decode import scan_for_decode, unpacked_order
+from aquaserve.kernels.triton.hot_encode import find_hot_slab, shifts
 
 
 @triton.jit
 def _centred_codes(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """fp16 [rows · 32 / WIDTH, columns]. 0x6000 | 2c is 512 + c in fp16, which spares a slow integer conversion."""
-    bits = (((words[:, None, :] >> _shifts(WIDTH)) << 1) & ((2 << WIDTH) - 2)) | 0x6000
+    bits = (((words[:, None, :] >> shifts(WIDTH)) << 1) & ((2 << WIDTH) - 2)) | 0x6000
     codes = bits.to(tl.int16).to(tl.float16, bitcast=True) - (512 + ((1 << WIDTH) - 1) / 2)
     return tl.reshape(codes, [words.shape[0] * 32 // WIDTH, words.shape[1]])
 
 
-@triton.jit(do_not_specialize=["layer", "source_layer"])
-def _encode_hot(
-    pages: tl.tensor, table: tl.tensor, arena: tl.tensor, hot_table: tl.tensor, work: tl.tensor,
-    places: tl.tensor, mean: tl.tensor, analyse: tl.tensor, layer: int, source_layer: int,
-    J: tl.constexpr, D: tl.constexpr, PAGES_BLOCK: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
-    HOT_PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, VALUES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Codes one head's keys, or its values."""
-    heat, head = work + tl.program_id(0) * 4, tl.program_id(1)
-    page, sinks = tl.load(heat + 1), tl.load(heat + 3)
-    block = tl.load(hot_table + tl.load(heat + 2).to(tl.int64) * HOT_PARTS + tl.load(places + 2 * head))
-    halves, words = _find_hot_slab(arena, block, tl.load(places + 2 * head + 1), D, BLOCK)
-    slab = pages + find_slab(table, tl.load(heat), source_layer * J + head, D, PAGES_BLOCK, PARTS)
-    token, d = tl.arange(0, PAGE)[:, None], tl.arange(0, D)[None, :]
-    exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
-    first = tl.where(page == 0, SINKS, 0)
-    if (page == 0) & (sinks >= 0):
-        kept = (arena + sinks.to(tl.int64) * BLOCK).to(pages.dtype) + (layer * 2 + VALUES) * (SINKS * J * D)
-        tl.store(kept + (token * J + head) * D + d, exact, token < SINKS)
+@triton.jit
+def _scan(
+    queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
+    arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    BLOCK: tl.constexpr, PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The softmax over pages `begin` to `end`, in the values' basis. `rest` is what rounding took from fp32 queries."""
+    PAIRS: tl.constexpr = queries.shape[0]
+    D: tl.constexpr = queries.shape[1]
+    d, n = tl.arange(0, D), tl.arange(0, KEYS)
+    peak, mass = tl.full([PAIRS], float("-inf"), tl.float32), tl.full([PAIRS], 0.0, tl.float32)
+    total = tl.full([PAIRS, D], 0.0, tl.float32)
+    k_tile = tl.arange(0, D * KEY_WIDTH // 32)[:, None] * PAGE + n[None, :]
+    v_tile = tl.arange(0, KEYS * VALUE_WIDTH // 32)[:, None] * D + d[None, :] + D * PAGE * KEY_WIDTH // 32
+    for key in range(begin * PAGE, end * PAGE, KEYS):
+        page = key // PAGE
+        within = key - page * PAGE
+        halves, words = find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
+        # The mean's score comes from a tensor core too, whose products are exact and whose sums are in fp32.
+        means = tl.broadcast_to(tl.load(halves + d)[:, None], [D, 16])
+        bias = dot(queries, means, tl.full([PAIRS, 16], 0.0, tl.float32))
+        if rest is not None:
+            bias = dot(rest, means, bias)
 
-    x = exact.to(tl.float32)
-    if VALUES:
-        centre = tl.load(mean + head * D + d)
-    else:
-        centre = narrow(tl.sum(tl.where(token >= first, x, 0.0), 0)[None, :] / (-first + PAGE), tl.float16)
-        tl.store(halves + d, centre)
-    x = narrow(tl.where(token >= first, x - centre.to(tl.float32), 0.0), tl.float16)
-    z = dot(x, tl.load(analyse + (head * D + tl.arange(0, D)[:, None]) * D + d), tl.full([PAGE, D], 0.0, tl.float32))
-    step = narrow(tl.sqrt(tl.sum(z * z, 1) / D)[:, None] * STEP, tl.float16)
-    tl.store(halves + D + VALUES * PAGE + token, step)
-
-    LEVELS: tl.constexpr = 1 << WIDTH
-    codes = tl.floor(z * (1 / tl.maximum(step.to(tl.float32), 1e-30))) + LEVELS // 2
-    codes = tl.clamp(codes, 0.0, LEVELS - 1.0).to(tl.int32)
-    if VALUES:
-        words += D * PAGE * KEY_WIDTH // 32
-    else:
-        codes = tl.trans(codes)
-    ROWS: tl.constexpr = codes.shape[0] * WIDTH // 32
-    COLUMNS: tl.constexpr = codes.shape[1]
-    packed = tl.sum(tl.reshape(codes, [ROWS, 32 // WIDTH, COLUMNS]) << _shifts(WIDTH), 1)
-    tl.store(words + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :], packed)
-
-
-def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
-    if not len(work):
-        return
-    heads, pages = hot.heads, source.arena.view(hot.heads.dtype)
-    for values, basis in enumerate((code.keys, code.values)):
-        _encode_hot[(len(work), heads.kv)](
-            pages, source.table, hot.arena, hot.table, work.data, code.places, code.mean, basis.analyse,
-            code.layer, source_layer, heads.kv, heads.size, pages.stride(0), source.table.stride(0),
-            hot.arena.stride(0), hot.table.stride(0), code.keys.width, basis.width, HOT_STEPS[basis.width], values,
-            num_warps=8,
-        )  # fmt: skip
+        k = _centred_codes(tl.load(words + within + k_tile), KEY_WIDTH)
+        scores = dot(turned, k, tl.full([PAIRS, KEYS], 0.0, tl.float32))
+        scores = scores * tl.load(halves + D + within + n).to(tl.float32)[None, :] + tl.max(bias, 1)[:, None]
+        scores = tl.where(key + n[None, :] >= SINKS, scores, float("-inf"))
+        # The steps go on the codes: on the weights, which can be tiny, they would underflow fp16.
+        v = _centred_codes(tl.load(words + within * (D * VALUE_WIDTH // 32) + v_tile), VALUE_WIDTH)
+        v *= tl.load(halves + D + PAGE + within + n)[:, None]
+        peak, mass, total = absorb(scores, v, scale, peak, mass, total)
+    return peak, mass, total
 
 
 @triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth"])
@@ -110,7 +63,7 @@ def _attend_hot(
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles and splits are those of `attention`. Split 0 takes in the sinks and `into` once it has left the basis."""
     GROUP: tl.constexpr = H // J
@@ -121,36 +74,26 @@ def _attend_hot(
         return
 
     row, head = tl.load(segment).to(tl.int64), tl.program_id(1)
-    d, n, few = tl.arange(0, D), tl.arange(0, KEYS), tl.arange(0, 16)
+    d, few = tl.arange(0, D), tl.arange(0, 16)
     query = (row + token) * stride + query_head * D
     queries = tl.load(q + query[:, None] + d[None, :])
     rounded = narrow(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
     total = tl.full([PAIRS, D], 0.0, tl.float32)
-    turned = narrow(dot(rounded, tl.load(key_basis + (head * D + d[None, :]) * D + d[:, None]), total), tl.float16)
+    order = unpacked_order(d[None, :], KEY_WIDTH) if SHORTEST == 1 else d[None, :]
+    basis = tl.load(key_basis + (head * D + order) * D + d[:, None])
+    turned = narrow(dot(rounded, basis, total), tl.float16)
 
-    peak, mass = tl.full([PAIRS], float("-inf"), tl.float32), tl.full([PAIRS], 0.0, tl.float32)
+    rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
     blocks = table + tl.load(segment + 3).to(tl.int64) * PARTS + tl.load(places + 2 * head)
     start = tl.load(places + 2 * head + 1)
-    k_tile = tl.arange(0, D * KEY_WIDTH // 32)[:, None] * PAGE + n[None, :]
-    v_tile = tl.arange(0, KEYS * VALUE_WIDTH // 32)[:, None] * D + d[None, :] + D * PAGE * KEY_WIDTH // 32
-    for key in range(begin * PAGE, end * PAGE, KEYS):
-        page = key // PAGE
-        within = key - page * PAGE
-        halves, words = _find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
-        # The mean's score comes from a tensor core too, whose products are exact and whose sums are in fp32.
-        means = tl.broadcast_to(tl.load(halves + d)[:, None], [D, 16])
-        bias = dot(rounded, means, tl.full([PAIRS, 16], 0.0, tl.float32))
-        if queries.dtype == tl.float32:
-            bias = dot((queries - rounded.to(tl.float32)).to(tl.float16), means, bias)
-
-        k = _centred_codes(tl.load(words + within + k_tile), KEY_WIDTH)
-        scores = dot(turned, k, tl.full([PAIRS, KEYS], 0.0, tl.float32))
-        scores = scores * tl.load(halves + D + within + n).to(tl.float32)[None, :] + tl.max(bias, 1)[:, None]
-        scores = tl.where(key + n[None, :] >= SINKS, scores, float("-inf"))
-        # The steps go on the codes: on the weights, which can be tiny, they would underflow fp16.
-        v = _centred_codes(tl.load(words + within * (D * VALUE_WIDTH // 32) + v_tile), VALUE_WIDTH)
-        v *= tl.load(halves + D + PAGE + within + n)[:, None]
-        peak, mass, total = absorb(scores, v, scale, peak, mass, total)
+    if SHORTEST == 1:
+        peak, mass, total = scan_for_decode(
+            rounded, rest, turned, scale, arena, blocks, start, begin, end, BLOCK, PARTS, KEY_WIDTH, VALUE_WIDTH, STAGES
+        )
+    else:
+        peak, mass, total = _scan(
+            rounded, rest, turned, scale, arena, blocks, start, begin, end, BLOCK, PARTS, KEY_WIDTH, VALUE_WIDTH, KEYS
+        )
 
     basis = tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :])
     total = dot(narrow(total * (1 / mass)[:, None], tl.float16), basis, tl.full([PAIRS, D], 0.0, tl.float32))
@@ -178,6 +121,14 @@ def _attend_hot(
     tl.store(lse + target, (peak + tl.log2(mass)) / LOG2_E, live)
 
 
+def _tiles(group: int, itemsize: int) -> tuple[Tile, Tile]:
+    short, long = tiles_for(group, itemsize)
+    pairs = max(8, triton.next_power_of_2(group))
+    short = short._replace(longest=pairs // group, pairs=pairs, keys=PAGE.value, warps=4)
+    # Queries are held twice, as they came and in the keys' basis, which leaves registers for fewer keys.
+    return short, long._replace(shortest=short.longest + 1, keys=32)
+
+
 def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
     if not len(segments):
         return
@@ -188,9 +139,7 @@ def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Pa
             q, hot.arena, hot.table, code.places, code.keys.synthesize, code.values.synthesize, code.mean,
             q.stride(0), code.layer, heads.scale * LOG2_E.value, *shared,
             heads.kv, hot.arena.stride(0), hot.table.stride(0), tile.pairs, tile.keys,
-            code.keys.width, code.values.width, num_warps=tile.warps, num_stages=5,
+            code.keys.width, code.values.width, tile.stages, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    short, long = tiles_for(heads.queries // heads.kv, q.itemsize)
-    # Queries are held twice, as they came and in the keys' basis, which leaves registers for fewer keys.
-    divide(launch, (short, long._replace(keys=32)), heads, segments, into, sealed=True)
+    divide(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into, sealed=True)

@@ -10,6 +10,7 @@ import pkgutil
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -44,7 +45,7 @@ class Compiled(NamedTuple):
     kernel: str
     registers: int
     spilled: int  # bytes of stack a thread
-    spills_in_a_loop: bool
+    looped: Counter  # how many of each machine instruction lie inside a loop
     shared: int
     ptx: str
     serialized: bool  # ptxas gave up on sm_90's asynchronous products, and waits for each instruction of them
@@ -163,10 +164,10 @@ def compile_for(backend, workload, capability):
     return [measure(kernel, Path(triton.knobs.nvidia.cuobjdump.path)) for kernel in kernels.values()]
 
 
-def spills_in_a_loop(sass):
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", sass)]
+def looped(sass):
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]+);", sass)]
     loops = [(int(to, 16), at) for at, text in code for to in re.findall(r"BRA .*0x([0-9a-f]+)", text)]
-    return any(begin <= at <= end for at, text in code if re.search(r"\b(LDL|STL)", text) for begin, end in loops)
+    return Counter(re.match(r"\w+", text)[0] for at, text in code if any(begin <= at <= end for begin, end in loops))
 
 
 def measure(kernel, cuobjdump):
@@ -179,9 +180,7 @@ def measure(kernel, cuobjdump):
         usage = subprocess.check_output([cuobjdump, *flags, file.name], text=True, env=env, stderr=subprocess.STDOUT)
     serialized = 0 < usage.count("HGMMA") <= usage.count("WARPGROUP.DEPBAR")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return Compiled(
-        kernel.name, int(registers), int(stack), spills_in_a_loop(usage), kernel.metadata.shared, ptx, serialized
-    )
+    return Compiled(kernel.name, int(registers), int(stack), looped(usage), kernel.metadata.shared, ptx, serialized)
 
 
 def uncovered(backend, launched):

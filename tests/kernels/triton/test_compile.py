@@ -11,7 +11,7 @@ PRODUCTS = {"_attend", "_advance", "_subtract", "_analyse", "_grouped_linear", "
 
 def spills(kernel):
     if kernel.kernel == "_attend_hot":  # its prefill tile sets registers aside while the loop runs
-        return kernel.spills_in_a_loop or kernel.spilled > MOST_SET_ASIDE
+        return kernel.looped["LDL"] or kernel.looped["STL"] or kernel.spilled > MOST_SET_ASIDE
     return kernel.spilled > MOST_SPILLED
 
 
@@ -56,6 +56,12 @@ def test_matrix_products_use_tensor_cores_and_load_ahead(kernels):
     assert {k.kernel for k in kernels if k.kernel in PRODUCTS and "cp.async.cg" not in k.ptx} == {
         "_encode_hot"
     }  # no loop
+
+
+def test_a_decode_unpacks_hot_codes_in_registers(kernels):
+    """Each thread has 256 codes of a page. Through shared memory they would take about a store each."""
+    decode, _ = (k for k in kernels if k.kernel == "_attend_hot")
+    assert decode.looped["HMMA"] and decode.looped["STS"] <= 16
 
 
 def test_products_overlap_on_sm_90(builds):
