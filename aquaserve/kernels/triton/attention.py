@@ -190,7 +190,6 @@ class Tile(NamedTuple):
     pairs: int
     keys: int
     warps: int
-    stages: int  # of the loop's pipeline. Reading a page table takes two of them.
     programs: int  # enough to keep every multiprocessor of a large GPU busy
 
 
@@ -198,8 +197,8 @@ def tiles_for(group: int, itemsize: int) -> tuple[Tile, Tile]:
     least = max(16, triton.next_power_of_2(group))
     short = least // group
     if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
-        return Tile(1, short, least, 32, 8, 5, 1024), Tile(short + 1, paging.PAGE, 32, 32, 8, 5, 256)
-    return Tile(1, short, least, 64, 4, 5, 1024), Tile(short + 1, paging.PAGE, 128, 64, 8, 5, 256)
+        return Tile(1, short, least, 32, 8, 1024), Tile(short + 1, paging.PAGE, 32, 32, 8, 256)
+    return Tile(1, short, least, 64, 4, 1024), Tile(short + 1, paging.PAGE, 128, 64, 8, 256)
 
 
 class KeysAndValues(NamedTuple):
@@ -252,7 +251,7 @@ def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) 
         _attend[grid](
             q, keys, values, table, q.stride(0), layer, heads.scale * LOG2_E.value, *shared,
             heads.kv, keys.stride(0), 0 if table is None else table.stride(0), tile.pairs, tile.keys,
-            num_warps=tile.warps, num_stages=(tile.stages + 1) // 2 if table is None else tile.stages,
+            num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
         )  # fmt: skip
 
     divide(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into, sealed=table is None)

@@ -63,7 +63,7 @@ def _attend_hot(
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, STAGES: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles and splits are those of `attention`. Split 0 takes in the sinks and `into` once it has left the basis."""
     GROUP: tl.constexpr = H // J
@@ -88,7 +88,7 @@ def _attend_hot(
     start = tl.load(places + 2 * head + 1)
     if SHORTEST == 1:
         peak, mass, total = scan_for_decode(
-            rounded, rest, turned, scale, arena, blocks, start, begin, end, BLOCK, PARTS, KEY_WIDTH, VALUE_WIDTH, STAGES
+            rounded, rest, turned, scale, arena, blocks, start, begin, end, BLOCK, PARTS, KEY_WIDTH, VALUE_WIDTH
         )
     else:
         peak, mass, total = _scan(
@@ -139,7 +139,7 @@ def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Pa
             q, hot.arena, hot.table, code.places, code.keys.synthesize, code.values.synthesize, code.mean,
             q.stride(0), code.layer, heads.scale * LOG2_E.value, *shared,
             heads.kv, hot.arena.stride(0), hot.table.stride(0), tile.pairs, tile.keys,
-            code.keys.width, code.values.width, tile.stages, num_warps=tile.warps, num_stages=tile.stages,
+            code.keys.width, code.values.width, num_warps=tile.warps, num_stages=5,
         )  # fmt: skip
 
     divide(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into, sealed=True)

@@ -31,7 +31,7 @@ def _expose(words: tl.tensor, WIDTH: tl.constexpr, SHIFT: tl.constexpr, STRIDE: 
 
 
 @triton.jit
-def _centred_codes(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _unpack_in_registers(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """fp16 [rows · 32 / WIDTH, columns], in `unpacked_order`.
 
     In that order a thread's operands for a tensor core all come from words that it can load whole. So, as long as only
@@ -76,7 +76,7 @@ def _load_words(words: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 def scan_for_decode(
     queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    BLOCK: tl.constexpr, PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK: tl.constexpr, PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """As `hot._scan`, but for `turned` in `unpacked_order`.
 
@@ -87,10 +87,10 @@ def scan_for_decode(
     KEY_ROWS: tl.constexpr = D * KEY_WIDTH // 32
     zeros = tl.full([PAGE, PAIRS], 0.0, tl.float32)
     peak, masses, total = tl.full([PAIRS], float("-inf"), tl.float32), zeros, tl.full([D, PAIRS], 0.0, tl.float32)
-    for page in tl.range(begin, end, num_stages=STAGES):
+    for page in tl.range(begin, end, num_stages=5):  # set here, it also loads ahead what feeds no product
         halves, words = find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
-        k = _centred_codes(_load_words(words, KEY_ROWS, PAGE), KEY_WIDTH)
-        v = _centred_codes(_load_words(words + KEY_ROWS * PAGE, PAGE * VALUE_WIDTH // 32, D), VALUE_WIDTH)
+        k = _unpack_in_registers(_load_words(words, KEY_ROWS, PAGE), KEY_WIDTH)
+        v = _unpack_in_registers(_load_words(words + KEY_ROWS * PAGE, PAGE * VALUE_WIDTH // 32, D), VALUE_WIDTH)
         v *= tl.trans(unpacked_order(_load_halves(halves + D + PAGE, PAGE)[None, :], VALUE_WIDTH))
         means = tl.broadcast_to(_load_halves(halves, D)[None, :], [PAGE, D])
         steps = _load_halves(halves + D, PAGE).to(tl.float32)[:, None]
