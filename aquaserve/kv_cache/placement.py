@@ -63,14 +63,20 @@ def _tightest_fit(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
     return places
 
 
+def _count(places: Sequence[tuple[int, int]]) -> int:
+    return max((part + 1 for part, _ in places), default=0)
+
+
 def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
     """A (block, offset) for each size. Only a record's few, uneven layers repay a search."""
-    ways = (_first_fit, _tightest_fit) if 0 < sum(sizes) <= MOST_RECORD_BLOCKS * block else (_first_fit,)
-    return min((way(sizes, block) for way in ways), key=lambda places: max(places, default=(0, 0))[0])
+    places, fewest = _first_fit(sizes, block), -(-sum(sizes) // block)
+    if fewest < _count(places) and fewest <= MOST_RECORD_BLOCKS:
+        return min(places, _tightest_fit(sizes, block), key=_count)
+    return places
 
 
 def _blocks(sizes: Sequence[int], block: int) -> int:
-    return max((part + 1 for part, _ in _pack(sizes, block)), default=0)
+    return _count(_pack(sizes, block))
 
 
 def _best_block(kinds: list[list[int]], least: int) -> int:
