@@ -15,12 +15,11 @@ from aquaserve.paging import PAGE, SINKS
 
 # One row's entries share a form, so that only the name tells them apart. None is the sentence of recall.py.
 FORMS = (
-    "\n{name} can be reached on {value}.",
-    '\n"{name}": "{value}",',
-    "\nThe ticket for {name} was filed as {value}.",
-    "\n{name} = {value}",
+    ("\n{name} can be reached on {value}.", string.digits),
+    ('\n"{name}": "{value}",', string.ascii_uppercase + string.digits),
+    ("\nThe ticket for {name} was filed as {value}.", string.digits),
+    ("\n{name} = {value}", string.digits),
 )
-ALPHABETS = (string.digits, string.ascii_uppercase + string.digits)
 TOKENS_PER_ENTRY = 80  # of the row, most of them its own text
 
 
@@ -28,7 +27,7 @@ def weave(tokenizer: PreTrainedTokenizerBase, row: Sequence[int], seed: int) -> 
     """As many tokens as `row`: its start, with entries strewn through it, and then the same entries shuffled."""
     rng, count = random.Random(seed), len(row) // TOKENS_PER_ENTRY
     words = sorted(set(re.findall(r"[^\W\d_]{4,10}", tokenizer.decode(row))))
-    form, alphabet = FORMS[seed % len(FORMS)], ALPHABETS[seed % len(FORMS) == 1]
+    form, alphabet = FORMS[seed % len(FORMS)]
     entries = []
     for word in rng.sample(words, min(count, len(words))):
         value = "".join(rng.choices(alphabet, k=rng.randint(3, 6)))
