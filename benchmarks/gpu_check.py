@@ -41,7 +41,7 @@ def main() -> int:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         parts: dict[str, tuple] = {
-            "checks": (checks.jobs(scale), min(8, os.cpu_count() or 1)),  # mostly compiling, so several at once
+            "checks": (checks.jobs(scale), min(4, os.cpu_count() or 1)),  # mostly compiling, so several at once
             "timings": (dense.jobs(scale) + cache.jobs(scale) + experts.jobs(scale), 1),
             "models": (models.jobs(scale, Path(folder)), 1),
             "stream": (models.serving_job("one_stream", scale, Path(folder)), 1, SERVING_SECONDS),
