@@ -19,6 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from aquaserve import __version__
 from aquaserve.calibration.text import sample_tokens
+from aquaserve.calibration.writing import ESSAYS, SKETCHES
 from aquaserve.engine.config import ModelConfig
 from aquaserve.errors import UserError
 from aquaserve.kernels.choose import best_device, limit_threads
@@ -159,7 +160,7 @@ def _text(destination: Destination, folder: Path, plan: Plan, tokens: int, data:
     device = best_device()
     if data is None and plan.size > (torch.cuda.mem_get_info()[0] if device.type == "cuda" else available_memory()):
         raise UserError("The model doesn't fit in memory whole, so it can't write its own text. Give it --data FILE.")
-    rows = sample_tokens(ModelConfig(folder), tokens, data)
+    rows = sample_tokens(ModelConfig(folder), tokens, data, styles=(ESSAYS, SKETCHES))
     if len(rows) == 1:
         rows = rows[0, : rows.shape[1] // 2 * 2].view(2, -1)
     destination.write_tensors(path, {"rows": rows})

@@ -1,6 +1,11 @@
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
 
 from aquaserve.calibration.text import file_rows, sample_tokens
+from aquaserve.calibration.writing import ESSAYS, SKETCHES
 from aquaserve.engine.config import ModelConfig
 from aquaserve.errors import UserError
 
@@ -29,3 +34,18 @@ def test_a_model_writes_the_same_varied_text_for_a_seed(tiny):
     assert first.equal(again)
     assert (first != other).float().mean() > 0.8
     assert (first[0] != first[1]).float().mean() > 0.8
+
+
+def test_styles_share_the_rows(tiny):
+    model = ModelConfig(tiny[0])
+    mixed = sample_tokens(model, 3000, styles=(ESSAYS, SKETCHES))
+    assert mixed[:2].equal(sample_tokens(model, 2048))
+    assert mixed[2:].equal(sample_tokens(model, 1024, styles=(SKETCHES,)))
+
+
+def test_sketches_open_on_words_of_the_vocabulary():
+    words = ["?", "The", "According", "to", "Born", "in", "history", "of", "In", "Lisbon", "Copper", "x9", "the"]
+    core = Tokenizer(WordLevel({word: i for i, word in enumerate(words)}, unk_token="?"))
+    core.pre_tokenizer = Whitespace()
+    openings = SKETCHES.openings(PreTrainedTokenizerFast(tokenizer_object=core), 50)
+    assert {words[opening[-1]] for opening in openings} == {"According", "Born", "Lisbon", "Copper"}

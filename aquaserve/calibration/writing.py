@@ -1,0 +1,113 @@
+"""Has a model write text to be fitted on, so that no data set is needed."""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.engine.model import load_model
+from aquaserve.engine.request import Request, SamplingParams
+from aquaserve.errors import UserError
+from aquaserve.models.tokenizer import load_tokenizer
+
+# A cache is only as good as its calibration is broad, so these span genres, subjects and languages.
+OPENINGS = (
+    "The river that runs through the old capital",
+    "import json\nimport sys\n\n\ndef",
+    "Theorem. Let p be a prime",
+    "El año pasado, el gobierno",
+    "She had not meant to open the letter",
+    "#include <stdio.h>\n\nstatic int",
+    "Born in 1911 to a family of",
+    "Die Geschichte der Stadt",
+    "Shares fell sharply on Tuesday after",
+    "export async function",
+    "Photosynthesis begins when",
+    '[{"order": 48213, "customer":',
+    "The band's second album, released in",
+    "class Cache:\n    def __init__(self",
+    "A train leaves at 9:40 and travels",
+    "在过去的十年里，",
+    "The battle ended on 14 March, when",
+    "SELECT c.name, SUM(",
+    "Patients who received the drug",
+    "Le musée a ouvert ses portes",
+    "## Configuration\n\nTo change the",
+    "In the 1998 season, the club",
+    "| Country | Capital | Population |\n",
+    "The court held that the",
+)
+QUESTIONS = (
+    "Explain how vaccines train the immune system.",
+    "Write a Python function that merges overlapping intervals, with tests.",
+    "What is 17% of 2,340? Show your steps.",
+    "Plan three days in Lisbon on a small budget.",
+    "Write a short story about a lighthouse keeper.",
+    "Traduis en anglais : « Il pleut depuis trois jours. »",
+    "Compare TCP and UDP in a table.",
+    "My account number is 5821-9047. Draft an email to close it.",
+)
+STEMS = ("The", "According to", "Born in", "The history of", "In {year},")  # each is followed by a random word
+
+
+def _genres(tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]:
+    def chat(question: str) -> list[int]:
+        if not tokenizer.chat_template:
+            return tokenizer(f"Question: {question}\nAnswer:").input_ids
+        turn = [{"role": "user", "content": question}]
+        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        return tokenizer(text, add_special_tokens=False).input_ids
+
+    plain, each = [tokenizer(text).input_ids for text in OPENINGS], len(OPENINGS) // len(QUESTIONS)
+    mixed = [ids for i, question in enumerate(QUESTIONS) for ids in (*plain[i * each : (i + 1) * each], chat(question))]
+    return [mixed[i % len(mixed)] for i in range(count)]
+
+
+def _subjects(tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]:
+    tokens = (text.strip() for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))]))
+    words, rng = (
+        sorted({text for text in tokens if len(text) > 3 and text.isalpha() and text.istitle()}),
+        random.Random(0),
+    )
+    stems = (rng.choice(STEMS).format(year=rng.randrange(1900, 2000)) for _ in range(count))
+    return [tokenizer(f"{stem} {rng.choice(words)}" if words else stem).input_ids for stem in stems]
+
+
+class Style(NamedTuple):
+    openings: Callable[[PreTrainedTokenizerBase, int], list[list[int]]]  # as many as are asked for
+    piece: int  # tokens written from one opening. Left to go on, small models repeat themselves.
+    temperature: float
+    top_p: float
+
+
+ESSAYS = Style(_genres, 512, 0.9, 0.98)  # long enough to refer back
+SKETCHES = Style(_subjects, 128, 1.0, 1.0)  # four times as many subjects in as much text, and rarer words
+
+
+def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) -> Tensor:
+    """int32 [rows, context]."""
+    piece = min(style.piece, context)
+    openings = style.openings(load_tokenizer(model.path), rows * -(-context // piece))
+    engine = Engine(load_model(model), EngineConfig(max_model_len=piece, prefix_caching=False))
+    texts = [opening[-(piece // 2) :] or [0] for opening in openings]
+    requests = []
+    for i, text in enumerate(texts):
+        wanted = piece - len(text)
+        params = SamplingParams(
+            wanted, temperature=style.temperature, top_p=style.top_p, seed=(seed << 32) + i, min_tokens=wanted
+        )
+        requests.append(Request(i, tuple(text), params))
+    with tqdm(desc="Writing text", total=sum(r.params.max_tokens for r in requests), unit=" tokens") as progress:
+        for output in engine.run(requests):
+            if output.token is None:
+                raise UserError(output.error)
+            texts[output.id].append(output.token)
+            progress.update()
+    # Row r takes pieces r, r + rows, …, so that rows begin with different kinds of text.
+    return torch.tensor(texts, dtype=torch.int32).view(-1, rows, piece).transpose(0, 1).flatten(1)[:, :context]
