@@ -3,6 +3,9 @@
 An error Δ in the gate changes the expert's output by about W_o (a ⊙ Δx), where a = SiLU′(Gx) ⊙ W_p x. Taking a and x
 as independent, the mean square of that is tr(M Δ C Δᵀ), with C = E[x xᵀ] and M = W_oᵀW_o ⊙ E[a aᵀ]. Its minimum
 keeps the largest singular values of M^½ G C^½. The seed column is given, so the others fit what it leaves of G.
+
+W_p keeps its full rank, and a change Δ′ in it adds W_o (SiLU(Gx) ⊙ Δ′x). As far as SiLU(Gx) goes with a, that cancels
+the gate's error. So W_p takes the best Δ′, which is linear in Δ, and M counts only what is left: a Schur complement.
 """
 
 from typing import NamedTuple
@@ -13,10 +16,11 @@ from torch import Tensor
 
 from aquaserve.moe.moments import damped, second_moment
 
-INPUT_DAMPING = 0.3
+INPUT_DAMPING = 0.6
 # Large, because a neuron that the text leaves dormant has no slope and looks free to drop. Some of those fire rarely
 # and decisively, such as the ones in a last layer that stop a model from repeating a word.
 OUTPUT_DAMPING = 2.0
+W_P_DAMPING = 0.1
 SLOPE_TOKENS = 4096  # about as many as M needs
 
 
@@ -34,18 +38,28 @@ def factorize(gate_up: Tensor, out: Tensor, seed: Tensor, x: Tensor, weights: Te
     roots = weights.sqrt().to(x.dtype)[:, None]
     inputs = damped(second_moment(x * roots), INPUT_DAMPING)
     step = max(len(x) // SLOPE_TOKENS, 1)
-    g, u = F.linear(x[::step], gate_up.to(x.dtype)).chunk(2, 1)
-    slopes = torch.ops.aten.silu_backward(u * roots[::step], g)
-    cost = second_moment(out.to(x.dtype)) * second_moment(slopes)
-    root = torch.linalg.cholesky(damped(cost / cost.diagonal().mean().clamp(min=1e-30), OUTPUT_DAMPING), upper=True)
+    cost, handed_over = _gate_cost(gate_up.to(x.dtype), out.to(x.dtype), x[::step], roots[::step])
+    root = torch.linalg.cholesky(cost, upper=True)
 
     gate, w_p = gate_up.float().chunk(2)
     towards = inputs @ seed
     from_seed = gate @ towards / (seed @ towards).clamp(min=1e-30)
     rest = root @ (gate - from_seed[:, None] * seed)
     basis = _main_outputs(rest, inputs, d_low - 1)
-    w_up = torch.linalg.solve_triangular(root, basis, upper=True)
-    return Expert(torch.cat([seed[None], basis.T @ rest]), torch.cat([from_seed[:, None], w_up], 1), w_p, out.float())
+    w_down = torch.cat([seed[None], basis.T @ rest])
+    w_up = torch.cat([from_seed[:, None], torch.linalg.solve_triangular(root, basis, upper=True)], 1)
+    return Expert(w_down, w_up, w_p + handed_over @ (gate - w_up @ w_down), out.float())
+
+
+def _gate_cost(gate_up: Tensor, out: Tensor, x: Tensor, roots: Tensor) -> tuple[Tensor, Tensor]:
+    """M, up to a factor, and the map from what the gate loses to what W_p gains."""
+    g, u = F.linear(x, gate_up).chunk(2, 1)
+    by_gate, by_w_p, overlap = torch.ops.aten.silu_backward(u * roots, g), F.silu(g) * roots, second_moment(out)
+    cost = overlap * second_moment(by_gate)
+    unit = cost.diagonal().mean().clamp(min=1e-30)
+    own, shared = (overlap * second_moment(by_w_p, other) / unit for other in (by_w_p, by_gate))
+    handed_over = torch.linalg.solve(damped(own, W_P_DAMPING), shared)
+    return damped(cost / unit, OUTPUT_DAMPING) - shared.T @ handed_over, handed_over
 
 
 def _main_outputs(matrix: Tensor, inputs: Tensor, rank: int) -> Tensor:

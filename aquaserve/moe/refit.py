@@ -22,11 +22,11 @@ def refit(expert: Expert, gate_up: Tensor, x: Tensor, weights: Tensor) -> Expert
     step = max(len(x) // TOKENS, 1)
     x, roots = x[::step], weights[::step, None].sqrt().to(x.dtype)
     g, u = F.linear(x, gate_up.to(x.dtype)).chunk(2, 1)
-    u = u * roots
-    wide = F.silu(F.linear(F.linear(x, expert.w_down.to(x.dtype)), expert.w_up.to(x.dtype))) * u
-    moment, missing = second_moment(wide), second_moment(wide, F.silu(g) * u - wide)
+    w_down, w_up, w_p, w_o = (matrix.to(x.dtype) for matrix in expert)
+    wide = F.silu(F.linear(F.linear(x, w_down), w_up)) * F.linear(x, w_p) * roots
+    moment, missing = second_moment(wide), second_moment(wide, F.silu(g) * u * roots - wide)
 
-    overlap = second_moment(expert.w_o.to(x.dtype))
+    overlap = second_moment(w_o)
     gains = _ridge(moment * overlap, (missing * overlap).sum(1), GAIN_RIDGE)
     mixing = _ridge(moment, missing - moment * gains, RIDGE_TOKENS * len(moment) / len(x))
     return expert._replace(w_o=expert.w_o * (1 + gains) + expert.w_o @ mixing.T)

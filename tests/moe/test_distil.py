@@ -54,6 +54,13 @@ def test_refitting_the_output_recovers_some_of_what_the_gate_lost():
     assert loss(refit(factorized, gate_up, x, torch.ones(len(x))), gate_up, out) < 0.97 * loss(factorized, gate_up, out)
 
 
+def test_w_p_makes_up_for_some_of_what_the_gate_lost():
+    gate_up, out, x = matrix(2 * FFN, D), matrix(D, FFN), inputs()
+    gate_up[FFN:] += gate_up[:FFN]
+    expert = factorize(gate_up, out, matrix(D), x, torch.ones(len(x)), D_LOW)
+    assert loss(expert, gate_up, out) < 0.8 * loss(expert._replace(w_p=gate_up[FFN:]), gate_up, out)
+
+
 def test_a_neuron_that_the_text_never_wakes_keeps_its_gate():
     gate_up, out, x = matrix(2 * FFN, D), matrix(D, FFN), inputs()
     gate_up[0] *= 3
