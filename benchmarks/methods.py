@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workload import bundle_of, make_parser
 
-from aquaserve.calibration.calibrate import tokens_wanted
+from aquaserve.calibration.calibrate import add_lookups, tokens_wanted
 from aquaserve.calibration.capture import capture
 from aquaserve.calibration.fit import fit_fisher, fit_paper
 from aquaserve.calibration.loss import Reader, score
@@ -27,7 +27,9 @@ def main() -> None:
     args = parser.parse_args()
     config = ModelConfig(locate(args.model))
     model, bundle = load_model(config), bundle_of(args, config)
-    with capture(config.path, sample_tokens(config, tokens_wanted(model.decoder.spec.heads.width))) as found:
+    rows = sample_tokens(config, tokens_wanted(model.decoder.spec.heads.width))
+    add_lookups(config, rows)
+    with capture(config.path, rows) as found:
         codes = {
             "fisher": fit_fisher(found, 2),
             "paper": fit_paper(found, 2),

@@ -33,6 +33,13 @@ def tokens_wanted(width: int) -> int:
     return max(8 * CONTEXT, 32 * width)
 
 
+def add_lookups(model: ModelConfig, rows: Tensor) -> None:
+    """To every other row, in place."""
+    tokenizer = load_tokenizer(model.path)
+    for turn, row in enumerate(rows[1::2]):
+        row.copy_(torch.tensor(weave(tokenizer, row.tolist(), turn)))
+
+
 def calibrate_on(model: ModelConfig, name: str, rows: Tensor, settings: Settings) -> Bundle:
     """`rows` are two or more sequences of token ids. The last are held out, to measure the loss."""
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
@@ -72,9 +79,7 @@ def calibrate(model: ModelConfig, name: str, settings: Settings, data: Path | No
         rows = sample_tokens(model, wanted, data)
         if rows.numel() < wanted:
             log.warning("There are only %d tokens to calibrate on. With %d the cache loses less.", rows.numel(), wanted)
-        tokenizer = load_tokenizer(model.path)
-        for turn, row in enumerate(rows[1:-HELD_OUT_ROWS:2]):
-            row.copy_(torch.tensor(weave(tokenizer, row.tolist(), turn)))
+        add_lookups(model, rows[:-HELD_OUT_ROWS])
         return calibrate_on(model, name, rows, settings)
     except torch.OutOfMemoryError:
         raise UserError(
