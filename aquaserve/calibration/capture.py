@@ -35,7 +35,7 @@ LOGIT_ROWS = 256
 
 
 class Capture:
-    """Keys (before RoPE) and values at every position but the sinks, and their Fisher matrices."""
+    """Keys (before RoPE) and values at every position but the sinks, their Fisher matrices, and each one's ‖g‖²."""
 
     def __init__(self, file: IO[bytes], heads: Heads, layers: int, rows: Tensor, device: torch.device) -> None:
         self.heads, self.layers, self.device = heads, layers, device
@@ -43,6 +43,7 @@ class Capture:
         self.fisher = torch.zeros(layers, 2, heads.width, heads.width, device=device)
         self._file, self._rows, self._length = file, len(rows), rows.shape[1] - SINKS
         self._row_bytes = self._length * 2 * heads.width * self.dtype.itemsize
+        self.importance = torch.zeros(layers, 2, self._rows, self._length, device=device)
 
     @property
     def tokens(self) -> int:
@@ -126,9 +127,10 @@ def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
                 x = inputs.pop().requires_grad_()
                 y = layer(x, tapped)
                 gradient, *taps = torch.autograd.grad(y, (x, *tapped.taps), gradient, materialize_grads=True)
-                for sums, tap in zip(found.fisher[layer.index], taps, strict=True):
+                for half, tap in enumerate(taps):
                     g = tap[SINKS:].float()
-                    sums.addmm_(g.T, g, alpha=1 / found.tokens)
+                    found.fisher[layer.index, half].addmm_(g.T, g, alpha=1 / found.tokens)
+                    found.importance[layer.index, half, row] = g.square().sum(1)
                 progress.update()
     if not found.fisher.isfinite().all():
         raise UserError("The model's activations are not finite on the calibration text. Its weights may be damaged.")

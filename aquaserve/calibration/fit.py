@@ -8,7 +8,11 @@ regression, so layers are fitted in order, each on what the ones before it reall
 - `fisher`: ours. With G the Fisher matrix and Σ the residual's covariance, the eigenvectors of G^½ Σ G^½ are
   uncorrelated components, and an eigenvalue is what leaving its component out would cost the model. Components are
   whitened, and each of the budget's bits goes where, in any layer, it saves most: eigenvalue × the fall in a
-  Lloyd-Max grid's error. Residuals depend on widths and widths on residuals, so this takes a few passes.
+  Lloyd-Max grid's error. Residuals depend on widths and widths on residuals, so this takes a few passes. Tokens count
+  by their importance, in the regression and in Σ, and `headroom` keeps the outliers from being clipped.
+
+A grid whose error is ε gives back 1 − ε of its input on average, which would blunt attention to everything cached.
+So `fisher` divides `synthesize` by that. The error is then a little larger, but cancels over the tokens attended.
 """
 
 import math
@@ -20,6 +24,7 @@ from tqdm import tqdm
 
 from aquaserve.calibration.capture import Capture
 from aquaserve.calibration.grids import grid_table, lloyd_max
+from aquaserve.calibration.headroom import headroom
 from aquaserve.kernels.layout import MAX_WIDTH, SCALE_BYTES, Code, LayerCode
 from aquaserve.kernels.reference import quantize
 from aquaserve.kv_cache.bundle import HeadStatistics
@@ -28,8 +33,9 @@ from aquaserve.paging import PAGE
 RIDGE = 1e-3
 FISHER_DAMPING = 0.01
 PASSES = 3
+LEAST_HOT_WEIGHT = 0.1  # of a token that nothing attended to, against the average's 1
 
-# (which of the 2L parts, its residuals) → (analyse, synthesize, widths), or None to pass the part on uncoded
+# (which of the 2L parts, its weighted residuals) → (analyse, synthesize, widths), or None to pass it on uncoded
 Coder = Callable[[int, Tensor], tuple[Tensor, Tensor, Tensor] | None]
 
 
@@ -54,7 +60,24 @@ def in_fp16(analyse: Tensor, synthesize: Tensor) -> tuple[Tensor, Tensor]:
     return _half(analyse * factor), _half(synthesize / factor)
 
 
-def _chain(found: Capture, coder: Coder, grids: Tensor, progress: tqdm, *, predict: bool = True) -> list[LayerCode]:
+def _relative(importance: Tensor) -> Tensor:
+    return importance / importance.mean(-1, keepdim=True).clamp(min=1e-30)
+
+
+def token_weights(importance: Tensor) -> Tensor:
+    """For a record's fit. Along the last dimension, with a mean of 1.
+
+    Some models make attention sinks of a few tokens in mid-text, and an error in one is felt by every later query.
+    A predictor needs many tokens, and weights in proportion to importance would leave few that count.
+    """
+    weights = 1 + _relative(importance).sqrt()
+    return weights / weights.mean(-1, keepdim=True)
+
+
+def _chain(
+    found: Capture, coder: Coder, grids: Tensor, progress: tqdm, weights: Tensor | None = None, *, predict: bool = True
+) -> list[LayerCode]:
+    """`weights` are [layers, 2, tokens]."""
     width, grids = found.heads.width, grids.to(found.device)
     state = torch.zeros(found.tokens, 2 * width, device=found.device)
     parts: list[Code] = []
@@ -63,11 +86,13 @@ def _chain(found: Capture, coder: Coder, grids: Tensor, progress: tqdm, *, predi
         for half, x in enumerate(found.read(layer)):
             mean, inputs = x.mean(0), state[:, : (half + (layer > 0)) * width]
             x = x - mean
-            weights = _half(torch.linalg.solve(damped(_moment(inputs, inputs)), _moment(inputs, x)) * predict)
-            guess = inputs @ weights.float()
-            if coding := coder(2 * layer + half, x - guess):
+            weight = x.new_ones(1, 1) if weights is None else weights[layer, half, :, None]
+            weighted = inputs * weight
+            predictor = _half(torch.linalg.solve(damped(_moment(weighted, inputs)), _moment(weighted, x)) * predict)
+            guess = inputs @ predictor.float()
+            if coding := coder(2 * layer + half, (x - guess) * weight.sqrt()):
                 analyse, synthesize, widths = coding
-                code = Code(mean, weights, *in_fp16(analyse, synthesize), widths, grids, offset)
+                code = Code(mean, predictor, *in_fp16(analyse, synthesize), widths, grids, offset)
                 x = guess + quantize.dequantize(*quantize.quantize(x - guess, code), code)
                 parts.append(code.to(torch.device("cpu")))
                 offset += code.nbytes
@@ -88,10 +113,14 @@ def components(covariance: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor, Tens
     return costs, forth @ basis / costs.sqrt(), costs.sqrt()[:, None] * basis.T @ back
 
 
+def _errors(device: torch.device) -> Tensor:
+    """By width, from 0."""
+    return torch.tensor([1.0] + [lloyd_max(width)[1] for width in range(1, MAX_WIDTH + 1)], device=device)
+
+
 def allocate(costs: Tensor, bits: int) -> Tensor:
     """The widths, of `bits` in all, with the least total cost. Each further bit saves less, so greed is optimal."""
-    errors = torch.tensor([1.0] + [lloyd_max(width)[1] for width in range(1, MAX_WIDTH + 1)], device=costs.device)
-    savings = (costs[..., None] * -errors.diff()).flatten()
+    savings = (costs[..., None] * -_errors(costs.device).diff()).flatten()
     bought = torch.zeros_like(savings, dtype=torch.int32)
     bought[savings.argsort(descending=True, stable=True)[:bits]] = 1
     return bought.view(*costs.shape, MAX_WIDTH).sum(-1, dtype=torch.int32)
@@ -116,12 +145,15 @@ def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
         if widths is None:
             return None
         kept = int(widths[part].count_nonzero())
-        return analyse[:, :kept], synthesize[:kept], widths[part, :kept]
+        analyse, synthesize, used = analyse[:, :kept], synthesize[:kept], widths[part, :kept]
+        gains = headroom(residual @ analyse.float(), used)
+        return analyse * gains, synthesize / (gains * (1 - _errors(used.device)[used]))[:, None], used
 
     grids = grid_table(1, set(range(1, MAX_WIDTH + 1)))
+    weights = token_weights(found.importance.flatten(2))
     with tqdm(desc="Fitting codes", total=PASSES * found.layers, unit=" layers") as progress:
         for _ in range(PASSES):
-            codes = _chain(found, coder, grids, progress)
+            codes = _chain(found, coder, grids, progress, weights)
             widths = allocate(costs, budget)
     return codes
 
@@ -149,12 +181,18 @@ def fit_paper(found: Capture, bits: float, *, predict: bool = True) -> list[Laye
 
 
 def head_statistics(found: Capture, layer: int) -> tuple[HeadStatistics, HeadStatistics]:
+    """A hot copy's error grows with a token's own size, so the size that costs is that of the important tokens."""
+
     def heads(matrix: Tensor) -> Tensor:
         kv, size = found.heads.kv, found.heads.size
         return matrix.view(kv, size, kv, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous().cpu()
 
+    def covariance(x: Tensor, importance: Tensor) -> Tensor:
+        x, weights = x - x.mean(0), LEAST_HOT_WEIGHT + _relative(importance.flatten())
+        return (x.T * weights) @ x / weights.sum()
+
     keys, values = (
-        HeadStatistics(heads(x.T.cov(correction=0)), heads(fisher))
-        for x, fisher in zip(found.read(layer), found.fisher[layer], strict=True)
+        HeadStatistics(heads(covariance(x, importance)), heads(fisher))
+        for x, importance, fisher in zip(found.read(layer), found.importance[layer], found.fisher[layer], strict=True)
     )
     return keys, values

@@ -71,5 +71,8 @@ def fit_hot(
     for code, (keys, values) in zip(codes, statistics, strict=True):
         parts += [_basis(_after_rope(keys, code.keys.mean, torch.tensor(frequencies)), mix), _basis(values, mix)]
     widths = allocate_widths([part[0] for part in parts], code_width(bits, size))
-    bases = [HotBasis(width, *part[1:]) for width, part in zip(widths, parts, strict=True)]
+    bases = [
+        HotBasis(width, analyse, (synthesize.float() / (1 - ERRORS[width])).half())  # unbiased, as in fit.py
+        for width, (_, analyse, synthesize) in zip(widths, parts, strict=True)
+    ]
     return tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], code.values.mean) for i, code in enumerate(codes))

@@ -43,7 +43,7 @@ class Loss:
 class HeadStatistics:
     """Of one layer's keys (before RoPE) or values. Other cache forms can be derived from these and the code's mean."""
 
-    covariance: Tensor  # fp32 [J, D, D]
+    covariance: Tensor  # fp32 [J, D, D], over tokens that calibration may have weighted
     fisher: Tensor  # fp32 [J, D, D]: the second moment of the loss's gradient
 
 

@@ -16,7 +16,10 @@ def test_keys_and_values_are_transformers_own_before_rope(tiny, monkeypatch):
         for got, projection in zip(found.read(2), (layer.self_attn.k_proj, layer.self_attn.v_proj), strict=True):
             want = projection(layer.input_layernorm(x))[:, SINKS:].flatten(0, 1)
             assert torch.allclose(got.cpu(), want, atol=1e-4)
-        assert (found.fisher.diagonal(dim1=2, dim2=3) > 0).all()
+        diagonals = found.fisher.diagonal(dim1=2, dim2=3)
+        assert (diagonals > 0).all()
+        assert torch.allclose(found.importance.mean((2, 3)), diagonals.sum(2), rtol=1e-3, atol=0)
+        assert not found.importance[..., -PAGE:].any()  # the last page is never read from the cache
 
 
 def test_errors_in_a_page_that_nothing_reads_back_have_no_cost(tiny):
