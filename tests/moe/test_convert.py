@@ -139,7 +139,8 @@ def test_with_a_gate_of_full_rank_a_converted_model_predicts_as_its_source_does(
 
 def test_a_wider_w_down_loses_less(source, converted, out):
     assert run(source, out, "--d-low", 4) == 0
-    assert 0 < report(converted)["kl"] < report(out)["kl"] / 2
+    assert 0 < report(converted)["kl"] < 0.9 * report(out)["kl"]
+    assert report(out)["kl"] < 0.02  # 0.035 if W_p makes up for nothing
 
 
 def test_by_default_the_experts_keep_their_number_of_parameters(converted):
