@@ -1,7 +1,7 @@
 """Cuts records and hot copies into blocks of one size, so that they share an arena and can't fragment it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -67,10 +67,14 @@ def _count(places: Sequence[tuple[int, int]]) -> int:
     return max((part + 1 for part, _ in places), default=0)
 
 
+def _fewest(sizes: Sequence[int], block: int) -> int:
+    return -(-sum(sizes) // block)
+
+
 def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
-    """A (block, offset) for each size. Only a record's few, uneven layers repay a search."""
-    places, fewest = _first_fit(sizes, block), -(-sum(sizes) // block)
-    if fewest < _count(places) and fewest <= MOST_RECORD_BLOCKS:
+    """A (block, offset) for each size."""
+    places = _first_fit(sizes, block)
+    if _fewest(sizes, block) < _count(places):
         return min(places, _tightest_fit(sizes, block), key=_count)
     return places
 
@@ -85,7 +89,16 @@ def _best_block(kinds: list[list[int]], least: int) -> int:
         return -(-max(least, sum(kinds[0])) // 256) * 256
     even = [sum(kinds[0]) / parts for parts in range(1, MOST_RECORD_BLOCKS + 1)]
     sizes = {-(-max(least, int(size * (1 + slack / 200))) // 256) * 256 for size in even for slack in range(40)}
-    return min(sizes, key=lambda size: (sum(_blocks(kind, size) * size / sum(kind) for kind in kinds), -size))
+
+    def waste(size: int, blocks: Callable[[Sequence[int], int], int]) -> tuple[float, int]:
+        return sum(blocks(kind, size) * size / sum(kind) for kind in kinds), -size
+
+    best = math.inf, 0
+    for size in sorted(sizes, key=lambda size: waste(size, _fewest)):
+        if waste(size, _fewest) >= best:  # packing is slow, and none of the rest could win
+            break
+        best = min(best, waste(size, _blocks))
+    return -best[1]
 
 
 def place(form: str, heads: Heads, layers: int, bundle: Bundle | None) -> Placement:

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from aquaserve.kv_cache.placement import _blocks, _pack
+from aquaserve.kv_cache.placement import _best_block, _blocks, _pack
 
 
 def test_sizes_that_first_fit_spills_over_are_packed_exactly():
@@ -28,3 +28,16 @@ def test_a_record_of_uneven_layers_fits_three_blocks_with_a_thousandth_to_spare(
     shares = [rng.uniform(1, 2) for _ in range(32)]
     layers = [int(655_360 * share / sum(shares)) // 16 * 16 for share in shares]
     assert _blocks(layers, int(1.001 * sum(layers) / 3)) == 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_hot_slabs_of_three_sizes_are_padded_by_under_two_percent(seed):
+    """At SmolLM2-135M's shapes: records of 2 bits, and 14 of the 60 keys and values at 8 bits where the rest have 4."""
+    rng = random.Random(seed)
+    shares = [rng.uniform(1, 2) for _ in range(30)]
+    records = [int(368_640 * share / sum(shares)) // 16 * 16 for share in shares]
+    widths = rng.sample([8] * 14 + [4] * 46, 60)
+    slabs = [640 + 1024 * (keys + values) for keys, values in zip(widths[::2], widths[1::2], strict=True)] * 3
+    block = _best_block([records, slabs], max(records + slabs))
+    assert _blocks(slabs, block) * block < 1.02 * sum(slabs)
+    assert _blocks(records, block) * block < 1.01 * sum(records)
