@@ -26,7 +26,7 @@ TOKENS_PER_ENTRY = 80  # of the row, most of them its own text
 def weave(tokenizer: PreTrainedTokenizerBase, row: Sequence[int], seed: int) -> list[int]:
     """As many tokens as `row`: its start, with entries strewn through it, and then the same entries shuffled."""
     rng, count = random.Random(seed), len(row) // TOKENS_PER_ENTRY
-    words = sorted(set(re.findall(r"[^\W\d_]{4,10}", tokenizer.decode(row))))
+    words = sorted(set(re.findall(r"[^\W\d_]{4,10}", tokenizer.decode(row, clean_up_tokenization_spaces=False))))
     form, alphabet = FORMS[seed % len(FORMS)]
     entries = []
     for word in rng.sample(words, min(count, len(words))):

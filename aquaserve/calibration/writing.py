@@ -70,7 +70,8 @@ def _genres(tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]:
 
 
 def _subjects(tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]:
-    tokens = (text.strip() for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))]))
+    texts = tokenizer.batch_decode([[i] for i in range(len(tokenizer))], clean_up_tokenization_spaces=False)
+    tokens = (text.strip() for text in texts)
     words, rng = (
         sorted({text for text in tokens if len(text) > 3 and text.isalpha() and text.istitle()}),
         random.Random(0),
