@@ -15,7 +15,7 @@ from aquaserve.kernels.layout import HotBasis, HotCode, LayerCode
 from aquaserve.kv_cache.bundle import HeadStatistics, unplaced_hot_code
 from aquaserve.paging import PAGE
 
-ERRORS = {2: 0.1188, 4: 0.01154, 8: 0.00009}  # of each width's uniform code, on a standard normal variable
+ERRORS = {4: 0.01154, 8: 0.00009}  # of each width's uniform code, on a standard normal variable
 
 
 def _after_rope(keys: HeadStatistics, mean: Tensor, frequencies: Tensor) -> HeadStatistics:
@@ -49,14 +49,13 @@ def code_width(bits: float, head_size: int) -> float:
 
 
 def allocate_widths(costs: Sequence[float], mean_width: float) -> list[int]:
-    """Doubles widths in order of what they save a bit, while the budget lasts."""
-    widths, left = [2] * len(costs), (mean_width - 2) * len(costs)
-    offers = [(cost * (ERRORS[w] - ERRORS[2 * w]) / w, -w, part) for part, cost in enumerate(costs) for w in (2, 4)]
-    for _, negated, part in sorted(offers, reverse=True):
-        if widths[part] == -negated <= left:
-            left -= widths[part]
-            widths[part] *= 2
-    return widths
+    """4 bits each, and 8 for the costliest while the budget lasts.
+
+    None gets 2. A part that looks cheap on calibration text can matter on other text, and 2 bits have ten times the
+    error of 4: trading them for more parts at 8 raised the held-out KL of both SmolLM2-135M and Granite.
+    """
+    wide = sorted(range(len(costs)), key=lambda part: -costs[part])[: max(0, int((mean_width - 4) * len(costs) / 4))]
+    return [8 if part in wide else 4 for part in range(len(costs))]
 
 
 def fit_hot(
