@@ -57,10 +57,10 @@ class Scale:
 
     def hot_widths(self) -> list[tuple[int, int]]:
         """Each layer's, for keys and values, at the size that calibration tries first."""
-        from aquaserve.calibration.fit_hot import allocate_widths
+        from aquaserve.calibration.fit_hot import allocate_widths, code_width
         from aquaserve.calibration.guard import HOT_BITS
 
-        widths = allocate_widths([1] * 2 * self.layers, HOT_BITS[0] - 16 / self.heads.size - 8 / PAGE)
+        widths = allocate_widths([1] * 2 * self.layers, code_width(HOT_BITS[0], self.heads.size))
         return list(zip(widths[::2], widths[1::2], strict=True))
 
     def backend(self) -> TritonBackend:
