@@ -12,16 +12,16 @@ from functools import partial
 from typing import Any, Self
 
 from aquaserve.cli import options, serve
+from aquaserve.engine.client import EngineUnavailable
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.process import EngineUnavailable
-from aquaserve.engine.request import InvalidRequest
-from aquaserve.engine.worker import load_engine
-from aquaserve.errors import UserError
+from aquaserve.engine.loop import load_engine
+from aquaserve.frontend.blocking import Completion, EmbeddedEngine
+from aquaserve.frontend.input_processor import InputProcessor, Plan, read_sampling_defaults
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.embedded import Completion, EmbeddedEngine
-from aquaserve.server.planner import Plan, Planner, read_sampling_defaults
-from aquaserve.server.schemas import Body, ChatBody, CompletionBody
-from aquaserve.server.tokenizer import Tokenizer
+from aquaserve.server.openai.requests import Body, ChatBody, CompletionBody
+from aquaserve.system.errors import UserError
+from aquaserve.tokenizer.tokenizer import Tokenizer
+from aquaserve.worker.request import InvalidRequest
 
 log = logging.getLogger("aquaserve")
 
@@ -62,7 +62,7 @@ class LLM:
             try:
                 tokenizer = Tokenizer.load(config.path, server.chat_template, server.tool_parser)
                 defaults, info = read_sampling_defaults(config.path), self._engine.info.result()
-                self._planner = Planner(server.name, tokenizer, defaults, info, server.reasoning_parser)
+                self._planner = InputProcessor(server.name, tokenizer, defaults, info, server.reasoning_parser)
             except UserError as error:
                 raise RuntimeError(str(error)) from None
             owned.callback(self._planner.trial.close)

@@ -14,8 +14,8 @@ from workload import bundle_path, make_parser, prompt, timed, verdict
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model, open_bundle
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from aquaserve.models.loading.model import load_model, open_bundle
 
 BUDGET = 64 << 20
 

@@ -24,7 +24,7 @@ from token_calls import check, exactly, random_ids
 
 from aquaserve.bench.client import Call, Client, Reply, connect
 from aquaserve.cli.options import number
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 Sample = tuple[float, list[Reply]]
 Row = dict[str, Any]

@@ -14,10 +14,10 @@ from workload import bundle_of, make_parser, prompt, timed, verdict
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import Model, load_model
-from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.kv_cache.bundle import Bundle
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from aquaserve.models.loading.model import Model, load_model
+from aquaserve.worker.request import Request, SamplingParams
 
 SMALL = EngineConfig(cache_bytes=128 << 20)
 

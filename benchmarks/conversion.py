@@ -13,8 +13,8 @@ from torch import Tensor
 from aquaserve.calibration.loss import Reader
 from aquaserve.calibration.text import file_rows
 from aquaserve.engine.config import ModelConfig
-from aquaserve.engine.model import Model, load_model
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from aquaserve.models.loading.model import Model, load_model
 
 LOGIT_ROWS = 256
 

@@ -20,7 +20,7 @@ from aquaserve.engine.engine import Engine
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Matrix
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
 
 OUTPUTS = 65
 

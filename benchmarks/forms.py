@@ -11,8 +11,8 @@ from workload import bundle_of, make_parser, prompt, timed, verdict
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from aquaserve.models.loading.model import load_model
 
 FORMS = ("exact", "adaptive", "direct", "aqua")
 DECODE_TARGETS = {256: 1 / 1.05, 8000: 1.2}  # for adaptive

@@ -16,8 +16,8 @@ from aquaserve.calibration.fit import fit_fisher, fit_paper
 from aquaserve.calibration.loss import Reader, score
 from aquaserve.calibration.text import CONTEXT, file_rows, sample_tokens
 from aquaserve.engine.config import ModelConfig
-from aquaserve.engine.model import load_model
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from aquaserve.models.loading.model import load_model
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ import uvloop
 from token_calls import check, exactly, random_ids
 
 from aquaserve.bench.client import Call, Client, Reply, connect
-from aquaserve.errors import UserError
-from aquaserve.paging import PAGE
+from aquaserve.config.paging import PAGE
+from aquaserve.system.errors import UserError
 
 rng = random.Random()
 
@@ -76,9 +76,9 @@ def cost(args: argparse.Namespace) -> None:
 
     from aquaserve.engine.config import EngineConfig, ModelConfig
     from aquaserve.engine.engine import Engine
-    from aquaserve.engine.model import load_model
-    from aquaserve.engine.request import Request, SamplingParams
-    from aquaserve.models.hub import locate
+    from aquaserve.models.loading.hub import locate
+    from aquaserve.models.loading.model import load_model
+    from aquaserve.worker.request import Request, SamplingParams
 
     config = ModelConfig(locate(args.model))
     model, bundle = load_model(config), bundle_of(args, config)

@@ -3,7 +3,7 @@
 import random
 
 from aquaserve.bench.client import Call, Client, Reply
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 CHANCE_HITS = 4  # tokens that two random prompts might share
 

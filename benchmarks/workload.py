@@ -6,13 +6,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from aquaserve.calibration.bundles import cached_path
 from aquaserve.calibration.settings import Settings
-from aquaserve.cli.bundles import cached_path
 from aquaserve.engine.config import ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import open_bundle
-from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.models.loading.model import open_bundle
+from aquaserve.worker.request import Request, SamplingParams
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:

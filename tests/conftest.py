@@ -6,7 +6,8 @@ import transformers
 from aquaserve.calibration.calibrate import calibrate_on
 from aquaserve.calibration.settings import Settings
 from aquaserve.engine.config import ModelConfig
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from tests.tokenizer import tiny_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -81,3 +82,16 @@ def calibrate_tiny():
 @pytest.fixture(scope="session")
 def tiny_bundle(tiny, calibrate_tiny):
     return calibrate_tiny(tiny[0])
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """All that the server reads of a model."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tiny_tokenizers.byte_level().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(params=tiny_tokenizers.KINDS)
+def make_pretrained(request):
+    return tiny_tokenizers.KINDS[request.param]

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 Message = Mapping[str, Any]
 

@@ -8,7 +8,7 @@ from aquaserve.bench.client import Client, Reply
 from aquaserve.bench.load import as_call
 from aquaserve.bench.prose import Count, sentence
 from aquaserve.bench.workloads import Turn
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from aquaserve.bench.workloads import Turn
-from aquaserve.errors import UserError
-from aquaserve.user_files import read_json_lines, read_text
+from aquaserve.system.errors import UserError
+from aquaserve.system.user_files import read_json_lines, read_text
 
 
 def _is_message(value: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from aquaserve.bench.chart import Chart, Series
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 Figures = dict[str, Any]
 MOST_POINTS = 2000  # of one stage in a plot

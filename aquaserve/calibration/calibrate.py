@@ -16,12 +16,12 @@ from aquaserve.calibration.loss import readers, score
 from aquaserve.calibration.settings import Settings
 from aquaserve.calibration.text import CONTEXT, sample_tokens
 from aquaserve.engine.config import ModelConfig
-from aquaserve.engine.model import load_model
-from aquaserve.errors import UserError
 from aquaserve.kv_cache.bundle import Bundle
-from aquaserve.models.checkpoint import Checkpoint
-from aquaserve.models.families import read_spec
-from aquaserve.models.tokenizer import load_tokenizer
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.model import load_model
+from aquaserve.system.errors import UserError
+from aquaserve.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger("aquaserve")
 

@@ -19,17 +19,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from aquaserve.errors import UserError
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.kernels.reference.dense import rotate
-from aquaserve.models.attention import WholeAttention
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families import read_spec
-from aquaserve.models.spec import Spec
-from aquaserve.paging import PAGE, SINKS
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.layers.attention import CachelessAttention
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.spec import ModelSpec
+from aquaserve.system.errors import UserError
 
 LOGIT_ROWS = 256
 
@@ -70,7 +70,7 @@ class Capture:
         return tuple(x.to(torch.float32, memory_format=torch.contiguous_format) for x in both.unbind(1))
 
 
-class _Tapped(WholeAttention):
+class _Tapped(CachelessAttention):
     """Attention in which earlier pages are read through `taps`, whose gradients are then those of the cache."""
 
     taps: tuple[Tensor, Tensor]
@@ -110,7 +110,7 @@ def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
 
 def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
     setting = decoder.spec, rows.shape[1], found.device
-    whole, tapped = WholeAttention(*setting), _Tapped(*setting)
+    whole, tapped = CachelessAttention(*setting), _Tapped(*setting)
     rng = torch.Generator().manual_seed(0)
     with tqdm(desc="Measuring sensitivity", total=len(rows) * found.layers, unit=" layers") as progress:
         for row, ids in enumerate(rows.to(found.device)):
@@ -136,7 +136,7 @@ def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
         raise UserError("The model's activations are not finite on the calibration text. Its weights may be damaged.")
 
 
-def check_room(spec: Spec, tokens: int) -> None:
+def check_room(spec: ModelSpec, tokens: int) -> None:
     """For the temporary file, before the text is written."""
     size = tokens * spec.layers * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
     folder = tempfile.gettempdir()

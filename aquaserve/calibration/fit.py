@@ -25,10 +25,10 @@ from tqdm import tqdm
 from aquaserve.calibration.capture import Capture
 from aquaserve.calibration.grids import grid_table, lloyd_max
 from aquaserve.calibration.headroom import headroom
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import MAX_WIDTH, SCALE_BYTES, Code, LayerCode
 from aquaserve.kernels.reference import quantize
 from aquaserve.kv_cache.bundle import HeadStatistics
-from aquaserve.paging import PAGE
 
 RIDGE = 1e-3
 FISHER_DAMPING = 0.01

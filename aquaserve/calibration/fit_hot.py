@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from aquaserve.calibration.fit import components, damped, in_fp16, random_rotation
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import HotBasis, HotCode, LayerCode
 from aquaserve.kv_cache.bundle import HeadStatistics, unplaced_hot_code
-from aquaserve.paging import PAGE
 
 ERRORS = {4: 0.01154, 8: 0.00009}  # of each width's uniform code, on a standard normal variable
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 RECORD_BITS = {"fisher": (2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "paper": (2.0, 3.0, 4.0)}
 HOT_BITS = (5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout

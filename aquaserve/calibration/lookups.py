@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from aquaserve.paging import PAGE, SINKS
+from aquaserve.config.paging import PAGE, SINKS
 
 # One row's entries share a form, so that only the name tells them apart. None is the sentence of recall.py.
 FORMS = (

@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 from aquaserve.engine.config import PATHS, EngineConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import Model
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.engine.scheduler import Chunk
 from aquaserve.kv_cache.bundle import Bundle, Loss
 from aquaserve.kv_cache.placement import bits_per_value, place
+from aquaserve.models.loading.model import Model
+from aquaserve.scheduler.scheduler import Chunk
+from aquaserve.worker.request import Request, SamplingParams
 
 LOGIT_ROWS = 128
 STEP_TOKENS = 8192  # records are rebuilt once a step, so few steps are quickest

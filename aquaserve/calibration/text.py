@@ -8,10 +8,10 @@ from torch import Tensor
 
 from aquaserve.calibration.writing import ESSAYS, Style, write
 from aquaserve.engine.config import ModelConfig
-from aquaserve.errors import UserError
-from aquaserve.models.families import read_spec
-from aquaserve.models.tokenizer import load_tokenizer
-from aquaserve.user_files import read_corpus
+from aquaserve.models.families.registry import read_spec
+from aquaserve.system.errors import UserError
+from aquaserve.system.user_files import read_corpus
+from aquaserve.tokenizer.loading import load_tokenizer
 
 CONTEXT = 2048
 

@@ -11,10 +11,10 @@ from transformers import PreTrainedTokenizerBase
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.errors import UserError
-from aquaserve.models.tokenizer import load_tokenizer
+from aquaserve.models.loading.model import load_model
+from aquaserve.system.errors import UserError
+from aquaserve.tokenizer.loading import load_tokenizer
+from aquaserve.worker.request import Request, SamplingParams
 
 # A cache is only as good as its calibration is broad, so these span genres, subjects and languages.
 OPENINGS = (

@@ -15,7 +15,7 @@ from typing import Any
 from aquaserve import __version__
 from aquaserve.bench.workloads import SHAPES, Shape, Users, invented, repeated
 from aquaserve.cli import options
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

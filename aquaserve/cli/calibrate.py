@@ -5,8 +5,9 @@ import logging
 import time
 from pathlib import Path
 
-from aquaserve.cli import bundles, options
-from aquaserve.cli.memory import check_weights_fit
+from aquaserve.calibration import bundles
+from aquaserve.cli import options
+from aquaserve.models.loading.memory import check_weights_fit
 
 log = logging.getLogger("aquaserve")
 

@@ -15,7 +15,7 @@ from aquaserve.kernels.check.finding import Finding
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.layout import HOT_STEPS, Heads, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.machine import available_memory, usable_cores
+from aquaserve.system.machine import available_memory, usable_cores
 
 
 def print_machine() -> None:

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # torch reads this once. Without huge pages, faulting in each large temporary costs as much as computing it.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    from aquaserve.models.hub import locate
+    from aquaserve.models.loading.hub import locate
     from aquaserve.moe.convert import METHOD, REPORT, convert
 
     start = time.monotonic()

@@ -3,14 +3,14 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from aquaserve.cache_folder import cache_folder
 from aquaserve.calibration.guard import RECORD_BITS
 from aquaserve.cli import options
 from aquaserve.engine.config import EngineConfig
-from aquaserve.errors import UserError
+from aquaserve.system.cache_folder import cache_folder
+from aquaserve.system.errors import UserError
 
 if TYPE_CHECKING:
-    from aquaserve.models.spec import Spec
+    from aquaserve.models.spec import ModelSpec
 
 DEFAULT_CONTEXT = 4096
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-bits", type=options.number(float, 1, 8), metavar="BITS", help="a record's bits a value (default: 2)")
 
 
-def _context(args: argparse.Namespace, spec: "Spec") -> int:
+def _context(args: argparse.Namespace, spec: "ModelSpec") -> int:
     from aquaserve.engine.startup import longest_sequence
 
     longest = longest_sequence(spec, args.max_model_len)
@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
 
     from aquaserve.cli import checkup, sizing
     from aquaserve.kernels.choose import choose_backend
-    from aquaserve.models.families import make_spec, read_config
-    from aquaserve.models.hub import locate_config
-    from aquaserve.models.overrides import with_overrides
+    from aquaserve.models.families.registry import make_spec, read_config
+    from aquaserve.models.loading.hub import locate_config
+    from aquaserve.models.loading.overrides import with_overrides
 
     dtype = None if args.dtype == "auto" else getattr(torch, args.dtype)
     if not args.model:

@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from aquaserve.cli import bundles, options
-from aquaserve.cli.memory import check_weights_fit
+from aquaserve.calibration import bundles
+from aquaserve.cli import options
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import PATHS
-from aquaserve.errors import UserError
-from aquaserve.paging import PAGE
+from aquaserve.models.loading.memory import check_weights_fit
+from aquaserve.system.errors import UserError
 
 DEFAULT_CONTEXT = 2048
 _NAMES = {"record": "record (aqua)", "hot": "hot (direct)"}
@@ -45,11 +46,11 @@ def _print_table(label: str, paths: dict[str, dict[str, Any]]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from aquaserve.calibration.loss import Reader, score
-    from aquaserve.calibration.recall import plant, recall
     from aquaserve.calibration.text import file_rows
-    from aquaserve.engine.model import load_model, open_bundle
-    from aquaserve.models.families import read_spec
-    from aquaserve.models.tokenizer import load_tokenizer
+    from aquaserve.evaluation.recall import plant, recall
+    from aquaserve.models.families.registry import read_spec
+    from aquaserve.models.loading.model import load_model, open_bundle
+    from aquaserve.tokenizer.loading import load_tokenizer
 
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise UserError("--plot needs matplotlib, which the `plot` extra installs.")
@@ -90,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         for label, found in report.items():
             _print_table(label, found)
     if args.plot:
-        from aquaserve.calibration.plot import plot_loss
+        from aquaserve.evaluation.plot import plot_loss
 
         runs = {label: {path: scores[name] for path, name in own.items()} for label, own in names.items()}
         plot_loss(runs, f"{Path(args.model).name} on {args.text.name}, context {length:,}", args.plot)

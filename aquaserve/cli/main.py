@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from aquaserve import __version__
 from aquaserve.cli import bench, calibrate, convert, doctor, evaluate, serve
 from aquaserve.cli.parser import CommandParser
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 COMMANDS = {
     "serve": serve,

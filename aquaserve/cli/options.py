@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from aquaserve.cache_folder import cache_folder
 from aquaserve.calibration.settings import METHODS, Settings
 from aquaserve.engine.config import DTYPES, KERNELS, EngineConfig, ModelConfig
-from aquaserve.errors import UserError
+from aquaserve.system.cache_folder import cache_folder
+from aquaserve.system.errors import UserError
 
 NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
@@ -114,7 +114,7 @@ def add_coding(parser: argparse.ArgumentParser, *, bundle: bool) -> None:
 
 def check_config(folder: Path, *, overridden: bool) -> None:
     """Refuses a model that we can't run, before anything slow."""
-    from aquaserve.models.families import read_spec
+    from aquaserve.models.families.registry import read_spec
 
     try:
         read_spec(folder)
@@ -124,8 +124,8 @@ def check_config(folder: Path, *, overridden: bool) -> None:
 
 
 def model_config(args: argparse.Namespace) -> ModelConfig:
-    from aquaserve.models.hub import locate
-    from aquaserve.models.overrides import with_overrides
+    from aquaserve.models.loading.hub import locate
+    from aquaserve.models.loading.overrides import with_overrides
 
     if not args.model:
         raise UserError(NO_MODEL)

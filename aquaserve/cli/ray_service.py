@@ -9,8 +9,8 @@ from ray.serve import Application
 
 from aquaserve.cli import options, serve
 from aquaserve.cli.main import make_parser
-from aquaserve.errors import UserError
 from aquaserve.replicas.application import bind_service
+from aquaserve.system.errors import UserError
 
 
 class Arguments(BaseModel, extra="forbid"):

@@ -8,12 +8,13 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from aquaserve.cli import bundles, options, vllm_flags
-from aquaserve.cli.memory import check_weights_fit
+from aquaserve.calibration import bundles
+from aquaserve.cli import options, vllm_flags
 from aquaserve.engine.config import CACHE_FORMS, PATHS, EngineConfig, ModelConfig
-from aquaserve.errors import UserError
+from aquaserve.models.loading.memory import check_weights_fit
 from aquaserve.server.config import REASONING_PARSERS, TOOL_PARSERS, ServerConfig
-from aquaserve.user_files import read_chat_template
+from aquaserve.system.errors import UserError
+from aquaserve.system.user_files import read_chat_template
 
 log = logging.getLogger("aquaserve")
 
@@ -165,7 +166,7 @@ def server_config(args: argparse.Namespace) -> ServerConfig:
 def engine_config(args: argparse.Namespace, model: ModelConfig, *, here: bool = True) -> EngineConfig:
     """Calibrates if need be, after any refusals. `here` if the engine will run on this machine."""
     from aquaserve.engine.startup import longest_sequence
-    from aquaserve.models.families import read_spec
+    from aquaserve.models.families.registry import read_spec
 
     longest_sequence(read_spec(model.path), args.max_model_len)
     if here:

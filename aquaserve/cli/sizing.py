@@ -7,14 +7,14 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from aquaserve.calibration.forecast import forecast, idle_users, running_users, sketch_bundle
 from aquaserve.calibration.guard import HOT_BITS
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import CACHE_FORMS, EngineConfig
-from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
-from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import bits_per_value
-from aquaserve.models.aoe import AoEConfig
-from aquaserve.models.spec import Spec
-from aquaserve.paging import PAGE
+from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.spec import ModelSpec
+from aquaserve.system.errors import UserError
 
 
 def _parameters(model: PreTrainedConfig) -> int:
@@ -28,7 +28,7 @@ def _bytes(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 10 << 30 else f"{count / 2**20:,.0f} MiB"
 
 
-def _row(spec: Spec, geometry: Geometry, context: int) -> str:
+def _row(spec: ModelSpec, geometry: CacheLayout, context: int) -> str:
     bits = bits_per_value(geometry.kept_blocks * geometry.block_bytes, spec.heads, spec.layers)
     counts = geometry.pages * PAGE, running_users(geometry, context), idle_users(geometry, context)
     row = f"{bits:>13.2f}" + "".join(f"{count:>15,}" for count in counts)
@@ -40,7 +40,7 @@ def _row(spec: Spec, geometry: Geometry, context: int) -> str:
 
 
 def print_sizes(
-    ops: Backend, model: PreTrainedConfig, spec: Spec, engine: EngineConfig, bits: float, context: int
+    ops: Backend, model: PreTrainedConfig, spec: ModelSpec, engine: EngineConfig, bits: float, context: int
 ) -> None:
     dtype, bundle = spec.heads.dtype, sketch_bundle(spec, bits)
     weights = _parameters(model) * dtype.itemsize

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aquaserve.engine.request import SamplingParams
-from aquaserve.engine.sampler import EXTREME, is_greedy
-from aquaserve.engine.scheduler import Chunk
 from aquaserve.kernels.transfer import on_device
+from aquaserve.scheduler.scheduler import Chunk
+from aquaserve.worker.request import SamplingParams
+from aquaserve.worker.sampler import EXTREME, is_greedy
 
 
 def takes(params: SamplingParams) -> bool:

@@ -11,30 +11,30 @@ from dataclasses import replace
 
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.flight import Flight, Result
-from aquaserve.engine.graphs import DecodeGraphs, longest_decode, trial
-from aquaserve.engine.model import Model, load_model, open_bundle
-from aquaserve.engine.request import (
+from aquaserve.engine.startup import check_kernels, describe, longest_sequence
+from aquaserve.kernels.optional import Capturing
+from aquaserve.kernels.transfer import Download
+from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.kv_cache.layout import CacheLayout
+from aquaserve.models.loading.model import Model, load_model, open_bundle
+from aquaserve.scheduler.kv_cache_manager import KVCacheManager
+from aquaserve.scheduler.scheduler import Plan, Scheduler
+from aquaserve.scheduler.sequence import Sequence
+from aquaserve.worker.cache_setup import holdings, make_cache, make_tiers
+from aquaserve.worker.graphs import DecodeGraphs, longest_decode, trial
+from aquaserve.worker.model_runner import ModelRunner
+from aquaserve.worker.pending_step import PendingStep, Result
+from aquaserve.worker.request import (
+    EngineOutput,
     EngineStats,
     FinishReason,
     InvalidRequest,
-    Output,
     Request,
     SamplingParams,
     validate,
 )
-from aquaserve.engine.roster import Roster
-from aquaserve.engine.runner import Runner
-from aquaserve.engine.scheduler import Plan, Scheduler
-from aquaserve.engine.sequence import Sequence
-from aquaserve.engine.startup import check_kernels, describe, longest_sequence
-from aquaserve.engine.storage import holdings, make_cache, make_tiers
-from aquaserve.kernels.optional import Capturing
-from aquaserve.kernels.transfer import Download
-from aquaserve.kv_cache.bundle import Bundle
-from aquaserve.kv_cache.geometry import Geometry
-from aquaserve.paging import PAGE
 
 log = logging.getLogger("aquaserve")
 
@@ -61,8 +61,8 @@ class Engine:
         tiers = make_tiers(cache, decoder.spec, config, bundle)
         self.info = describe(model, config, cache.geometry, bundle, tiers)
         overlap = decoder.ops.device.type != "cpu" if overlap is None else overlap
-        self.runner = Runner(decoder, cache, tokens, overlap=overlap)
-        self._flight: Flight | None = None  # launched, and not landed
+        self.runner = ModelRunner(decoder, cache, tokens, overlap=overlap)
+        self._flight: PendingStep | None = None  # launched, and not landed
         self._loads: Download | None = None
         if warm:
             self._warm()
@@ -72,7 +72,7 @@ class Engine:
             for layer in decoder.expert_layers():
                 layer.load.zero_()
         self.runner.tiers = tiers  # after warming, which must not touch them
-        self.roster = Roster(cache.geometry, seqs, config.prefix_caching, tiers.fetch if tiers else None)
+        self.roster = KVCacheManager(cache.geometry, seqs, config.prefix_caching, tiers.fetch if tiers else None)
         self.scheduler = Scheduler(self.roster, tokens)
 
     @classmethod
@@ -85,9 +85,9 @@ class Engine:
             check_kernels(loaded.decoder.ops, loaded.decoder.spec, bundle)
         return cls(loaded, config, bundle, warm=on_gpu)
 
-    def _rehearse(self, geometry: Geometry, requests: list[Request]) -> None:
+    def _rehearse(self, geometry: CacheLayout, requests: list[Request]) -> None:
         """On a roster of its own, so that it leaves no trace."""
-        self.roster = Roster(geometry, len(requests), caching=False)
+        self.roster = KVCacheManager(geometry, len(requests), caching=False)
         self.scheduler = Scheduler(self.roster, len(self.runner.ids))
         try:
             list(self.run(requests))
@@ -145,10 +145,10 @@ class Engine:
         if (sequence := self.roster.remove(id)) and self.runner.tiers:
             self.runner.tiers.touch([sequence.key(page) for page in range(sequence.computed // PAGE)])
 
-    def step(self) -> list[Output]:
+    def step(self) -> list[EngineOutput]:
         """If the step fails, so do its requests. This raises only if the device no longer works at all."""
         plan, before = self.scheduler.schedule(), self._flight
-        outputs: list[Output] = []
+        outputs: list[EngineOutput] = []
         try:
             self._execute(plan, outputs)
             return outputs
@@ -160,18 +160,18 @@ class Engine:
             self.abort(id)
         self.roster.sealed.clear()
         self.decoder.logits(self.decoder.embed(self.runner.ids[:1].zero_())).sum().item()
-        return outputs + [Output(id, finish="error", error="The engine failed on this request.") for id in failed]
+        return outputs + [EngineOutput(id, finish="error", error="The engine failed on this request.") for id in failed]
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Output]:
+    def run(self, requests: Iterable[Request]) -> Iterator[EngineOutput]:
         """Runs these to their ends. Unlike `step`, it lets a failure through."""
         for request in requests:
             self.add(request)
         while self.busy:
-            outputs: list[Output] = []
+            outputs: list[EngineOutput] = []
             self._execute(self.scheduler.schedule(), outputs)
             yield from outputs
 
-    def _execute(self, plan: Plan, outputs: list[Output]) -> None:
+    def _execute(self, plan: Plan, outputs: list[EngineOutput]) -> None:
         """Adds to `outputs`, so that those before a failure are not lost."""
         tiers, start, before, self._flight = self.runner.tiers, time.perf_counter(), self._flight, None
         if tiers and not (before or plan.chunks or plan.rebuilds or plan.arrivals):
@@ -187,7 +187,7 @@ class Engine:
                 self._land(flight, outputs)
         self.scheduler.charge(plan, time.perf_counter() - start)
 
-    def _land(self, flight: Flight, outputs: list[Output]) -> None:
+    def _land(self, flight: PendingStep, outputs: list[EngineOutput]) -> None:
         results = zip(flight.plan.chunks, flight.results(), strict=True)
         sound = []
         for (sequence, _, completes), result in results:
@@ -198,21 +198,21 @@ class Engine:
                 sound += [(sequence, result)] * completes
             else:
                 self.abort(sequence.id)
-                outputs.append(Output(sequence.id, finish="error", error=_OVERFLOW))
+                outputs.append(EngineOutput(sequence.id, finish="error", error=_OVERFLOW))
         for key, page in self.scheduler.publish(flight.plan):
             if self.runner.tiers:
                 self.runner.tiers.save(key, page)
         for sequence, result in sound:
             outputs.append(self._advance(sequence, result))
 
-    def _advance(self, sequence: Sequence, result: Result) -> Output:
+    def _advance(self, sequence: Sequence, result: Result) -> EngineOutput:
         first = not sequence.generated
         scored = tuple(sequence.prompt_logprobs) if first and sequence.params.prompt_logprobs is not None else None
         finish: FinishReason | None = "length" if result.token is None else sequence.append(result.token)
         if finish:
             self.abort(sequence.id)
         cached = first * (sequence.cached or 0)
-        return Output(sequence.id, result.token, result.logprob, scored, finish, cached_tokens=cached)
+        return EngineOutput(sequence.id, result.token, result.logprob, scored, finish, cached_tokens=cached)
 
     def _expert_load(self) -> tuple[tuple[int, ...], ...]:
         """While a step is in flight, as of the last call, since the present counts would mean waiting for it."""

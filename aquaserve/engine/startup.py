@@ -1,23 +1,23 @@
 """What the engine checks before it reports ready, and what it tells the operator."""
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import PATHS, EngineConfig
-from aquaserve.engine.model import Model
-from aquaserve.engine.request import EngineInfo, PathLoss
-from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kv_cache.bundle import Bundle
-from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import bits_per_value
-from aquaserve.kv_cache.tiers import Tiers
-from aquaserve.models.spec import Spec
-from aquaserve.paging import PAGE
+from aquaserve.kv_cache.tiers import TierManager
+from aquaserve.models.loading.model import Model
+from aquaserve.models.spec import ModelSpec
+from aquaserve.system.errors import UserError
+from aquaserve.worker.request import EngineInfo, PathLoss
 
 
-def longest_sequence(spec: Spec, asked: int | None) -> int:
+def longest_sequence(spec: ModelSpec, asked: int | None) -> int:
     if asked is None or asked <= spec.max_length:
         return asked or spec.max_length
     if asked <= spec.max_positions:
@@ -27,7 +27,7 @@ def longest_sequence(spec: Spec, asked: int | None) -> int:
     raise UserError(f"--max-model-len is {asked}, but this model has only {spec.max_positions} positions.")
 
 
-def check_kernels(ops: Backend, spec: Spec, bundle: Bundle | None) -> None:
+def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
     """Holds the kernels to the reference, on this device and at this model's shapes."""
     findings = check_dense(ops, spec.heads.dtype) + check_exact(ops, Case(spec.heads))
     if bundle:
@@ -44,7 +44,7 @@ def check_kernels(ops: Backend, spec: Spec, bundle: Bundle | None) -> None:
         )
 
 
-def _memory(spec: Spec, geometry: Geometry) -> tuple[float, list[str]]:
+def _memory(spec: ModelSpec, geometry: CacheLayout) -> tuple[float, list[str]]:
     """The bits a value of a page as it is kept, and how much fits."""
 
     def bits(blocks: int) -> float:
@@ -67,7 +67,7 @@ def _memory(spec: Spec, geometry: Geometry) -> tuple[float, list[str]]:
     return kept, lines
 
 
-def _context(spec: Spec, geometry: Geometry, wanted: int) -> str:
+def _context(spec: ModelSpec, geometry: CacheLayout, wanted: int) -> str:
     line = f"Context: up to {geometry.max_length:,} tokens"
     if geometry.max_length < wanted:
         line += f", since {wanted:,} don't fit. Raise --kv-cache-memory-bytes for more"
@@ -79,7 +79,7 @@ def _context(spec: Spec, geometry: Geometry, wanted: int) -> str:
 
 
 def describe(
-    model: Model, config: EngineConfig, geometry: Geometry, bundle: Bundle | None, tiers: Tiers | None
+    model: Model, config: EngineConfig, geometry: CacheLayout, bundle: Bundle | None, tiers: TierManager | None
 ) -> EngineInfo:
     spec = model.decoder.spec
     kind = f"{spec.family}, {spec.layers} layers, {str(spec.heads.dtype).removeprefix('torch.')}"

@@ -5,10 +5,10 @@ import os
 
 import torch
 
-from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.machine import usable_cores
+from aquaserve.system.errors import UserError
+from aquaserve.system.machine import usable_cores
 
 log = logging.getLogger("aquaserve")
 

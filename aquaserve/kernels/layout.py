@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.transfer import upload
-from aquaserve.paging import PAGE, SINKS
 
 MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from aquaserve.errors import UserError
+from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Heads
-from aquaserve.kv_cache.geometry import Geometry
+from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import Placement
-from aquaserve.machine import available_memory, default_cache_bytes
-from aquaserve.paging import PAGE, pages_for
+from aquaserve.system.errors import UserError
+from aquaserve.system.machine import available_memory, default_cache_bytes
 
 log = logging.getLogger("aquaserve")
 
@@ -20,7 +20,7 @@ AMPLE_SCRATCH = 512  # pages. Rebuilding more in one step no longer hides the co
 
 
 @dataclass(frozen=True)
-class Demand:
+class CacheRequirements:
     budget: int | None  # bytes, or None for what the machine can spare
     max_length: int
     step_tokens: int
@@ -29,7 +29,7 @@ class Demand:
     step_bytes: int = 0  # and how much of that a step needs
 
 
-def _room(device: torch.device, code_bytes: int, demand: Demand, unloaded: int) -> tuple[int, int]:
+def _room(device: torch.device, code_bytes: int, demand: CacheRequirements, unloaded: int) -> tuple[int, int]:
     """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
         free = max(available_memory() - unloaded - 2 * code_bytes, 0)  # the codes in fp32
@@ -46,7 +46,7 @@ def _room(device: torch.device, code_bytes: int, demand: Demand, unloaded: int) 
     return max(free - coming, 0), min(allowed, free) - coming - demand.step_bytes - GPU_RESERVE
 
 
-def find_budget(device: torch.device, placement: Placement, demand: Demand, unloaded: int = 0) -> int:
+def find_budget(device: torch.device, placement: Placement, demand: CacheRequirements, unloaded: int = 0) -> int:
     """The cache's bytes on this machine. `unloaded` are those of any weights that are not in memory yet."""
     (most, default), budget = _room(device, placement.code_bytes, demand, unloaded), demand.budget
     if budget is not None and budget > most:
@@ -55,13 +55,13 @@ def find_budget(device: torch.device, placement: Placement, demand: Demand, unlo
 
 
 def plan_memory(
-    form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: Demand, total: int
-) -> Geometry:
+    form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: CacheRequirements, total: int
+) -> CacheLayout:
     """Divides `total` bytes. If no sequence of the length demanded fits, the result has the longest that does."""
     budget, longest = demand.budget, pages_for(demand.max_length)
     block, records, hot = placement.block_bytes, placement.record_blocks, placement.hot_blocks
     tail = -(-layers * heads.kv // (block // heads.slab_bytes)) if records or hot else 0
-    shape = Geometry(form, block, 0, 0, records, hot, tail)  # with no memory yet
+    shape = CacheLayout(form, block, 0, 0, records, hot, tail)  # with no memory yet
     staging = max(1, min(demand.step_tokens // PAGE, longest * (demand.sequences or 1 << 20))) if shape.seals else 0
     slot = ops.scratch(1, heads, torch.device("meta")).nbytes if records else 0
     running = shape.kept_blocks + shape.copy_blocks  # the blocks of a running request's page

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from aquaserve.atomic import replacing
-from aquaserve.errors import UserError
 from aquaserve.kernels.layout import HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
+from aquaserve.system.atomic import replacing
+from aquaserve.system.errors import UserError
 
 FORMAT_VERSION = 1
 HALVES = ("keys", "values")

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import ExactPages, Heads, Partial, Segment, Worklist
 from aquaserve.kernels.optional import Fusing
 from aquaserve.kernels.transfer import upload
-from aquaserve.kv_cache.geometry import Geometry
-from aquaserve.kv_cache.pages import Span
-from aquaserve.paging import PAGE, pages_for
+from aquaserve.kv_cache.block_pool import Span
+from aquaserve.kv_cache.layout import CacheLayout
 
 
 def pieces(span: Span, row: int) -> Iterator[tuple[int, int, int]]:
@@ -23,7 +23,7 @@ def pieces(span: Span, row: int) -> Iterator[tuple[int, int, int]]:
 
 
 class Cache(ABC):
-    def __init__(self, ops: Backend, heads: Heads, geometry: Geometry, rope: Tensor, tokens: int, seqs: int) -> None:
+    def __init__(self, ops: Backend, heads: Heads, geometry: CacheLayout, rope: Tensor, tokens: int, seqs: int) -> None:
         """A step has at most this many `tokens`, of this many sequences."""
         self.ops, self.heads, self.geometry, self.rope = ops, heads, geometry, rope
         self._fusing = ops if isinstance(ops, Fusing) else None
@@ -65,7 +65,7 @@ class Cache(ABC):
 
 
 class ExactCache(Cache):
-    def __init__(self, ops: Backend, heads: Heads, geometry: Geometry, rope: Tensor, tokens: int, seqs: int) -> None:
+    def __init__(self, ops: Backend, heads: Heads, geometry: CacheLayout, rope: Tensor, tokens: int, seqs: int) -> None:
         super().__init__(ops, heads, geometry, rope, tokens, seqs)
         self.pages = ExactPages(heads, self.arena, self._integers(self.entries, 1))
 

@@ -37,7 +37,7 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 logger = logging.getLogger("aquaserve")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import Heads, HotCode, LayerCode
 from aquaserve.kv_cache.bundle import HALVES, Bundle
-from aquaserve.paging import PAGE
 
 MOST_RECORD_BLOCKS = 4  # each needs work lists of its own
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import (
     ExactPages,
@@ -27,11 +28,10 @@ from aquaserve.kernels.layout import (
     Worklist,
 )
 from aquaserve.kernels.transfer import upload
+from aquaserve.kv_cache.block_pool import Page, Span
 from aquaserve.kv_cache.cache import Cache, pieces
-from aquaserve.kv_cache.geometry import Geometry
-from aquaserve.kv_cache.pages import Page, Span
+from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import Placement
-from aquaserve.paging import PAGE
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class SealedCache(Cache):
         self,
         ops: Backend,
         heads: Heads,
-        geometry: Geometry,
+        geometry: CacheLayout,
         rope: Tensor,
         tokens: int,
         seqs: int,

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aquaserve.kv_cache.block_pool import Page
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
-from aquaserve.kv_cache.pages import Page
 from aquaserve.kv_cache.sealed import SealedCache
 
 log = logging.getLogger("aquaserve")
@@ -29,7 +29,7 @@ PATIENCE = 2.0  # seconds that a request waits for a read, before it computes th
 BACKLOG_BYTES = 256 << 20  # of records waiting to be written. More are not saved.
 
 
-class Tiers:
+class TierManager:
     def __init__(self, cache: SealedCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None) -> None:
         """`namespace` stands for everything but the tokens and the salt that a record depends on."""
         self.host, self.disk = host, disk

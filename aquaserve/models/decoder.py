@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.models.feed_forward import Dense, Experts, load_feed_forward
-from aquaserve.models.spec import Spec
-from aquaserve.models.weights import Weights
+from aquaserve.models.layers.feed_forward import Dense, Experts, load_feed_forward
+from aquaserve.models.layers.weights import Weights
+from aquaserve.models.spec import ModelSpec
 
 # (layer, queries [T, H·D], keys [T, C], values [T, C]) → [T, H·D]. Queries and keys come before RoPE.
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Layer:
-    def __init__(self, index: int, spec: Spec, weights: Weights) -> None:
+    def __init__(self, index: int, spec: ModelSpec, weights: Weights) -> None:
         self.index, self.spec, self.ops = index, spec, weights.backend
         name, heads = f"model.layers.{index}", spec.heads
         at, queries = f"{name}.self_attn", heads.queries * heads.size
@@ -47,7 +47,7 @@ class Layer:
         return block(*self.attend(x, attention), spec.residual_scale)
 
 
-def head_is_tied(spec: Spec, tensors: Mapping[str, Tensor]) -> bool:
+def head_is_tied(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> bool:
     """As in transformers, a head that differs from the embedding counts, whatever the config says."""
     head, embedding = (tensors.get(f"{name}.weight") for name in ("lm_head", "model.embed_tokens"))
     return spec.tied and (head is None or embedding is None or head.equal(embedding))
@@ -56,7 +56,7 @@ def head_is_tied(spec: Spec, tensors: Mapping[str, Tensor]) -> bool:
 class Decoder:
     """`tensors` are named as transformers saves them."""
 
-    def __init__(self, spec: Spec, tensors: Mapping[str, Tensor], ops: Backend) -> None:
+    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], ops: Backend) -> None:
         self.spec, self.ops = spec, ops
         weights = Weights(tensors, ops, spec.heads.dtype)
         self.embedding = self.head = weights.matrix({"model.embed_tokens": spec.vocab}, spec.hidden)

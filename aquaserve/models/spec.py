@@ -6,12 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.layout import Heads, Selector
-from aquaserve.paging import PAGE, pages_for
 
 
 @dataclass(frozen=True)
-class Spec:
+class ModelSpec:
     family: str
     layers: int
     hidden: int

@@ -5,7 +5,7 @@ The two names below are public, and keep working in later releases. The modules 
 
 from transformers import AutoModelForCausalLM
 
-from aquaserve.models.aoe import AoEConfig
+from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.moe.model import AoEForCausalLM
 
 __all__ = ["AoEConfig", "AoEForCausalLM"]

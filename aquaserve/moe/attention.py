@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import Cache
 
 from aquaserve.kernels.reference.dense import rotate
-from aquaserve.models.spec import Spec
+from aquaserve.models.spec import ModelSpec
 
 
 class BatchAttention:
@@ -15,7 +15,7 @@ class BatchAttention:
     `mask` is [B, cached + L] with 0 for padding, or the [B, 1, L, keys] that scaled_dot_product_attention takes.
     """
 
-    def __init__(self, spec: Spec, x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None):
+    def __init__(self, spec: ModelSpec, x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None):
         self.heads, self.cache, self.rows = spec.heads, cache, len(x)
         cached = 0 if cache is None else int(cache.get_seq_length())
         slots = torch.arange(cached + x.shape[1], device=x.device)

@@ -21,23 +21,23 @@ from aquaserve import __version__
 from aquaserve.calibration.text import sample_tokens
 from aquaserve.calibration.writing import ESSAYS, SKETCHES
 from aquaserve.engine.config import ModelConfig
-from aquaserve.errors import UserError
 from aquaserve.kernels.choose import best_device, limit_threads
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.machine import available_memory
-from aquaserve.models.aoe import AoEConfig
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder, head_is_tied
-from aquaserve.models.families import make_spec, read_config
-from aquaserve.models.feed_forward import Dense, Routed
-from aquaserve.models.spec import Spec
-from aquaserve.models.tokenizer import load_tokenizer
+from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.families.registry import make_spec, read_config
+from aquaserve.models.layers.feed_forward import Dense, Routed
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.spec import ModelSpec
 from aquaserve.moe.destination import Destination, open_destination
 from aquaserve.moe.distil import distil
 from aquaserve.moe.factorize import Expert
 from aquaserve.moe.report import Report, compare
 from aquaserve.moe.streamed import LAYERS, StreamedModel
-from aquaserve.user_files import read_text
+from aquaserve.system.errors import UserError
+from aquaserve.system.machine import available_memory
+from aquaserve.system.user_files import read_text
+from aquaserve.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger("aquaserve")
 
@@ -96,7 +96,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _plan(name: str, config: Any, spec: Spec, checkpoint: Checkpoint, d_low: int | None) -> Plan:
+def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low: int | None) -> Plan:
     spec = replace(spec, tied=head_is_tied(spec, checkpoint))
     dense_model = UserError(f"{name} is a dense model. Only a routed mixture of experts can be converted.")
     if spec.selector is None:

@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import Tensor
 
-from aquaserve.atomic import replacing
-from aquaserve.errors import UserError
-from aquaserve.models.families import read_json
+from aquaserve.models.families.registry import read_json
+from aquaserve.system.atomic import replacing
+from aquaserve.system.errors import UserError
 
 UNFINISHED = ".unfinished"
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aquaserve.models.feed_forward import Routed
+from aquaserve.models.layers.feed_forward import Routed
 from aquaserve.moe.factorize import Expert, factorize
 from aquaserve.moe.parallel import side_by_side
 from aquaserve.moe.refit import refit

@@ -14,11 +14,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from aquaserve.models.aoe import AoEConfig
 from aquaserve.models.decoder import Attention, Layer
-from aquaserve.models.families import make_spec
-from aquaserve.models.spec import Spec
-from aquaserve.models.weights import Weights
+from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.families.registry import make_spec
+from aquaserve.models.layers.weights import Weights
+from aquaserve.models.spec import ModelSpec
 from aquaserve.moe.attention import BatchAttention
 from aquaserve.moe.selection import Selection, WatchedBackend, balance_loss
 
@@ -36,7 +36,7 @@ class AoEExperts(nn.Module):
         self.w_o = nn.Parameter(torch.empty(n, d, wide))
 
 
-def _attention(config: AoEConfig, spec: Spec) -> nn.Module:
+def _attention(config: AoEConfig, spec: ModelSpec) -> nn.Module:
     d, heads, bias = spec.hidden, spec.heads, config.attention_bias
     widths = {"q": heads.queries * heads.size, "k": heads.width, "v": heads.width}
     parts: dict[str, nn.Module] = {f"{name}_proj": nn.Linear(d, width, bias) for name, width in widths.items()}
@@ -54,7 +54,7 @@ def _dense(config: AoEConfig) -> nn.Module:
 
 
 class AoELayer(GradientCheckpointingLayer):
-    def __init__(self, config: AoEConfig, spec: Spec, index: int) -> None:
+    def __init__(self, config: AoEConfig, spec: ModelSpec, index: int) -> None:
         super().__init__()
         self.spec, self.index = spec, index
         self.input_layernorm = nn.RMSNorm(spec.hidden)

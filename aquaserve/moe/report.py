@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from aquaserve.kernels.layout import Matrix
 from aquaserve.models.decoder import Decoder, Layer, head_is_tied
-from aquaserve.models.feed_forward import Autonomous, Routed
+from aquaserve.models.layers.feed_forward import Autonomous, Routed
 from aquaserve.moe.streamed import StreamedModel
 
 LOGIT_ROWS = 128

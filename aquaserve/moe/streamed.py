@@ -7,10 +7,10 @@ from torch import Tensor
 
 from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.models.attention import WholeAttention
 from aquaserve.models.decoder import Decoder, Layer
-from aquaserve.models.spec import Spec
-from aquaserve.models.weights import Weights
+from aquaserve.models.layers.attention import CachelessAttention
+from aquaserve.models.layers.weights import Weights
+from aquaserve.models.spec import ModelSpec
 from aquaserve.moe.parallel import Item, Result, side_by_side
 
 LAYERS = "model.layers."
@@ -19,11 +19,11 @@ LAYERS = "model.layers."
 class StreamedModel:
     """Text goes through it as a list of residual streams, [length, hidden], one for each row of tokens."""
 
-    def __init__(self, spec: Spec, tensors: Mapping[str, Tensor], length: int) -> None:
+    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], length: int) -> None:
         self.spec, self.tensors, self.length, self.device = spec, tensors, length, best_device()
         self.dtype = fastest_dtype(self.device)
         self.ops = ReferenceBackend(self.device, self.dtype)
-        self.attention = WholeAttention(spec, length, self.device)
+        self.attention = CachelessAttention(spec, length, self.device)
 
     def layer(self, index: int) -> Layer:
         return Layer(index, self.spec, Weights(self.tensors, self.ops, self.spec.heads.dtype))

@@ -9,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.worker import load_engine
+from aquaserve.engine.loop import load_engine
 from aquaserve.replicas.files import Files
 from aquaserve.replicas.gateway import Gateway
 from aquaserve.replicas.replica import Blueprint, Load, Replica

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aquaserve.errors import UserError
-from aquaserve.machine import usable_cores
+from aquaserve.system.errors import UserError
+from aquaserve.system.machine import usable_cores
 
 logger = logging.getLogger("aquaserve")
 

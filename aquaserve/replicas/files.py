@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from aquaserve.cache_folder import cache_folder
-from aquaserve.errors import UserError
+from aquaserve.system.cache_folder import cache_folder
+from aquaserve.system.errors import UserError
 
 logger = logging.getLogger("aquaserve")
 

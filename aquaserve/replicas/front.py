@@ -6,8 +6,8 @@ import signal
 
 from aquaserve.replicas.gateway import Gateway
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.listener import listen, url_of
-from aquaserve.server.web_server import LAST_WORDS_SECONDS, WebServer
+from aquaserve.server.http.listener import listen, url_of
+from aquaserve.server.http.web_server import LAST_WORDS_SECONDS, WebServer
 
 logger = logging.getLogger("aquaserve")
 

@@ -15,12 +15,12 @@ from starlette.types import Message, Receive, Scope, Send
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.metrics import merge
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.cors import with_cors
-from aquaserve.server.errors import ApiError
-from aquaserve.server.keys import OPEN_PATHS, RequireKey
-from aquaserve.server.metrics import CONTENT_TYPE
-from aquaserve.server.reply import DONE, event
-from aquaserve.server.service import Bodies
+from aquaserve.server.http.cors import with_cors
+from aquaserve.server.http.errors import ApiError
+from aquaserve.server.http.keys import OPEN_PATHS, RequireKey
+from aquaserve.server.http.limits import Bodies
+from aquaserve.server.http.metrics import CONTENT_TYPE
+from aquaserve.server.openai.reply import DONE, event
 
 logger = logging.getLogger("aquaserve")
 

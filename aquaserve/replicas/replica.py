@@ -14,19 +14,19 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message
 
+from aquaserve.engine.client import EngineClient, EngineUnavailable
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.process import EngineProcess, EngineUnavailable
-from aquaserve.engine.worker import Steppable
-from aquaserve.machine import available_memory
+from aquaserve.engine.loop import EngineInterface
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.cluster import keep_replica_on_loopback
 from aquaserve.replicas.files import Files, read_piece
 from aquaserve.replicas.shares import with_memory
 from aquaserve.server.config import ServerConfig
+from aquaserve.system.machine import available_memory
 
 logger = logging.getLogger("aquaserve")
 
-Load = Callable[[ModelConfig, EngineConfig], Steppable]
+Load = Callable[[ModelConfig, EngineConfig], EngineInterface]
 
 # Ray's cost is for each message, not each byte. So a replica sends one in this time, however many replies it writes.
 _MESSAGE_SECONDS = 0.002
@@ -53,16 +53,18 @@ class Replica:
         self._running: set[asyncio.Task[None]] = set()
         model, engine = _on_this_node(blueprint)
         config = blueprint.server
-        self._engine = EngineProcess(partial(blueprint.load, model, _take_share(engine)), config.stall_seconds)
+        self._engine = EngineClient(partial(blueprint.load, model, _take_share(engine)), config.stall_seconds)
 
         # These take seconds, in which the engine loads.
+        from aquaserve.frontend.input_processor import InputProcessor, read_sampling_defaults
         from aquaserve.server.app import make_app
-        from aquaserve.server.planner import Planner, read_sampling_defaults
-        from aquaserve.server.tokenizer import Tokenizer
+        from aquaserve.tokenizer.tokenizer import Tokenizer
 
         tokenizer = Tokenizer.load(model.path, config.chat_template, config.tool_parser)
         info = await self._engine.connect()
-        planner = Planner(config.name, tokenizer, read_sampling_defaults(model.path), info, config.reasoning_parser)
+        planner = InputProcessor(
+            config.name, tokenizer, read_sampling_defaults(model.path), info, config.reasoning_parser
+        )
         self._engine.share(planner.lexicon)
         self._app = make_app(self._engine, planner, config)
         gc.collect()

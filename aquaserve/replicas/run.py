@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.worker import load_engine
-from aquaserve.errors import UserError
+from aquaserve.engine.loop import load_engine
 from aquaserve.replicas.cluster import import_ray, joined_cluster, local_cluster
 from aquaserve.replicas.shares import cores_each
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.run import check_address
+from aquaserve.system.errors import UserError
 
 if TYPE_CHECKING:
     from ray.serve import Application

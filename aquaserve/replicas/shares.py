@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aquaserve.engine.config import EngineConfig
-from aquaserve.machine import default_cache_bytes
+from aquaserve.system.machine import default_cache_bytes
 
 # As for a single server: half of the free memory, and for a CPU's cache no more than this.
 

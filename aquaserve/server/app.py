@@ -7,20 +7,21 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from aquaserve.engine.process import EngineProcess
-from aquaserve.server import openapi, playground
+from aquaserve.engine.client import EngineClient
+from aquaserve.frontend.input_processor import InputProcessor
+from aquaserve.server import openapi
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.cors import with_cors
-from aquaserve.server.errors import ApiError, unknown_model
-from aquaserve.server.exchange import Exchange
-from aquaserve.server.keys import RequireKey
-from aquaserve.server.metrics import CONTENT_TYPE, Metrics
-from aquaserve.server.planner import Planner
-from aquaserve.server.service import Service
-from aquaserve.server.tokenizer_routes import TokenizerRoutes
+from aquaserve.server.http import playground
+from aquaserve.server.http.cors import with_cors
+from aquaserve.server.http.errors import ApiError, unknown_model
+from aquaserve.server.http.generation import GenerationResponse
+from aquaserve.server.http.keys import RequireKey
+from aquaserve.server.http.limits import Service
+from aquaserve.server.http.metrics import CONTENT_TYPE, Metrics
+from aquaserve.server.openai.tokenizer_routes import TokenizerRoutes
 
 
-def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> FastAPI:
+def make_app(engine: EngineClient, planner: InputProcessor, config: ServerConfig) -> FastAPI:
     app = FastAPI(openapi_url=None)
     planner.aliases = config.aliases
     metrics = Metrics(config.name, engine, planner.info)
@@ -38,11 +39,11 @@ def make_app(engine: EngineProcess, planner: Planner, config: ServerConfig) -> F
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, planner.chat, "chatcmpl")
+        return GenerationResponse(service, planner.chat, "chatcmpl")
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, planner.completion, "cmpl")
+        return GenerationResponse(service, planner.completion, "cmpl")
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import uvloop
 
-from aquaserve.engine.process import EngineProcess
+from aquaserve.engine.client import EngineClient
+from aquaserve.frontend.input_processor import InputProcessor, read_sampling_defaults
 from aquaserve.server.app import make_app
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.listener import listen, url_of
-from aquaserve.server.planner import Planner, read_sampling_defaults
-from aquaserve.server.tokenizer import Tokenizer
-from aquaserve.server.web_server import LAST_WORDS_SECONDS, WebServer
+from aquaserve.server.http.listener import listen, url_of
+from aquaserve.server.http.web_server import LAST_WORDS_SECONDS, WebServer
+from aquaserve.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger("aquaserve")
 
@@ -25,7 +25,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 
 
 class HttpServer:
-    def __init__(self, engine: EngineProcess, folder: Path, config: ServerConfig) -> None:
+    def __init__(self, engine: EngineClient, folder: Path, config: ServerConfig) -> None:
         self._engine = engine
         self._config = config
         self._tokenizer = Tokenizer.load(folder, config.chat_template, config.tool_parser)
@@ -34,7 +34,9 @@ class HttpServer:
     async def start(self) -> str:
         """Waits for the engine, then listens. Returns the server's URL."""
         info = await self._engine.connect()
-        planner = Planner(self._config.name, self._tokenizer, self._defaults, info, self._config.reasoning_parser)
+        planner = InputProcessor(
+            self._config.name, self._tokenizer, self._defaults, info, self._config.reasoning_parser
+        )
         self._trial = planner.trial
         self._engine.share(planner.lexicon)
         self._uvicorn = WebServer(make_app(self._engine, planner, self._config))
@@ -74,7 +76,7 @@ class HttpServer:
         return int(failed)
 
 
-def run_until_signal(engine: EngineProcess, folder: Path, config: ServerConfig) -> int:
+def run_until_signal(engine: EngineClient, folder: Path, config: ServerConfig) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     with contextlib.suppress(ValueError, OSError):  # the usual 1,024 open files are fewer than the queue holds
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from aquaserve import __version__
-from aquaserve.engine.request import EngineInfo
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.keys import OPEN_PATHS
-from aquaserve.server.schemas import MAX_CHOICES, MAX_LISTED_TOKENS, ChatBody, CompletionBody
-from aquaserve.server.tokenizer_routes import MAX_DETOKENIZED, SPECIAL_TOKENS
+from aquaserve.server.http.keys import OPEN_PATHS
+from aquaserve.server.openai.requests import MAX_CHOICES, MAX_LISTED_TOKENS, ChatBody, CompletionBody
+from aquaserve.server.openai.tokenizer_routes import MAX_DETOKENIZED, SPECIAL_TOKENS
+from aquaserve.worker.request import EngineInfo
 
 Schema = dict[str, Any]
 

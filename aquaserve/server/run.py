@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
+from aquaserve.engine.client import EngineClient
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.process import EngineProcess
-from aquaserve.engine.worker import Loader, load_engine
+from aquaserve.engine.loop import Loader, load_engine
 from aquaserve.server.config import ServerConfig
-from aquaserve.server.listener import listen
+from aquaserve.server.http.listener import listen
 
 
 def check_address(config: ServerConfig) -> None:
@@ -23,7 +23,7 @@ def serve(model: ModelConfig, engine: EngineConfig, config: ServerConfig) -> int
 def serve_engine(load: Loader, folder: Path, config: ServerConfig) -> int:
     """`serve`, for the engine that `load` makes and the tokenizer in `folder`."""
     try:
-        with EngineProcess(load, config.stall_seconds) as engine:
+        with EngineClient(load, config.stall_seconds) as engine:
             from aquaserve.server.lifetime import run_until_signal  # takes seconds, in which the engine loads
 
             return run_until_signal(engine, folder, config)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import random_codes, random_rope
 from aquaserve.kernels.check.hot import PARTS, random_hot_code
 from aquaserve.kernels.layout import (
@@ -25,7 +26,6 @@ from aquaserve.kernels.layout import (
     Segment,
     Worklist,
 )
-from aquaserve.paging import PAGE
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row

@@ -6,6 +6,7 @@ from itertools import cycle
 
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
@@ -13,7 +14,6 @@ from aquaserve.kernels.check.finding import Finding
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.layout import Selector
 from aquaserve.kernels.triton.backend import TritonBackend
-from aquaserve.paging import PAGE
 from gpu.far import FAR, FarBackend
 from gpu.jobs import Jobs
 from gpu.scale import BF16, Scale

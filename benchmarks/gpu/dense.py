@@ -6,10 +6,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from aquaserve.config.paging import pages_for
 from aquaserve.kernels.check.cache import random_rope
 from aquaserve.kernels.reference import dense as reference
 from aquaserve.kernels.triton import dense
-from aquaserve.paging import pages_for
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row

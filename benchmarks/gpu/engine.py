@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model, open_bundle
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.engine.scheduler import Chunk
 from aquaserve.kernels.check.finding import relative_error, rounding_limit
-from aquaserve.paging import PAGE
+from aquaserve.models.loading.model import load_model, open_bundle
+from aquaserve.scheduler.scheduler import Chunk
+from aquaserve.worker.request import Request, SamplingParams
 from gpu.scale import BF16, Scale
 from gpu.table import Row
 from gpu.timer import without_waiting

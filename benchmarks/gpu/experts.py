@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.layout import Selector, Source
-from aquaserve.models.feed_forward import Autonomous, Routed
+from aquaserve.models.layers.feed_forward import Autonomous, Routed
 from gpu.jobs import Jobs
 from gpu.scale import ExpertLayer, Scale
 from gpu.table import Row

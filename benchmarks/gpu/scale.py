@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case
 from aquaserve.kernels.check.experts import ExpertCase
 from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.triton.backend import TritonBackend
-from aquaserve.paging import PAGE
 
 BF16 = torch.bfloat16
 

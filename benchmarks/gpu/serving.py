@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from aquaserve.config.paging import pages_for
 from aquaserve.engine.config import EngineConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import Model
-from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.kernels.check.cache import random_codes
 from aquaserve.kernels.check.hot import random_hot_code
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.kernels.layout import LayerCode
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families import read_spec
-from aquaserve.paging import pages_for
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.model import Model
+from aquaserve.worker.request import Request, SamplingParams
 from gpu.checkpoint import random_tensors, write_config
 from gpu.scale import Scale
 from gpu.table import Row

@@ -8,7 +8,7 @@ from aiohttp import web
 from aquaserve.bench.client import Call, api_root, connect
 from aquaserve.bench.probe import probe
 from aquaserve.bench.prose import sentence
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 from tests.bench.fake_server import answer, event, serving, stream
 
 TOKEN = event(choices=[{"delta": {"content": "é"}}])

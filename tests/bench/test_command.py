@@ -11,7 +11,7 @@ import pytest
 
 from aquaserve.bench.report import page
 from aquaserve.cli import bench
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 from tests.server import conftest
 
 folder, server = conftest.folder, conftest.server  # fixtures

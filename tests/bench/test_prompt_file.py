@@ -1,7 +1,7 @@
 import pytest
 
 from aquaserve.bench.prompt_file import read_prompts
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 
 def read(tmp_path, name, text, encoding="utf-8", chat=True):

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aquaserve.calibration import capture as module
-from aquaserve.errors import UserError
-from aquaserve.models.families import read_spec
-from aquaserve.paging import PAGE, SINKS
+from aquaserve.config.paging import PAGE, SINKS
+from aquaserve.models.families.registry import read_spec
+from aquaserve.system.errors import UserError
 
 
 def test_keys_and_values_are_transformers_own_before_rope(tiny, monkeypatch):

@@ -10,9 +10,9 @@ from aquaserve.calibration.capture import Capture
 from aquaserve.calibration.fit import fit_fisher, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
 from aquaserve.calibration.headroom import headroom
+from aquaserve.config.paging import SINKS
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference import quantize
-from aquaserve.paging import SINKS
 
 TOKENS, WIDTH, LAYERS = 4096, 128, 3
 RARE, FEW = slice(100, None, 512), slice(100, None, 128)

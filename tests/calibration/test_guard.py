@@ -7,7 +7,7 @@ from aquaserve.calibration.calibrate import calibrate_on
 from aquaserve.calibration.guard import Widths, widen
 from aquaserve.calibration.settings import Settings
 from aquaserve.engine.config import ModelConfig
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).int()
 

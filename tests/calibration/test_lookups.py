@@ -7,9 +7,9 @@ import torch
 from aquaserve.calibration import calibrate
 from aquaserve.calibration.lookups import FORMS, weave
 from aquaserve.calibration.settings import Settings
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.engine.config import ModelConfig
-from aquaserve.models.tokenizer import load_tokenizer
-from aquaserve.paging import PAGE, SINKS
+from aquaserve.tokenizer.loading import load_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from aquaserve.calibration.text import file_rows, sample_tokens
 from aquaserve.calibration.writing import ESSAYS, SKETCHES
 from aquaserve.engine.config import ModelConfig
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
 
 
 def test_each_row_of_a_file_begins_as_the_tokenizer_begins_a_text(tiny, tmp_path):

@@ -11,10 +11,10 @@ import transformers
 from aquaserve.cli import doctor
 from aquaserve.engine.config import CACHE_FORMS, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.errors import UserError
 from aquaserve.kernels.cpu.backend import CpuBackend
+from aquaserve.models.loading.model import load_model
+from aquaserve.system.errors import UserError
+from aquaserve.worker.request import Request, SamplingParams
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -139,8 +139,10 @@ def test_with_no_size_given_the_weights_come_off_the_free_memory(table, tmp_path
 
 def test_only_the_config_is_downloaded(table, config_only, monkeypatch):
     asked = []
-    monkeypatch.setattr("aquaserve.models.hub.snapshot_download", None)
-    monkeypatch.setattr("aquaserve.models.hub.hf_hub_download", lambda *a, **_: asked.append(a) or config_only / a[1])
+    monkeypatch.setattr("aquaserve.models.loading.hub.snapshot_download", None)
+    monkeypatch.setattr(
+        "aquaserve.models.loading.hub.hf_hub_download", lambda *a, **_: asked.append(a) or config_only / a[1]
+    )
     assert set(table("acme/tiny")) == set(CACHE_FORMS)
     assert asked == [("acme/tiny", "config.json")]
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from aquaserve import machine
 from aquaserve.cli.main import main, make_parser
 from aquaserve.cli.options import model_config
 from aquaserve.engine.config import EngineConfig
-from aquaserve.models.families import read_spec
+from aquaserve.models.families.registry import read_spec
 from aquaserve.server.config import ServerConfig
+from aquaserve.system import machine
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_the_calibration_that_serve_starts_is_of_the_same_overridden_model(serve
         started.append(make_parser().parse_args(arguments))
         return subprocess.Popen(["true"])
 
-    monkeypatch.setattr("aquaserve.cli.bundles.start_child", start_child)
+    monkeypatch.setattr("aquaserve.calibration.bundles.start_child", start_child)
     model, engine, _ = serve("""--kv-cache adaptive --revision v2 --hf-overrides '{"rope_theta": 5e5}'""")
     (child,) = started
     assert (model_config(child), child.revision, child.out) == (model, "v2", engine.bundle)

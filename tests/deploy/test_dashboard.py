@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from tests.deploy.dockerfile import DOCKER
-from tests.server import tiny_tokenizers
 from tests.server.live_server import LiveServer
 from tests.server.scripted_engine import ScriptedEngine
+from tests.tokenizer import tiny_tokenizers
 
 DASHBOARD = json.loads((DOCKER / "monitoring/dashboard.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import httpx
 
+from aquaserve.calibration.bundles import cached_path
 from aquaserve.calibration.settings import Settings
-from aquaserve.cli.bundles import cached_path
 from aquaserve.engine.config import ModelConfig
 from aquaserve.kv_cache.bundle import save_bundle
 from tests.deploy import dockerfile

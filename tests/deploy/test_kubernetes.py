@@ -16,7 +16,7 @@ from tests.deploy import dockerfile
 FILES = sorted((dockerfile.DOCKER / "kubernetes").glob("*.yaml"))
 OBJECTS = {one["kind"]: one for file in FILES for one in yaml.safe_load_all(file.read_text())}
 DEPLOYMENT = OBJECTS["Deployment"]["spec"]
-JOB, SERVER = OBJECTS["Job"]["spec"]["template"]["spec"], DEPLOYMENT["template"]["spec"]
+JOB, SERVER = OBJECTS["RequestBatch"]["spec"]["template"]["spec"], DEPLOYMENT["template"]["spec"]
 RAY = OBJECTS["RayService"]["spec"]
 (WORKERS,) = RAY["rayClusterConfig"]["workerGroupSpecs"]
 RAY_PODS = [RAY["rayClusterConfig"]["headGroupSpec"]["template"]["spec"], WORKERS["template"]["spec"]]

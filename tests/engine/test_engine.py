@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.engine.request import InvalidRequest, Request, SamplingParams
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
-from aquaserve.paging import PAGE
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.model import load_model
+from aquaserve.worker.request import InvalidRequest, Request, SamplingParams
 
 SEALED = [{"form": "aqua"}, {"form": "direct"}, {"form": "adaptive"}, {"form": "adaptive", "via_records": True}]
 

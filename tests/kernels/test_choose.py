@@ -3,8 +3,8 @@ import sys
 import pytest
 import torch
 
-from aquaserve.errors import UserError
 from aquaserve.kernels.choose import choose_backend
+from aquaserve.system.errors import UserError
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would be chosen")
 

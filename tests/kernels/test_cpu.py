@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
@@ -9,7 +10,6 @@ from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
 from aquaserve.kernels.cpu.sampling import draw
 from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
 from aquaserve.kernels.reference import exact
-from aquaserve.paging import PAGE
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from aquaserve.config.paging import pages_for
 from aquaserve.engine.config import CACHE_FORMS, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.errors import UserError
 from aquaserve.kernels.layout import Heads
-from aquaserve.kv_cache.budget import GPU_RESERVE, Demand, find_budget, plan_memory
+from aquaserve.kv_cache.budget import GPU_RESERVE, CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.placement import place
-from aquaserve.paging import pages_for
+from aquaserve.models.loading.model import load_model
+from aquaserve.system.errors import UserError
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def on_a_gpu(monkeypatch, free, budget=None, utilization=0.9):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
     ops, heads = SimpleNamespace(device=torch.device("cuda")), Heads(32, 8, 128, 0.1, torch.bfloat16)
-    demand = Demand(budget and budget << 30, 8192, 8192, None, utilization, 3 << 30)
+    demand = CacheRequirements(budget and budget << 30, 8192, 8192, None, utilization, 3 << 30)
     placement = place("exact", heads, 32, None)
     total = find_budget(ops.device, placement, demand)
     return plan_memory("exact", ops, heads, 32, placement, demand, total).nbytes / 2**30

@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from aquaserve.errors import UserError
 from aquaserve.kernels.layout import Heads
 from aquaserve.kv_cache import bundle as module
 from aquaserve.kv_cache.bundle import Loss, identity, load_bundle, save_bundle
-from aquaserve.models.checkpoint import Checkpoint
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.system.errors import UserError
 
 HEADS, NARROW = Heads(4, 2, 64, 1, torch.float32), Heads(1, 1, 64, 1, torch.float32)
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from aquaserve.errors import UserError
 from aquaserve.kv_cache import disk
 from aquaserve.kv_cache.disk import DiskStore
+from aquaserve.system.errors import UserError
 
 DATA_BYTES = 30_000
 FILE_BYTES = DATA_BYTES + 56

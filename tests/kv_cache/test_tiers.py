@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.engine.storage import disk_namespace
 from aquaserve.kernels.layout import Code, Heads
 from aquaserve.kernels.reference import quantize
 from aquaserve.kv_cache import tiers
+from aquaserve.kv_cache.block_pool import first_key, next_key
 from aquaserve.kv_cache.bundle import load_bundle, save_bundle
 from aquaserve.kv_cache.host import HostStore
-from aquaserve.kv_cache.pages import first_key, next_key
-from aquaserve.models.spec import Spec
-from aquaserve.paging import PAGE
+from aquaserve.models.loading.model import load_model
+from aquaserve.models.spec import ModelSpec
+from aquaserve.worker.cache_setup import disk_namespace
+from aquaserve.worker.request import Request, SamplingParams
 
 PROMPT = tuple(torch.randint(3, 301, (5 * PAGE + 9,), generator=torch.Generator().manual_seed(0)).tolist())
 
@@ -50,8 +50,8 @@ def held(engine):
 
 
 def test_records_outlive_a_restart_bit_for_bit(start, tiny_bundle, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("aquaserve.engine.roster.FETCH_PAGES", 2)
-    monkeypatch.setattr("aquaserve.engine.scheduler.FETCH_PAGES", 2)
+    monkeypatch.setattr("aquaserve.scheduler.kv_cache_manager.FETCH_PAGES", 2)
+    monkeypatch.setattr("aquaserve.scheduler.scheduler.FETCH_PAGES", 2)
     cached, answer = ask(start(form="aqua"))
     assert cached == 0
     save_bundle(tiny_bundle, tmp_path / "bundle")
@@ -129,7 +129,7 @@ def test_stored_pages_of_format_version_1_are_found_by_the_same_key(start):
     def sha256(data):
         return hashlib.sha256(data).digest()
 
-    spec = Spec("llama", 1, 64, 9, Heads(1, 1, 64, 0.125, torch.bfloat16), (1.0, 1 / 3), 9, None, 1e-5, True)
+    spec = ModelSpec("llama", 1, 64, 9, Heads(1, 1, 64, 0.125, torch.bfloat16), (1.0, 1 / 3), 9, None, 1e-5, True)
     assert disk_namespace(spec, "id") == sha256(b"id torch.bfloat16 None None 0.125 1e-05 1 1 1 0.33333")
     key = next_key(first_key("é"), [1, 258])
     assert key == sha256(b"page " + sha256(b"salt \xc3\xa9") + struct.pack("<2i", 1, 258))

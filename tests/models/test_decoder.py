@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.errors import UserError
 from aquaserve.kernels.choose import choose_backend
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families import read_eos_ids, read_spec
+from aquaserve.models.families.registry import read_eos_ids, read_spec
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.system.errors import UserError
+from aquaserve.worker.request import Request, SamplingParams
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from aquaserve.errors import UserError
-from aquaserve.models.hub import locate
+from aquaserve.models.loading.hub import locate
+from aquaserve.system.errors import UserError
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
 

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
+from aquaserve.calibration.bundles import cached_path
 from aquaserve.calibration.settings import Settings
-from aquaserve.cli.bundles import cached_path
 from aquaserve.engine.config import ModelConfig
-from aquaserve.engine.storage import disk_namespace
-from aquaserve.errors import UserError
-from aquaserve.models.checkpoint import Checkpoint
-from aquaserve.models.families import read_spec
-from aquaserve.models.overrides import with_overrides
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.overrides import with_overrides
+from aquaserve.system.errors import UserError
+from aquaserve.worker.cache_setup import disk_namespace
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LINEAR = {"rope_type": "linear", "factor": 2.0}

@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from aquaserve.calibration.text import sample_tokens
 from aquaserve.cli.main import main
 from aquaserve.engine.config import ModelConfig
-from aquaserve.errors import UserError
-from aquaserve.models.families import read_spec
+from aquaserve.models.families.registry import read_spec
 from aquaserve.moe import AoEForCausalLM, convert, streamed
+from aquaserve.system.errors import UserError
 
 TEXT = Path(json.decoder.__file__)
 ROUTED = {"num_experts_per_tok": 2, "intermediate_size": 40}

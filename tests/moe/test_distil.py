@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from aquaserve.kernels.layout import Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.kernels.reference.experts import select
-from aquaserve.models.feed_forward import Routed
+from aquaserve.models.layers.feed_forward import Routed
 from aquaserve.moe.distil import distil
 from aquaserve.moe.factorize import Expert, factorize
 from aquaserve.moe.refit import refit

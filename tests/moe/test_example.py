@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.model import load_model
-from aquaserve.engine.request import Request, SamplingParams
-from aquaserve.models.tokenizer import load_tokenizer
+from aquaserve.models.loading.model import load_model
+from aquaserve.tokenizer.loading import load_tokenizer
+from aquaserve.worker.request import Request, SamplingParams
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrain_aoe.py"
 

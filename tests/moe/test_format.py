@@ -8,12 +8,12 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import aquaserve.moe
-from aquaserve.errors import UserError
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.models.attention import WholeAttention
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families import read_spec
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.layers.attention import CachelessAttention
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.system.errors import UserError
 
 CONFIG = {
     "model_type": "aquaserve_aoe",
@@ -93,7 +93,7 @@ def write(folder, **changes):
 def test_a_version_1_checkpoint_is_served_with_the_logits_it_always_had(tmp_path):
     spec, cpu = read_spec(write(tmp_path)), torch.device("cpu")
     decoder = Decoder(spec, Checkpoint(tmp_path), ReferenceBackend(cpu))
-    logits = decoder.logits(decoder.forward(torch.tensor(IDS), WholeAttention(spec, len(IDS), cpu)))
+    logits = decoder.logits(decoder.forward(torch.tensor(IDS), CachelessAttention(spec, len(IDS), cpu)))
     assert logits[-1].tolist() == pytest.approx(LAST_LOGITS, abs=1e-4)
 
 

@@ -3,13 +3,13 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from aquaserve.errors import UserError
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.models.attention import WholeAttention
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families import read_spec
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.layers.attention import CachelessAttention
+from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.moe import AoEConfig, AoEForCausalLM
+from aquaserve.system.errors import UserError
 
 CPU = torch.device("cpu")
 VOCAB, EXPERTS, ACTIVE = 53, 5, 2
@@ -30,7 +30,7 @@ def tokens(rows=2, length=9):
 def served_logits(folder, ids):
     spec = read_spec(folder)
     decoder = Decoder(spec, Checkpoint(folder), ReferenceBackend(CPU))
-    stream = decoder.forward(ids.flatten(), WholeAttention(spec, ids.shape[1], CPU))
+    stream = decoder.forward(ids.flatten(), CachelessAttention(spec, ids.shape[1], CPU))
     return decoder.logits(stream).unflatten(0, ids.shape)
 
 

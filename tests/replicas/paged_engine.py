@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.paging import PAGE
 from aquaserve.server.config import ServerConfig
 from tests.server.scripted_engine import ScriptedEngine
 

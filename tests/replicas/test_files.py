@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from aquaserve.errors import UserError
 from aquaserve.replicas import files
 from aquaserve.replicas.files import Files, read_piece
+from aquaserve.system.errors import UserError
 
 CONTENTS = {"config.json": b"{}", "empty.txt": b"", "model.safetensors": bytes(range(250))}
 

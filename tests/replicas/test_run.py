@@ -14,10 +14,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from aquaserve.paging import PAGE
+from aquaserve.config.paging import PAGE
 from tests.replicas.paged_engine import KEY
-from tests.server import live_server, tiny_tokenizers
+from tests.server import live_server
 from tests.server.scripted_engine import BREAKS_STEP, SLOW
+from tests.tokenizer import tiny_tokenizers
 
 SERVE = "import sys, tests.replicas.paged_engine as engine; sys.exit(engine.main())"
 PATIENCE = 400  # seconds: Ray starts a dozen Pythons

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from aquaserve.engine.request import Holding
+from aquaserve.worker.request import CacheUsage
 from tests.server.scripted_engine import INFO, ScriptedEngine
 
 MIB = 1 << 20
@@ -13,4 +13,4 @@ class AdaptiveEngine(ScriptedEngine):
 
     def stats(self):
         holdings = ("record", "device", 20, 4 * MIB), ("hot", "device", 4, 2 * MIB), ("record", "disk", 50, 10 * MIB)
-        return replace(super().stats(), holdings=tuple(Holding(*holding) for holding in holdings))
+        return replace(super().stats(), holdings=tuple(CacheUsage(*holding) for holding in holdings))

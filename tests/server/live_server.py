@@ -10,7 +10,7 @@ import openai
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from aquaserve.engine.process import EngineProcess
+from aquaserve.engine.client import EngineClient
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.lifetime import HttpServer
 
@@ -39,7 +39,7 @@ class LiveServer:
 
         def main():
             try:
-                with EngineProcess(load, config.stall_seconds) as self.engine:
+                with EngineClient(load, config.stall_seconds) as self.engine:
                     status = uvloop.run(run())
                 self.status.set_result(status)
             except Exception as error:

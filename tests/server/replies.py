@@ -7,14 +7,14 @@ import torch
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from aquaserve.engine.request import Output, Request
-from aquaserve.engine.sampler import sample
-from aquaserve.engine.sequence import Sequence
-from aquaserve.server.choice import Choice
-from aquaserve.server.grammar_trial import GrammarTrial
-from aquaserve.server.planner import Planner
-from aquaserve.server.reply import Reply
-from aquaserve.server.tokenizer import Tokenizer
+from aquaserve.frontend.grammar_trial import GrammarTrial
+from aquaserve.frontend.input_processor import InputProcessor
+from aquaserve.frontend.output_processor import Choice
+from aquaserve.scheduler.sequence import Sequence
+from aquaserve.server.openai.reply import Reply
+from aquaserve.tokenizer.tokenizer import Tokenizer
+from aquaserve.worker.request import EngineOutput, Request
+from aquaserve.worker.sampler import sample
 from tests.server.scripted_engine import EOS, INFO
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -24,7 +24,7 @@ _TRIAL = GrammarTrial()  # one process for all tests
 class Chat:
     def __init__(self, pretrained, reasoning_parser=None, **template):
         self.pretrained = pretrained
-        self.planner = Planner("tiny", Tokenizer(pretrained, **template), {}, INFO, reasoning_parser)
+        self.planner = InputProcessor("tiny", Tokenizer(pretrained, **template), {}, INFO, reasoning_parser)
         self.planner.trial = _TRIAL
 
     def plan(self, **body):
@@ -38,7 +38,9 @@ class Chat:
     def says(self, text, finish="stop", **body):
         """The choice, once the openai client has joined its stream to the same."""
         tokens = (self.tokens(text) if isinstance(text, str) else text) + [EOS] * (finish == "stop")
-        outputs = [Output(0, token, finish=finish if i == len(tokens) else None) for i, token in enumerate(tokens, 1)]
+        outputs = [
+            EngineOutput(0, token, finish=finish if i == len(tokens) else None) for i, token in enumerate(tokens, 1)
+        ]
         plan = self.plan(**body)
         deltas = self._deltas(plan, outputs)
         whole, state = self._whole(plan, deltas), ChatCompletionStreamState()
@@ -66,7 +68,7 @@ class Chat:
             sequence, outputs = self._sequence(plan, seed), []
             while not (outputs and outputs[-1].finish):
                 (token,) = sample(logits, [sequence])
-                outputs.append(Output(0, token, finish=sequence.append(token)))
+                outputs.append(EngineOutput(0, token, finish=sequence.append(token)))
             yield self._whole(plan, self._deltas(plan, outputs))
 
     def _sequence(self, plan, seed):

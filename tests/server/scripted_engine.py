@@ -11,8 +11,16 @@ import signal
 import sys
 import time
 
-from aquaserve.engine.request import EngineInfo, EngineStats, Holding, InvalidRequest, Logprob, Output, PathLoss
-from aquaserve.errors import UserError
+from aquaserve.system.errors import UserError
+from aquaserve.worker.request import (
+    CacheUsage,
+    EngineInfo,
+    EngineOutput,
+    EngineStats,
+    InvalidRequest,
+    Logprob,
+    PathLoss,
+)
 
 EOS = 2
 INFO = EngineInfo(
@@ -27,7 +35,11 @@ INFO = EngineInfo(
     summary=("A scripted engine",),
     losses=(PathLoss("record", 0.004, 0.006, 2048), PathLoss("hot", 0.001, -0.002, 512)),
 )
-HOLDINGS = (Holding("hot", "device", 2, 900), Holding("record", "device", 5, 1000), Holding("record", "disk", 8, 1600))
+HOLDINGS = (
+    CacheUsage("hot", "device", 2, 900),
+    CacheUsage("record", "device", 5, 1000),
+    CacheUsage("record", "disk", 8, 1600),
+)
 
 SLOW, STUCK, REFUSED, BREAKS_ADD, FAILS, FAILS_LATE, BREAKS_STEP, FREEZES, WARNS, TOO_COMPLEX = range(9001, 9011)
 SLEEPS, HOGS_THE_GIL, DEADLOCKS = range(9011, 9014)
@@ -99,7 +111,7 @@ class ScriptedEngine:
         if params.seed == WARNS:
             logging.getLogger("aquaserve").warning("The kernels are slow.")
         if params.seed == TOO_COMPLEX:
-            yield Output(request.id, EOS, finish="error")
+            yield EngineOutput(request.id, EOS, finish="error")
         while params.seed == STUCK:  # as in an endless prefill
             time.sleep(0.005)
             yield None
@@ -107,19 +119,19 @@ class ScriptedEngine:
         if params.prompt_logprobs is not None:
             scores = tuple(_score(token, params.prompt_logprobs) for token in request.prompt[1:])
         if params.max_tokens == 0:
-            yield Output(request.id, prompt_logprobs=scores, finish="length", cached_tokens=cached)
+            yield EngineOutput(request.id, prompt_logprobs=scores, finish="length", cached_tokens=cached)
         said = (*(token for token in request.prompt if token != EOS), EOS)
         for count, token in enumerate(itertools.cycle(said), 1):
             if params.seed == SLOW:
                 time.sleep(0.01)
             if params.seed == FAILS or (params.seed == FAILS_LATE and count == 20):
-                yield Output(request.id, finish="error", error="The logits are not finite.")
+                yield EngineOutput(request.id, finish="error", error="The logits are not finite.")
             if params.seed == FAILS_LATE:
                 time.sleep(0.01)
             stop = token in params.stop_token_ids or (token == EOS and not params.ignore_eos)
             finish = "stop" if stop else "length" if count == params.max_tokens else None
             logprob = None if params.logprobs is None else _score(token, params.logprobs)
-            yield Output(request.id, token, logprob, scores, finish, cached_tokens=cached)
+            yield EngineOutput(request.id, token, logprob, scores, finish, cached_tokens=cached)
             scores, cached = None, 0
 
 

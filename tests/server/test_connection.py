@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from aquaserve.server import web_server
+from aquaserve.server.http import web_server
 from tests.server.live_server import LiveServer, eventually
 from tests.server.scripted_engine import SLOW, ScriptedEngine
 

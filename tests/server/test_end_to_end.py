@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.engine.worker import load_engine
+from aquaserve.engine.loop import load_engine
 from tests.server.live_server import NAME, LiveServer, eventually
 
 pytestmark = pytest.mark.real_model

@@ -4,7 +4,7 @@ import random
 import openai
 import pytest
 
-from aquaserve.server.schemas import Body, ChatBody, CompletionBody
+from aquaserve.server.openai.requests import Body, ChatBody, CompletionBody
 from tests.server.scripted_engine import INFO, REFUSED
 
 ROUTES = {

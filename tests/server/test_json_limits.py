@@ -3,9 +3,9 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from aquaserve.server import schemas
-from aquaserve.server.json_limits import MAX_DEPTH, MAX_PARTS, check_parts, excess
-from aquaserve.server.schemas import ChatBody
+from aquaserve.frontend.json_limits import MAX_DEPTH, MAX_PARTS, check_parts, excess
+from aquaserve.server.openai import requests as schemas
+from aquaserve.server.openai.requests import ChatBody
 
 SAID = {"role": "user", "content": "x"}
 

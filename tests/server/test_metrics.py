@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from aquaserve.server.metrics import Metrics
+from aquaserve.server.http.metrics import Metrics
 from tests.server.scripted_engine import INFO, ScriptedEngine
 
 VLLMS = {

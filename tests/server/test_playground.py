@@ -9,10 +9,10 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server import tiny_tokenizers
 from tests.server.adaptive_engine import AdaptiveEngine
 from tests.server.live_server import NAME, LiveServer, eventually
 from tests.server.scripted_engine import FAILS_LATE, SLOW
+from tests.tokenizer import tiny_tokenizers
 
 KEY = "open-sesame"
 FLAGS = [

@@ -9,9 +9,9 @@ import sys
 import httpx
 import pytest
 
-from aquaserve.errors import UserError
 from aquaserve.server.config import ServerConfig
 from aquaserve.server.run import check_address, serve_engine
+from aquaserve.system.errors import UserError
 from tests.server.scripted_engine import SLOW, refuse_to_load
 
 SERVE = """

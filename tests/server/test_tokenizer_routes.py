@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
-from aquaserve.server.service import MAX_BODY_BYTES
-from aquaserve.server.tokenizer import Tokenizer
-from aquaserve.server.tokenizer_routes import MAX_DETOKENIZED
+from aquaserve.server.http.limits import MAX_BODY_BYTES
+from aquaserve.server.openai.tokenizer_routes import MAX_DETOKENIZED
+from aquaserve.tokenizer.tokenizer import Tokenizer
 from tests.server.scripted_engine import EOS, INFO
-from tests.server.tiny_tokenizers import TEMPLATE
+from tests.tokenizer.tiny_tokenizers import TEMPLATE
 
 TEXT = "the naïve 日本語 🙂</s>\n x"
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "café?"}]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, SINKS, pages_for
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
 from aquaserve.kernels.layout import (
@@ -24,7 +25,6 @@ from aquaserve.kernels.layout import (
 from aquaserve.kernels.optional import Fusing
 from aquaserve.kernels.reference import dense, exact
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.paging import PAGE, SINKS, pages_for
 
 DRIFT_LIMIT = 0.05  # how far two decodings of a record may differ, as a share of its quantization error
 

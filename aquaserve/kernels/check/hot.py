@@ -2,6 +2,7 @@
 
 import torch
 
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import Bench, Case, random_codes
 from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
@@ -19,7 +20,6 @@ from aquaserve.kernels.layout import (
     Seal,
 )
 from aquaserve.kernels.reference import exact, hot
-from aquaserve.paging import PAGE, SINKS
 
 OUTLIER = 300.0  # added to one channel of the keys, as Qwen's biases do
 INTEGER_LIMIT = 1e-3  # a kernel may round queries and weights to 16-bit integers, or to fp16

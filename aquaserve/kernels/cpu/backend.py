@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend, Program
 from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.memory import Shelf, allocate
@@ -27,7 +28,6 @@ from aquaserve.kernels.layout import (
     Source,
     Worklist,
 )
-from aquaserve.paging import PAGE
 
 INSTRUCTION_SETS: dict[str, Any] = _native.available()  # best first
 _NAMES = {"avx512_bf16": "AVX-512 with bf16", "avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}

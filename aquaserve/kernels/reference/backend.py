@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Heads, HotCode, LayerCode, Matrix, Records
 from aquaserve.kernels.reference import dense, exact, experts, hot, records
-from aquaserve.paging import PAGE
 
 
 class ReferenceBackend(Backend):

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import Matrix
-from aquaserve.paging import PAGE
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.layout import ExactPages, Heads, HotPages, Partial, Records, Worklist
-from aquaserve.paging import PAGE, SINKS
 
 
 def slab(pages: ExactPages, entry: int, layer: int, head: int) -> tuple[Tensor, Tensor]:

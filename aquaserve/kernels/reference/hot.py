@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, Partial, Worklist
 from aquaserve.kernels.reference import exact
-from aquaserve.paging import PAGE, SINKS
 
 _FP16_MAX = torch.finfo(torch.float16).max
 

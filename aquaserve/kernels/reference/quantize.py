@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import MAX_WIDTH, SCALE_BYTES, Code
-from aquaserve.paging import PAGE
 
 _SEARCH_ELEMENTS = 1 << 20  # bounds the table of distances for grids of more than one dimension
 

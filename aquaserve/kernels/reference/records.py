@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.layout import ExactPages, LayerCode, Partial, Records, Worklist
 from aquaserve.kernels.reference import dense, exact, quantize
-from aquaserve.paging import PAGE, SINKS
 
 
 def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:

@@ -7,13 +7,13 @@ import torch
 import triton
 from torch import Tensor
 
-from aquaserve.errors import UserError
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Choice, Dispatch, HotCode, LayerCode, Matrix
 from aquaserve.kernels.optional import Step
 from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, hot_encode, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.graphs import CudaGraphs
+from aquaserve.system.errors import UserError
 
 
 class TritonBackend(Backend):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from aquaserve import paging
+from aquaserve.config import paging
 
 PAGE = tl.constexpr(paging.PAGE)
 SINKS = tl.constexpr(paging.SINKS)

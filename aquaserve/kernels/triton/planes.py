@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve import paging
+from aquaserve.config import paging
 from aquaserve.kernels.layout import Code, Heads, LayerCode, Records
 from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.constants import PAGE, STRIP

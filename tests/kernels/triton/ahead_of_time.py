@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.hot import random_hot_code
 from aquaserve.kernels.layout import (
     Code,
@@ -36,7 +37,6 @@ from aquaserve.kernels.layout import (
     Source,
     Worklist,
 )
-from aquaserve.paging import PAGE
 
 META = torch.device("meta")
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case, check_exact
 from aquaserve.kernels.layout import Heads, Segment, Worklist
-from aquaserve.paging import PAGE
 
 
 def heads(queries, kv, size, dtype):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aquaserve.errors import UserError
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import random_codes, random_rope
 from aquaserve.kernels.check.hot import random_hot_code
 from aquaserve.kernels.layout import (
@@ -18,7 +18,7 @@ from aquaserve.kernels.layout import (
     Segment,
     Worklist,
 )
-from aquaserve.paging import PAGE
+from aquaserve.system.errors import UserError
 from tests.kernels.triton.worker import Worker
 
 HEADS = Heads(2, 1, 64, 0.125, torch.float16)

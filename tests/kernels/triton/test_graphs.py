@@ -5,19 +5,19 @@ from unittest import mock
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.engine.config import EngineConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.engine.graphs import DecodeGraphs
-from aquaserve.engine.model import Model
-from aquaserve.engine.request import Request, SamplingParams
 from aquaserve.kernels.check.cache import random_codes
 from aquaserve.kernels.check.finding import relative_error, rounding_limit
 from aquaserve.kernels.check.hot import random_hot_code
 from aquaserve.kv_cache.bundle import Bundle
-from aquaserve.models.checkpoint import Checkpoint
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families import read_spec
-from aquaserve.paging import PAGE
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.model import Model
+from aquaserve.worker.graphs import DecodeGraphs
+from aquaserve.worker.request import Request, SamplingParams
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.layout import Heads
-from aquaserve.paging import PAGE
 
 
 @pytest.mark.parametrize(

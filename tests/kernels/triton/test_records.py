@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case, check_records, random_codes
 from aquaserve.kernels.layout import Heads, LayerCode
-from aquaserve.paging import PAGE
 
 NARROW = Heads(2, 1, 64, 0.125, torch.float16)
 ONE_PAGE = ((PAGE, 1),)

@@ -1,0 +1,1 @@
+"""What each family of checkpoints needs of the one decoder."""

@@ -1,0 +1,97 @@
+"""The config of an Autonomy-of-Experts checkpoint. docs/aoe.md describes the format."""
+
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from aquaserve.system.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class AoEConfig(PreTrainedConfig):
+    """A Llama-like decoder with self-selecting experts. Fields named as in transformers mean what they do there."""
+
+    model_type = "aquaserve_aoe"
+    keys_to_ignore_at_inference = ("cache", "past_key_values", "aux_loss")
+
+    def __init__(
+        self,
+        *,
+        format_version: int = FORMAT_VERSION,
+        vocab_size: int = 32000,
+        hidden_size: int = 768,
+        num_hidden_layers: int = 12,
+        num_attention_heads: int = 12,
+        num_key_value_heads: int | None = None,
+        head_dim: int | None = None,
+        max_position_embeddings: int = 2048,
+        rope_parameters: dict[str, Any] | None = None,
+        sliding_window: int | None = None,
+        rms_norm_eps: float = 1e-6,
+        hidden_act: str = "silu",
+        tie_word_embeddings: bool = False,
+        initializer_range: float = 0.02,
+        qk_norm: str | None = None,  # "head" or "layer"
+        attention_bias: bool = False,
+        attention_multiplier: float | None = None,  # 1/√head_dim if None
+        embedding_multiplier: float = 1.0,
+        residual_multiplier: float = 1.0,
+        logits_scaling: float = 1.0,
+        num_experts: int = 8,
+        num_experts_per_tok: int = 2,
+        d_low: int = 256,
+        d_wide: int = 3840,
+        norm_topk_prob: bool = True,  # shares are a softmax of the chosen experts' norms; if False, of all the norms
+        balance_loss_coef: float = 0.01,
+        mlp_only_layers: list[int] | None = None,  # these have one dense feed-forward, `intermediate_size` wide
+        intermediate_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(format_version, int) or not 1 <= format_version <= FORMAT_VERSION:
+            raise UserError(
+                f"This AoE checkpoint has format version {format_version!r}, and this aquaserve reads up to "
+                f"{FORMAT_VERSION}. Upgrade aquaserve."
+            )
+        if qk_norm not in (None, "head", "layer"):
+            raise UserError(f"qk_norm is {qk_norm!r}, but must be null, 'head' or 'layer'.")
+        for name, size in (("num_experts", num_experts), ("d_low", d_low), ("d_wide", d_wide)):
+            if not isinstance(size, int) or size < 1:
+                raise UserError(f"{name} is {size!r}, but must be a whole number, at least 1.")
+        if mlp_only_layers and not intermediate_size:
+            raise UserError("mlp_only_layers lists dense layers, so intermediate_size must give their width.")
+        if mlp_only_layers and set(mlp_only_layers) >= set(range(num_hidden_layers)):
+            raise UserError("mlp_only_layers lists every layer, which leaves none with experts.")
+        self.format_version = format_version
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_hidden_layers = num_hidden_layers
+        self.num_attention_heads = num_attention_heads
+        self.num_key_value_heads = num_key_value_heads or num_attention_heads
+        self.head_dim = head_dim or hidden_size // num_attention_heads
+        self.max_position_embeddings = max_position_embeddings
+        self.rope_parameters = rope_parameters or {"rope_type": "default", "rope_theta": 10000.0}
+        self.sliding_window = sliding_window
+        self.rms_norm_eps = rms_norm_eps
+        self.hidden_act = hidden_act
+        self.tie_word_embeddings = tie_word_embeddings
+        self.initializer_range = initializer_range
+        self.qk_norm = qk_norm
+        self.attention_bias = attention_bias
+        self.attention_multiplier = attention_multiplier
+        self.embedding_multiplier = embedding_multiplier
+        self.residual_multiplier = residual_multiplier
+        self.logits_scaling = logits_scaling
+        self.num_experts = num_experts
+        self.num_experts_per_tok = num_experts_per_tok
+        self.d_low = d_low
+        self.d_wide = d_wide
+        self.norm_topk_prob = norm_topk_prob
+        self.balance_loss_coef = balance_loss_coef
+        self.mlp_only_layers = mlp_only_layers or []
+        self.intermediate_size = intermediate_size
+        super().__init__(**kwargs)
+
+
+# Here rather than with the trainable model, because AutoTokenizer reads the config too, and warns of a type it lacks.
+AutoConfig.register(AoEConfig.model_type, AoEConfig, exist_ok=True)

@@ -1,0 +1,59 @@
+"""A model's tensors, read one at a time from safetensors files."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from aquaserve.models.families.registry import read_json
+from aquaserve.system.errors import UserError
+
+_SAMPLES = 256  # values of each tensor that go into a fingerprint
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """Holds no file open, so a file's pages leave the process as soon as its tensors do."""
+
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        single = (folder / "model.safetensors").exists() or not index.exists()
+        names = {"model.safetensors"} if single else set(read_json(index).get("weight_map", {}).values())
+        self._files: dict[str, Path] = {}
+        for file in (folder / name for name in sorted(names)):
+            if not file.is_file():
+                raise UserError(f"{file} is missing. Weights must be in safetensors files.")
+            try:
+                with safe_open(file, "pt") as opened:
+                    self._files.update(dict.fromkeys(opened.keys(), file))
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"{file} is damaged or cut short: {error}") from None
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as opened:
+            return opened.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def fingerprint(self) -> str:
+        """Tells weights apart without reading them whole, however they are sharded. Stored bundles depend on it.
+
+        Training changes nearly every value of a tensor, so a sample of each tensor shows it.
+        """
+        digest = hashlib.sha256()
+        for name in sorted(self):
+            tensor = self[name]
+            flat = tensor.flatten()
+            middle = len(flat) // 2
+            digest.update(f"{name} {list(tensor.shape)}".encode())
+            for part in (flat[:_SAMPLES], flat[middle : middle + _SAMPLES]):
+                digest.update(part.float().numpy().tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,94 @@
+"""Finds a model's folder, downloading it if need be."""
+
+import difflib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+
+from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.system.errors import UserError
+
+log = logging.getLogger("aquaserve")
+
+_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+
+
+def locate(name: str, revision: str | None = None, *, vet: bool = True) -> Path:
+    """A folder, or a hub name. With no network, a model that is cached is used as it is.
+
+    With `vet`, a model that we can't run is refused before its weights are fetched.
+    """
+    folder = locate_config(name, revision)
+    if os.path.isdir(os.path.expanduser(name)):
+        return folder
+    if vet:
+        read_spec(folder)
+    try:
+        with _explained(name, revision):
+            return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except UserError:
+        # Another program may have cached all that we need, and not all that we ask for.
+        if not _is_usable(folder):
+            raise
+        log.warning("Using the cached copy of %s, since the hub could not be used to complete it.", name)
+        return folder
+
+
+def locate_config(name: str, revision: str | None = None) -> Path:
+    """A folder that has the model's config.json, and perhaps nothing else."""
+    folder = os.path.expanduser(name)
+    if os.path.isdir(folder):
+        if revision:
+            log.warning("--revision has no effect, since %s is a folder.", name)
+        return Path(folder).resolve()
+    if os.path.exists(folder):
+        raise UserError(f"{name} is a file. Give the model's folder, which holds config.json and safetensors files.")
+    with _explained(name, revision):
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
+
+
+def _is_usable(folder: Path) -> bool:
+    try:
+        return (folder / "tokenizer.json").exists() and len(Checkpoint(folder)) > 0
+    except UserError:
+        return False
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Puts one line in the place of the client's exception, and of its warnings at each retry."""
+    theirs = logging.getLogger("huggingface_hub")
+    level = theirs.level
+    theirs.setLevel(logging.ERROR if level == logging.WARNING else level)  # another level is the user's choice
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        advice = _suggestion(name) or " If it is private, set HF_TOKEN."
+        raise UserError(f"{name} is neither a folder nor a model on the hub.{advice}") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no branch, tag or commit named {revision}.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise UserError(f"{name} has no config.json. GGUF files and LoRA adapters are not supported.") from None
+    except errors.LocalEntryNotFoundError:
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "could not be fetched from the hub"
+        wanted = f"{name} at {revision}" if revision else name
+        raise UserError(f"{wanted} is not a folder, is not wholly cached, and {cause}.{_suggestion(name)}") from None
+    except Exception as error:  # the hub's HTTP client and its Xet client each have kinds of their own
+        raise UserError(f"Can't download {name}: {' '.join(str(error).split()) or type(error).__name__}") from None
+    finally:
+        theirs.setLevel(level)
+
+
+def _suggestion(name: str) -> str:
+    """A cached model whose name is nearly this one."""
+    snapshots = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
+    cached = {path.parent.name.removeprefix("models--").replace("--", "/") for path in snapshots} - {name}
+    near = difflib.get_close_matches(name, cached, 1, cutoff=0.85)
+    return f" Did you mean {near[0]}?" if near else ""

@@ -1,0 +1,1 @@
+"""Decides what each step computes and which requests hold memory. It never imports torch."""

@@ -1,0 +1,1 @@
+"""What every API dialect shares: connections, keys, limits, errors, metrics and the page."""

@@ -1,0 +1,37 @@
+"""API keys. They are checked before routing, so a new route is closed unless it is listed here."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aquaserve.server.http.errors import ApiError
+
+# Probes and scrapers have no key, and the page is where a person types one.
+OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._admits(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+            return
+        error = ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        await error.response({"www-authenticate": "Bearer"})(scope, receive, send)
+
+    def _admits(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        offered = _digest(key.strip())
+        # Every digest is compared, so the time tells neither a key's length nor which one matched.
+        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+        return matches > 0 and scheme.lower() == "bearer"
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

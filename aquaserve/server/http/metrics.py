@@ -1,0 +1,98 @@
+"""Prometheus metrics. Those that mean what vLLM's do have vLLM's names, which autoscalers and gateways key on."""
+
+from collections.abc import Iterator
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from aquaserve.engine.client import EngineClient
+from aquaserve.worker.request import EngineInfo
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
+
+
+class Metrics(Collector):
+    def __init__(self, name: str, engine: EngineClient, info: EngineInfo) -> None:
+        self._name = name
+        self._engine = engine
+        self._info = info
+        prometheus_client.disable_created_metrics()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def counter(metric: str, meaning: str) -> Counter:
+            return Counter(metric, meaning, ["model_name"], registry=registry).labels(name)
+
+        def histogram(metric: str, meaning: str) -> Histogram:
+            return Histogram(metric, meaning, ["model_name"], registry=registry, buckets=_SECONDS).labels(name)
+
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed.")
+        self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.first_token = histogram("vllm:time_to_first_token_seconds", "From a request's arrival to its first token.")
+        self.inter_token = histogram("vllm:inter_token_latency_seconds", "From one token of a choice to the next.")
+        self.latency = histogram("vllm:e2e_request_latency_seconds", "From a request's arrival to a choice's end.")
+        finished = Counter(
+            "vllm:request_success", "Choices finished.", ["model_name", "finished_reason"], registry=registry
+        )
+        self.finished = {reason: finished.labels(name, reason) for reason in ("stop", "length", "abort", "error")}
+
+    def text(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """What the engine last reported."""
+        stats, info = self._engine.stats, self._info
+        # A request that arrives during a step is waiting too, though the engine hasn't seen it yet.
+        waiting = max(stats.waiting, self._engine.unfinished - stats.running)
+        for family, metric, meaning, value in (
+            (GaugeMetricFamily, "vllm:num_requests_running", "Choices being computed.", stats.running),
+            (GaugeMetricFamily, "vllm:num_requests_waiting", "Choices queued.", waiting),
+            (GaugeMetricFamily, "vllm:kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage),
+            (CounterMetricFamily, "vllm:num_preemptions", "Choices set back for lack of cache.", stats.preemptions),
+            (CounterMetricFamily, "vllm:prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries),
+            (CounterMetricFamily, "vllm:prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits),
+            (CounterMetricFamily, "aquaserve:kv_rebuilds", "Hot copies made from records.", stats.rebuilds),
+            (GaugeMetricFamily, "aquaserve:kv_cache_bytes", "The cache's size.", info.cache_bytes),
+            (GaugeMetricFamily, "aquaserve:kv_cache_bits_per_value", "Bits a cached value.", info.bits_per_value),
+        ):
+            single = family(metric, meaning, labels=["model_name"])
+            single.add_metric([self._name], value)
+            yield single
+
+        cache = GaugeMetricFamily(
+            "vllm:cache_config_info",
+            "The cache holds block_size times num_gpu_blocks tokens.",
+            labels=["model_name", "block_size", "num_gpu_blocks", "cache_dtype"],
+        )
+        cache.add_metric([self._name, str(info.block_size), str(info.num_blocks), info.cache_form], 1)
+        yield cache
+
+        labels = ["model_name", "form", "tier"]
+        pages = GaugeMetricFamily("aquaserve:kv_pages", "Pages held, in use or only cached.", labels=labels)
+        sizes = GaugeMetricFamily("aquaserve:kv_bytes", "Bytes held, in use or only cached.", labels=labels)
+        for holding in stats.holdings:
+            pages.add_metric([self._name, holding.form, holding.tier], holding.pages)
+            sizes.add_metric([self._name, holding.form, holding.tier], holding.bytes)
+        yield from (pages, sizes)
+
+        labels = ["model_name", "path", "context"]
+        kl = GaugeMetricFamily("aquaserve:kv_loss_kl", "Measured KL divergence from an exact cache.", labels=labels)
+        rise = GaugeMetricFamily(
+            "aquaserve:kv_loss_perplexity_rise", "Measured rise over an exact cache; 0.01 is 1%.", labels=labels
+        )
+        for loss in info.losses:
+            kl.add_metric([self._name, loss.path, str(loss.context)], loss.kl)
+            rise.add_metric([self._name, loss.path, str(loss.context)], loss.perplexity_rise)
+        yield from (kl, rise)
+
+        if stats.expert_load:
+            experts = CounterMetricFamily(
+                "aquaserve:expert_tokens", "Tokens that each expert took.", labels=["model_name", "layer", "expert"]
+            )
+            for layer, loads in enumerate(stats.expert_load):
+                for expert, tokens in enumerate(loads):
+                    experts.add_metric([self._name, str(layer), str(expert)], tokens)
+            yield experts

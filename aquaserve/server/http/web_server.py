@@ -1,0 +1,40 @@
+"""uvicorn, as a single server and the replicas' gateway both run it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from aquaserve.server.http.connection import Connection
+from aquaserve.server.http.listener import IDLE_SECONDS
+
+LAST_WORDS_SECONDS = 2  # for errors to reach their clients, and for /health to be seen failing
+
+
+class WebServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                interface="asgi3",
+                http=Connection,
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                log_level="error",  # its warnings are about what clients send
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=IDLE_SECONDS,
+            )
+        )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's handlers would raise the signal again after the drain
+
+    def end_now(self) -> None:
+        self.should_exit = self.force_exit = True
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

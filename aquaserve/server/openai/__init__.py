@@ -1,0 +1,1 @@
+"""OpenAI's dialect: translates its bodies into generation requests, and outputs into its replies."""

@@ -1,0 +1,1 @@
+"""What the rest needs of the operating system: files, child processes and the machine's limits."""

@@ -1,0 +1,1 @@
+"""Text to tokens and back: tokenizers, chat templates, and the parsers of tool calls and reasoning."""

@@ -1,0 +1,27 @@
+"""Whether a reply starts with thought. Its tags are tokens, so text that only spells one is text."""
+
+from enum import Enum, auto
+
+from aquaserve.tokenizer.detokenizer import Vocabulary
+
+OPEN, CLOSE = "<think>", "</think>"
+GAP = "\n\n"  # between the thought and the answer, and part of neither
+
+
+class Thinking(Enum):
+    NO = auto()
+    MAYBE = auto()  # if the reply starts with OPEN
+    YES = auto()  # until CLOSE
+
+
+def thinking_after(prompt: tuple[int, ...], vocabulary: Vocabulary, parser: str) -> Thinking:
+    """A template may open the thought itself, or close an empty one to switch thinking off."""
+    last = next((token for token in reversed(prompt) if vocabulary.bytes_of(token).strip()), None)
+    if last == vocabulary.added[CLOSE]:
+        return Thinking.NO
+    return Thinking.YES if last == vocabulary.added[OPEN] or parser == "deepseek_r1" else Thinking.MAYBE
+
+
+def thinking_within(message: str) -> Thinking:
+    """For a message that the reply continues."""
+    return Thinking.YES if message.rfind(OPEN) > message.rfind(CLOSE) else Thinking.NO

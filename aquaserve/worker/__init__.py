@@ -1,0 +1,1 @@
+"""One device: runs a step's plan on the model and the cache, and samples the next tokens."""

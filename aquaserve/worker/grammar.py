@@ -1,0 +1,127 @@
+"""Which tokens keep an output inside a grammar, by llguidance, which is imported only once a lexicon is put to use.
+
+llguidance doesn't limit the work of compiling, so a client's grammar must first have passed `server/grammar_trial.py`.
+It limits that of a mask loosely, so a grammar that once holds up a step is failed for every output that uses it.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aquaserve.worker.request import InvalidRequest
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_KEPT_GRAMMARS = 32
+MASK_CPU_SECONDS = 0.2  # an ordinary mask takes about a millisecond
+
+
+class _Table:
+    """A tokenizer, as llguidance reads one."""
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+    eos_token_id = None  # so it appends one of its own, which stands for all that end a request
+
+    def __init__(self, tokens: list[bytes], controls: frozenset[int]) -> None:
+        self.tokens = tokens
+        self.special_token_ids = [*controls, *(id for id, data in enumerate(tokens) if not data)]
+
+    def __call__(self, text: str) -> list[int]:
+        raise NotImplementedError("A grammar must set no_forcing, which leaves tokenization to the model.")
+
+
+class GrammarVocabulary:
+    """The bytes of each token. A grammar matches `controls` by id, never as text."""
+
+    def __init__(self, tokens: list[bytes], controls: frozenset[int]) -> None:
+        self.tokens, self.controls = tokens, controls
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GrammarVocabulary, (self.tokens, self.controls)
+
+    def index(self) -> "LLTokenizer":
+        """The first call holds the GIL for up to seconds, so a server makes it at start-up."""
+        from llguidance import LLTokenizer
+
+        self._tokenizer = self._tokenizer or LLTokenizer(_Table(self.tokens, self.controls))  # type: ignore[arg-type]
+        return self._tokenizer
+
+    def compile(self, source: str) -> "Grammar":
+        """Releases the GIL. Raises InvalidRequest."""
+        return Grammar(source, self, self._compiled(source))
+
+    def _compile(self, source: str) -> "_Compiled":
+        from llguidance import LLMatcher, LLParserLimits
+
+        # Its default for a row is too few for an object with 500 optional properties.
+        limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+        start = LLMatcher(self.index(), source, log_level=0, limits=limits)
+        start.compute_bitmask()  # some faults show only now
+        if start.is_error():
+            raise InvalidRequest(f"The output cannot be constrained so: {start.get_error().splitlines()[0][:200]}")
+        return _Compiled(start)
+
+
+@dataclass
+class _Compiled:
+    start: "LLMatcher"  # never advanced, only copied
+    too_slow: bool = False
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Only its source crosses the process boundary. The engine's loop compiles it there before it adds the request."""
+
+    source: str = field(repr=False)  # in llguidance's Lark syntax
+    lexicon: GrammarVocabulary | None = field(default=None, compare=False)
+    compiled: _Compiled | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Grammar, (self.source,)
+
+
+class GrammarMatcher:
+    """One output's place in its grammar. It follows the tokens alone, so a preemption doesn't disturb it."""
+
+    def __init__(self, grammar: Grammar, ends: frozenset[int]) -> None:
+        self.failed = False  # the grammar proved too complex, so the output must end in an error
+        assert grammar.lexicon
+        self._compiled = grammar.compiled or grammar.lexicon._compiled(grammar.source)
+        self._known = len(grammar.lexicon.tokens)
+        self._ends = list(ends)
+        self._matcher: LLMatcher | None = None  # made late, so that a waiting request holds none
+        self._taken = 0
+
+    def banned(self, output: Sequence[int], vocab_size: int, *, may_end: bool) -> NDArray[np.bool_]:
+        """The tokens that can't come next. It is never all of them: where nothing else can follow, an end does."""
+        banned = np.ones(vocab_size, np.bool_)  # a model may pad its vocabulary beyond the tokenizer's
+        complete = False
+        if mask := self._mask(output):
+            bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(np.bool_)
+            banned[: self._known], complete = ~bits[: min(self._known, vocab_size)], bits[self._known]
+        self.failed = not mask
+        banned[self._ends] = True
+        if (may_end and complete) or banned.all():
+            banned[self._ends] = False
+        return banned
+
+    def _mask(self, output: Sequence[int]) -> bytes | None:
+        if self._compiled.too_slow:
+            return None
+        matcher = self._matcher = self._matcher or self._compiled.start.deep_copy()
+        began = time.thread_time()
+        for token in output[self._taken :]:
+            matcher.consume_token(token)
+        self._taken = len(output)
+        mask = matcher.compute_bitmask()
+        self._compiled.too_slow = time.thread_time() - began > MASK_CPU_SECONDS
+        return None if matcher.is_error() else mask

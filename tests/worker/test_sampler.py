@@ -1,0 +1,101 @@
+import pytest
+import torch
+import transformers as hf
+
+from aquaserve.scheduler.sequence import Sequence
+from aquaserve.worker import sampler
+from aquaserve.worker.request import Request, SamplingParams
+from aquaserve.worker.sampler import logprobs, sample
+
+LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
+DRAWS = 6000
+
+
+@pytest.fixture(params=["C++", "torch"], autouse=True)
+def implementation(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(sampler, "native", None)
+
+
+def sequence(prompt=(0,), eos=(), **params):
+    return Sequence(Request(0, prompt, SamplingParams(max_tokens=99, **params)), frozenset(eos))
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {},
+        {"temperature": 2.5},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"top_p": 0.3, "temperature": 9.0},
+        {"min_p": 0.2},
+        {"temperature": 1.7, "top_k": 12, "top_p": 0.8, "min_p": 0.05},
+        {"repetition_penalty": 3.0},
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers_processors(params):
+    settings, prompt = SamplingParams(**params), tuple(range(0, 40, 2))
+    want = LOGITS[None].clone()
+    for processor in (
+        hf.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty),
+        hf.TemperatureLogitsWarper(settings.temperature),
+        hf.TopKLogitsWarper(settings.top_k or 40),
+        hf.TopPLogitsWarper(settings.top_p),
+        hf.MinPLogitsWarper(settings.min_p),
+    ):
+        want = processor(torch.tensor([prompt]), want)
+    chances = want[0].softmax(0)
+    tokens = sample(LOGITS.repeat(DRAWS, 1), [sequence(prompt, seed=seed, **params) for seed in range(DRAWS)])
+    counts = torch.bincount(torch.tensor(tokens), minlength=40)
+    assert counts[chances == 0].sum() == 0
+    assert ((counts - DRAWS * chances).abs() <= 4 * (DRAWS * chances).sqrt() + 1).all()
+
+
+def test_a_seeded_draw_does_not_depend_on_its_batch():
+    settings = [{"top_p": 0.4, "temperature": 5.0}, {"temperature": 0.0}, {"top_k": 3}, {}, {"min_p": 0.1}]
+    sequences = [sequence(seed=seed, **settings[seed % 5]) for seed in range(60)]
+    assert sample(LOGITS.repeat(60, 1), sequences) == [sample(LOGITS[None], [one])[0] for one in sequences]
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"temperature": 0}, {"temperature": 1e-300}, {"top_p": 0.0}, {"top_p": 1e-40}, {"top_k": 1}, {"min_p": 1.0}],
+)
+def test_extreme_settings_act_as_greedy(params):
+    assert set(sample(LOGITS.repeat(50, 1), [sequence(seed=s, **params) for s in range(50)])) == {int(LOGITS.argmax())}
+
+
+def test_extreme_settings_never_draw_a_banned_token():
+    params = {"temperature": 1e308, "top_k": 10**30, "repetition_penalty": 1e-320, "min_tokens": 1, "eos": range(30)}
+    sequences = [sequence(seed=seed - 2**70, **params) for seed in range(300)]
+    assert set(sample(LOGITS.repeat(300, 1), sequences)) == set(range(30, 40))
+
+
+def test_penalties_count_the_output_and_leave_the_logits_alone():
+    logits = torch.tensor([[3.0, 2.0, 0.0]])
+
+    def greedy(**params):
+        one = sequence(prompt=(1, 1, 1), temperature=0, **params)
+        one.append(0), one.append(0)
+        return sample(logits, [one])[0]
+
+    assert [greedy(presence_penalty=0.9), greedy(presence_penalty=1.1)] == [0, 1]
+    assert [greedy(frequency_penalty=0.4), greedy(frequency_penalty=0.6)] == [0, 1]
+    assert greedy(presence_penalty=1.1, repetition_penalty=1.01) == 1  # the prompt is not counted as output
+    assert greedy(logit_bias={2: 3.5}) == 2
+    assert logits.tolist() == [[3, 2, 0]]
+
+
+def test_logits_that_are_not_numbers_spoil_only_their_own_row():
+    logits = LOGITS.repeat(3, 1)
+    logits[0, 7], logits[2, 7] = torch.nan, torch.inf
+    tokens = sample(logits, [sequence(seed=1) for _ in range(3)])
+    assert tokens == [None, sample(LOGITS[None], [sequence(seed=1)])[0], None]
+
+
+def test_logprobs_are_finite_and_each_row_gets_its_own_number():
+    first, second = logprobs(torch.tensor([[0.0, -torch.inf, 0.0], [1.0, 2.0, 3.0]]), [1, 0], [0, 20])
+    assert (first.value, first.top) == (-9999, ())
+    assert [token for token, _ in second.top] == [2, 1, 0]
+    assert second.value == second.top[2][1] == pytest.approx(-2.4076, abs=1e-4)
