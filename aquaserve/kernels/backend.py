@@ -1,15 +1,17 @@
 """The operations that a back end provides. `reference/` defines their results."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from aquaserve.kernels.layout import (
+    QKV,
     Choice,
     Dispatch,
+    Draw,
     ExactPages,
     Heads,
     HotCode,
@@ -22,6 +24,7 @@ from aquaserve.kernels.layout import (
     Source,
     Worklist,
 )
+from aquaserve.kernels.reference import sampling
 
 Program = Callable[[int], Tensor]
 
@@ -88,6 +91,15 @@ class Backend(ABC):
         """Writes each Segment's keys (after RoPE) and values into its own page."""
 
     @abstractmethod
+    def rotate_and_store(
+        self, qkv: QKV, rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor
+    ) -> None:
+        """Applies RoPE to each Segment's queries and keys, and writes its keys and values into its own page.
+
+        The queries go to their rows of the contiguous `out`. `rope` is as in Records.
+        """
+
+    @abstractmethod
     def attend_exact(self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
         """Overwrites each Segment's rows of `into`."""
 
@@ -130,6 +142,14 @@ class Backend(ABC):
     @abstractmethod
     def state(self, records: Records, slot: int, layer: int) -> Tensor:
         """fp32 [PAGE, 2C]: a slot that was last advanced to `layer`. For checks."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Draws a token from each row of logits, without waiting for the device. It can't be part of a recorded step.
+
+        The result is int32 [rows] on the device, with −1 for a row whose logits are not numbers. Back ends draw from
+        the same distribution, but a seed's token may differ between them.
+        """
+        return sampling.sample(logits, draws)
 
     def arena(self, blocks: int, block_bytes: int) -> Tensor:
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)

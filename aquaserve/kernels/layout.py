@@ -23,6 +23,8 @@ MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
 HOT_STEPS = {2: 0.9957, 4: 0.3352, 8: 0.0308}  # the best uniform step for a standard normal variable, by width
 
+QKV = tuple[Tensor, Tensor, Tensor]  # queries [T, H·D], keys [T, C] and values [T, C]
+
 
 class Segment(NamedTuple):
     """Queries at consecutive positions of one page. They attend causally to exact pages `first`, …, their own."""
@@ -329,3 +331,13 @@ class Source(IntEnum):
     TOKEN = 0  # x is [T, I]: all of them
     PAIR = 1  # x is [T, K·I]: run k
     EXPERT = 2  # x is [T, E·I]: its expert's run
+
+
+class Draw(NamedTuple):
+    """How to sample one token from one row of logits."""
+
+    seed: int  # 64 bits, unsigned, and already hashed for this token
+    temperature: float  # 0 is greedy
+    top_p: float
+    min_p: float
+    top_k: int  # 0 is off; otherwise less than the vocabulary's size

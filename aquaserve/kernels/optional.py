@@ -5,23 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from aquaserve.kernels.layout import ExactPages, Worklist
-
 Step = Callable[[], Tensor]
-
-
-@runtime_checkable
-class Fusing(Protocol):
-    def rotate_and_store(
-        self,
-        qkv: tuple[Tensor, Tensor, Tensor],
-        rope: Tensor,
-        pages: ExactPages,
-        segments: Worklist,
-        layer: int,
-        out: Tensor,
-    ) -> None:
-        """`rotate` on each Segment's queries, into their rows of the contiguous `out`, and on its keys; and `store`."""
 
 
 @runtime_checkable

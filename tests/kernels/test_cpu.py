@@ -7,7 +7,6 @@ from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
-from aquaserve.kernels.cpu.sampling import draw
 from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
 from aquaserve.kernels.reference import exact
 
@@ -137,20 +136,3 @@ def test_weights_that_12_bits_do_not_suit_stay_as_they_are(backend, fault):
     assert torch.equal(backend.embed(torch.arange(64, dtype=torch.int32), matrix), weight.float())
     for rows in (3, 203):
         assert torch.equal(backend.linear(torch.eye(203)[:rows], matrix).T[:63], weight[:63, :rows].float())
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (300, 1.0), (0, 0.8)])
-def test_draws_from_a_vocabulary_of_many_buckets_follow_its_weights(backend, top_k, top_p):
-    logits, draws = 2 * torch.randn(1003, generator=torch.Generator().manual_seed(0)), 20_000
-    logits[-1] = logits[300] = 7
-    chances, order = logits.softmax(0).sort(descending=True)
-    chances[(chances.cumsum(0) - chances >= top_p) | (torch.arange(1003) >= (top_k or 1003))] = 0
-    expected = torch.zeros(1003).scatter(0, order, draws * chances / chances.sum())
-    settings = [(seed, 1.0, top_p, 0.0, top_k) for seed in range(draws)]
-    tokens = draw(logits.expand(draws, -1), settings, backend.instruction_set)
-    counts = torch.bincount(torch.tensor(tokens), minlength=1003)
-    assert counts[expected == 0].sum() == 0
-    surprise = ((counts - expected) / expected.sqrt())[expected > 5]
-    assert surprise.abs().max() < 5
-    assert surprise.square().mean() < 1 + 4 * (2 / len(surprise)) ** 0.5
-    assert draw(logits[None], [(0, 0.0, 1.0, 0.0, 0)], backend.instruction_set) == [int(logits.argmax())]

@@ -22,7 +22,6 @@ from aquaserve.kernels.layout import (
     Segment,
     Worklist,
 )
-from aquaserve.kernels.optional import Fusing
 from aquaserve.kernels.reference import dense, exact
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
@@ -119,7 +118,7 @@ class Bench:
 
 
 def check_exact(backend: Backend, case: Case) -> list[Finding]:
-    """`rotate`, `store` and `attend_exact`, and `rotate_and_store` if the back end has it."""
+    """`rotate`, `store` and `attend_exact`, and `rotate_and_store`."""
     bench, heads = Bench(backend, case), case.heads
     bench.fill(bench.reference)
     want_bytes = bench.used.clone()
@@ -139,10 +138,10 @@ def check_exact(backend: Backend, case: Case) -> list[Finding]:
         backend.attend_exact(q, bench.pages, work, case.layers - 1, got)
         bench.reference.attend_exact(q, bench.pages, work, case.layers - 1, want)
         findings += bench.compare(name, got, want, rounding_limit(bench.dtype))
-    return findings + (_check_fused(bench, backend) if isinstance(backend, Fusing) else [])
+    return findings + _check_fused(bench, backend)
 
 
-def _check_fused(bench: Bench, backend: Fusing) -> list[Finding]:
+def _check_fused(bench: Bench, backend: Backend) -> list[Finding]:
     """On a filled bench, since the bytes beside a segment's must stay as they are."""
     heads, spans, layer = bench.case.heads, list(bench.case.spans), bench.case.layers - 1
     positions = torch.cat([torch.arange(past, past + new) for past, new in spans]).to(bench.device, torch.int32)

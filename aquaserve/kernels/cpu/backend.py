@@ -1,9 +1,10 @@
 """The C++ kernels as a back end. Activations are fp32, whatever the weights are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +15,10 @@ from aquaserve.kernels.cpu.memory import Shelf, allocate
 from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_hot_code, pack_matrix
 from aquaserve.kernels.cpu.tape import Tape
 from aquaserve.kernels.layout import (
+    QKV,
     Choice,
     Dispatch,
+    Draw,
     ExactPages,
     Heads,
     HotCode,
@@ -31,6 +34,7 @@ from aquaserve.kernels.layout import (
 
 INSTRUCTION_SETS: dict[str, Any] = _native.available()  # best first
 _NAMES = {"avx512_bf16": "AVX-512 with bf16", "avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
+_DRAW = np.dtype(list(zip(Draw._fields, ("u8", "f4", "f4", "f4", "i4"), strict=True)))  # as in csrc/kernels.h
 
 
 class CpuBackend(Backend):
@@ -138,13 +142,7 @@ class CpuBackend(Backend):
         self._run(self._kernels.store(None, k, v, None, pages, segments, layer, None))
 
     def rotate_and_store(
-        self,
-        qkv: tuple[Tensor, Tensor, Tensor],
-        rope: Tensor,
-        pages: ExactPages,
-        segments: Worklist,
-        layer: int,
-        out: Tensor,
+        self, qkv: QKV, rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor
     ) -> None:
         self._run(self._kernels.store(*qkv, rope, pages, segments, layer, out))
 
@@ -174,6 +172,12 @@ class CpuBackend(Backend):
 
     def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
         self._run(self._kernels.attend_hot(q, hot, segments, code, into))
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        logits, packed = logits.float(), torch.from_numpy(np.array(list(draws), _DRAW).view(np.uint8))
+        tokens = torch.empty(len(draws), dtype=torch.int32)
+        self._kernels.draw(logits, packed, tokens)(len(draws))
+        return tokens
 
     def load_hot(self, code: HotCode) -> HotCode:
         return pack_hot_code(code)

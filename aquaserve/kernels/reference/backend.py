@@ -23,6 +23,7 @@ class ReferenceBackend(Backend):
     grouped_linear = staticmethod(experts.grouped_linear)
     combine = staticmethod(experts.combine)
     store = staticmethod(exact.store)
+    rotate_and_store = staticmethod(exact.rotate_and_store)
     attend_exact = staticmethod(exact.attend)
     attend_records = staticmethod(records.attend)
     rebuild = staticmethod(records.rebuild)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import ExactPages, Heads, HotPages, Partial, Records, Worklist
+from aquaserve.kernels.layout import QKV, ExactPages, Heads, HotPages, Partial, Records, Worklist
+from aquaserve.kernels.reference import dense
 
 
 def slab(pages: ExactPages, entry: int, layer: int, head: int) -> tuple[Tensor, Tensor]:
@@ -35,6 +36,15 @@ def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: in
         for head in range(pages.heads.kv):
             for target, source in zip(slab(pages, entry + page - first, layer, head), (k, v), strict=True):
                 target[start : start + size] = source[row : row + size, head * d : (head + 1) * d]
+
+
+def rotate_and_store(qkv: QKV, rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor) -> None:
+    q, k, v = qkv
+    k = k.clone()
+    for row, size, position, _, _ in segments.rows():
+        rows, positions = slice(row, row + size), position + torch.arange(size, device=q.device)
+        out[rows], k[rows] = (dense.rotate(x[rows], positions, rope) for x in (q, k))
+    store(k, v, pages, segments, layer)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) -> Partial:

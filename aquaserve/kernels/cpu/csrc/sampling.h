@@ -1,4 +1,8 @@
-// Drawing a token from each row of logits. engine/sampler.py has the method.
+// Drawing a token from each row of logits.
+//
+// A draw inverts the cumulative weights at a number made from its seed, so it doesn't depend on the rest of the batch.
+// Top-p needs no sort: a drawn token is kept if the likelier ones weigh less than p, and otherwise it is drawn again
+// from those likelier ones, which still include the whole nucleus.
 #pragma once
 
 #include "simd.h"
