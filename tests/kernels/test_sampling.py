@@ -29,7 +29,8 @@ def test_draws_from_a_vocabulary_of_many_buckets_follow_its_weights(backend, top
     chances, order = logits.softmax(0).sort(descending=True)
     chances[(chances.cumsum(0) - chances >= top_p) | (torch.arange(1003) >= (top_k or 1003))] = 0
     expected = torch.zeros(1003).scatter(0, order, draws * chances / chances.sum())
-    settings = [Draw(seed, 1.0, top_p, 0.0, top_k) for seed in seeds(draws)]
+    mixes_seeds = isinstance(backend, CpuBackend)  # the default sampler takes a seed's top bits as they are
+    settings = [Draw(seed, 1.0, top_p, 0.0, top_k) for seed in (range if mixes_seeds else seeds)(draws)]
     tokens = backend.sample(logits.expand(draws, -1), settings)
     counts = torch.bincount(tokens, minlength=1003)
     assert counts[expected == 0].sum() == 0
