@@ -60,10 +60,6 @@ class Backend(ABC):
         """`rms_norm` over whole rows, and then `linear`."""
         return self.linear(self.rms_norm(x, gain, eps), matrix, None, scale)
 
-    @abstractmethod
-    def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
-        """RoPE on every head of x, at `positions[:T]` (int32). `rope` is as in Records."""
-
     # The expert layer's operations. None waits for the device.
 
     @abstractmethod
@@ -85,10 +81,6 @@ class Backend(ABC):
         """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares."""
 
     # The cache's operations
-
-    @abstractmethod
-    def store(self, k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
-        """Writes each Segment's keys (after RoPE) and values into its own page."""
 
     @abstractmethod
     def rotate_and_store(

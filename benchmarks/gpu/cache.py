@@ -26,6 +26,7 @@ from aquaserve.kernels.layout import (
     Segment,
     Worklist,
 )
+from aquaserve.kernels.reference import exact
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row
@@ -60,7 +61,7 @@ class _Bench:
         return x.view(self.sequences, -1, x.shape[1] // self.heads.size, self.heads.size).transpose(1, 2)
 
     def store(self) -> None:
-        self.ops.store(self.k, self.v, self.pages, self.whole, 0)
+        exact.store(self.k, self.v, self.pages, self.whole, 0)
 
     def sdpa(self, q: Tensor, *, causal: bool) -> Tensor:
         k, v = self.plain
@@ -82,13 +83,6 @@ class _Bench:
 def _prefill(scale: Scale) -> Iterator[Row]:
     tokens = max(scale.tokens)
     bench = _Bench(scale, 1, tokens)
-    at = torch.arange(tokens, device=scale.device)
-
-    def scatter() -> Tensor:
-        bench.plain[0].index_copy_(2, at, bench.by_head(bench.k))
-        return bench.plain[1].index_copy_(2, at, bench.by_head(bench.v))
-
-    yield race(f"store, T={tokens}", bench.store, scatter, nbytes=4 * bench.k.nbytes)
     qkv = scale.random(tokens, scale.hidden), bench.k, bench.v
     rope, turned = random_rope(bench.length, scale.heads.size).to(scale.device), torch.empty_like(qkv[0])
     fused = partial(bench.ops.rotate_and_store, qkv, rope, bench.pages, bench.whole, 0, turned)

@@ -1,19 +1,56 @@
-"""Times the decoder's element-wise kernels."""
+"""Times the decoder's element-wise kernels, and holds the RoPE kernel that the baselines use."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
 
 from aquaserve.config.paging import pages_for
 from aquaserve.kernels.check.cache import random_rope
 from aquaserve.kernels.reference import dense as reference
 from aquaserve.kernels.triton import dense
+from aquaserve.kernels.triton.constants import PAGE
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row
 from gpu.timer import race
+
+_TILE = 2048  # elements for a program of four warps: two 16-byte loads a thread
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate(
+    x: tl.tensor, positions: tl.tensor, rope: tl.tensor, out: tl.tensor, stride: int, tokens: int,
+    H: tl.constexpr, D: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    head = tl.arange(0, HEADS)[None, :, None]
+    d = tl.arange(0, D // 2)[None, None, :]
+    position = tl.load(positions + token, token < tokens, 0)
+    angle = rope + (position // PAGE * D + d) * PAGE + position % PAGE
+    cos, sin = tl.load(angle), tl.load(angle + D // 2 * PAGE)
+
+    live = (token < tokens) & (head < H)
+    source, target = x + token * stride + head * D + d, out + (token * H + head) * D + d
+    a, b = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + D // 2, live, 0.0).to(tl.float32)
+    tl.store(target, a * cos - b * sin, live)
+    tl.store(target + D // 2, b * cos + a * sin, live)
+
+
+def rotate(x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
+    """RoPE on every head of x, in one pass. A baseline that stores nothing needs it apart from the cache's kernel."""
+    out, size = x.new_empty(x.shape), rope.shape[1]
+    heads = x.shape[1] // size
+    padded = triton.next_power_of_2(heads)
+    together = max(1, _TILE // (padded * size))
+    _rotate[(triton.cdiv(len(x), together),)](
+        x, positions, rope, out, x.stride(0), len(x), heads, size, together, padded
+    )
+    return out
 
 
 def _time(scale: Scale, tokens: int) -> Iterator[Row]:
@@ -28,7 +65,7 @@ def _time(scale: Scale, tokens: int) -> Iterator[Row]:
     at = torch.arange(tokens, dtype=torch.int32, device=x.device)
     yield race(
         f"rotate, T={tokens}",
-        lambda: ops.rotate(x, at, rope),
+        lambda: rotate(x, at, rope),
         lambda: reference.rotate(x, at, rope),
         nbytes=2 * x.nbytes,
     )

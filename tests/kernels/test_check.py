@@ -32,10 +32,11 @@ def spoil_result(result, *args):
 @pytest.mark.parametrize(
     ("kernel", "spoil"),
     [
-        *[(name, spoil_result) for name in ("embed", "rms_norm", "linear", "rotate", "grouped_linear", "combine")],
+        *[(name, spoil_result) for name in ("embed", "rms_norm", "linear", "grouped_linear", "combine")],
         ("select", lambda choice, *_: choice.shares.mul_(1.001)),
         ("dispatch", lambda _, choice, load: load.add_(1)),
-        ("store", lambda _, k, v, pages, *rest: pages.arena[pages.table[0, 0], 0].add_(1)),
+        ("rotate_and_store", lambda _, *args: args[-1].mul_(1.001)),
+        ("rotate_and_store", lambda _, qkv, rope, pages, *rest: pages.arena[pages.table[0, 0], 0].add_(1)),
         ("attend_exact", lambda _, *args: args[-1].lse.add_(0.001)),
         ("attend_records", lambda _, *args: args[-1].out.mul_(1.001)),
         ("attend_hot", lambda _, *args: args[-1].out.mul_(1.01)),

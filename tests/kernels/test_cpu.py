@@ -72,7 +72,10 @@ def test_storing_rounds_as_torch_does_at_every_magnitude(backend, dtype):
     x = torch.randn(PAGE, 64, generator=rng) * 2.0 ** torch.randint(-30, 20, (PAGE, 64), generator=rng)
     x[0, :8] = torch.tensor([0.0, torch.inf, -torch.inf, 65504, 65519.9, 65520, 2**-25, 1 + 2**-11])
     pages = ExactPages(heads, torch.zeros(1, heads.slab_bytes, dtype=torch.uint8), torch.zeros(1, 1, dtype=torch.int32))
-    backend.store(x, x, pages, Worklist(Segment, 1, backend.device).fill([Segment(0, PAGE, 0, 0, 0)]), 0)
+    still, keys = torch.zeros(1, 64, PAGE), x.nan_to_num()  # RoPE makes NaN of ∞, and the largest fp32 rounds to ∞ too
+    still[:, :32] = 1
+    work = Worklist(Segment, 1, backend.device).fill([Segment(0, PAGE, 0, 0, 0)])
+    backend.rotate_and_store((keys, keys, x), still, pages, work, 0, torch.empty_like(x))
     assert all(torch.equal(stored, x.to(dtype)) for stored in exact.slab(pages, 0, 0, 0))
 
 

@@ -101,14 +101,19 @@ class Bench:
                 row += end - begin
         return found
 
-    def fill(self, backend: Backend) -> None:
-        """Stores every token of every layer."""
+    def fill(self, backend: Backend | None = None) -> None:
+        """Stores every token of every layer. A `backend` gets a RoPE that turns nothing, so that no bit may differ."""
         self.rng.manual_seed(1)
         spans = [(0, past + new) for past, new in self.case.spans]
         work, rows = self.work(Segment, self.segments(spans)), sum(count for _, count in spans)
+        heads, still = self.case.heads, self.rope[:1, :, :1].expand_as(self.rope).contiguous()  # as at position 0
         for layer in range(self.case.layers):
-            k, v = (self.random(rows, self.case.heads.width) for _ in "kv")
-            backend.store(k, v, self.pages, work, layer)
+            k, v = (self.random(rows, heads.width) for _ in "kv")
+            if backend:
+                q = k.new_zeros(rows, heads.queries * heads.size)
+                backend.rotate_and_store((q, k, v), still, self.pages, work, layer, torch.empty_like(q))
+            else:
+                exact.store(k, v, self.pages, work, layer)
 
     def compare(self, kernel: str, got: Partial, want: Partial, limit: float) -> list[Finding]:
         return [
@@ -118,20 +123,17 @@ class Bench:
 
 
 def check_exact(backend: Backend, case: Case) -> list[Finding]:
-    """`rotate`, `store` and `attend_exact`, and `rotate_and_store`."""
+    """`rotate_and_store` and `attend_exact`."""
     bench, heads = Bench(backend, case), case.heads
     bench.fill(bench.reference)
     want_bytes = bench.used.clone()
     bench.used.fill_(255)
     bench.fill(backend)
-    findings = [Finding("store", float((bench.used != want_bytes).sum()), 0)]
+    findings = [Finding("rotate_and_store: bytes", float((bench.used != want_bytes).sum()), 0)]
 
     whole = bench.segments(list(case.spans))
     own_page = [s._replace(first=s.position // PAGE, entry=s.entry + s.position // PAGE) for s in whole]
     q = bench.random(sum(new for _, new in case.spans), heads.queries * heads.size)
-    positions = torch.cat([torch.arange(past, past + new) for past, new in case.spans]).to(bench.device, torch.int32)
-    error = relative_error(backend.rotate(q, positions, bench.rope), dense.rotate(q, positions, bench.rope))
-    findings.append(Finding("rotate", error, rounding_limit(bench.dtype)))
     for name, segments in (("attend_exact", whole), ("attend_exact, own page", own_page)):
         work = bench.work(Segment, segments)
         got, want = backend.partial(q, heads), bench.reference.partial(q, heads)
@@ -147,7 +149,7 @@ def _check_fused(bench: Bench, backend: Backend) -> list[Finding]:
     positions = torch.cat([torch.arange(past, past + new) for past, new in spans]).to(bench.device, torch.int32)
     q, k, v = (bench.random(len(positions), width) for width in (heads.queries * heads.size, heads.width, heads.width))
     work, before, turned = bench.work(Segment, bench.segments(spans)), bench.used.clone(), q.new_empty(q.shape)
-    bench.reference.store(dense.rotate(k, positions, bench.rope), v, bench.pages, work, layer)
+    exact.store(dense.rotate(k, positions, bench.rope), v, bench.pages, work, layer)
     want = bench.used.clone()
     bench.used.copy_(before)
     backend.rotate_and_store((q, k, v), bench.rope, bench.pages, work, layer, turned)
@@ -164,7 +166,7 @@ def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = 
     last = codes[-1].values
     bench = Bench(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
     reference = bench.reference
-    bench.fill(reference)
+    bench.fill()
 
     def seals() -> list[Seal]:
         found = []

@@ -46,7 +46,7 @@ def check_hot(backend: Backend, case: Case, widths: tuple[int, int] = (8, 4)) ->
     code = random_hot_code(heads, layer, widths, torch.Generator().manual_seed(0))
     bench = Bench(backend, case, max(int(code.places[:, 1].max()) + code.slab_bytes, case.layers * heads.sink_bytes))
     reference, entries = bench.reference, sum(bench.page_counts)
-    bench.fill(reference)
+    bench.fill()
     for entry in range(entries):
         exact.slab(bench.pages, entry, layer, 0)[0][:, 3] += OUTLIER
 
@@ -96,7 +96,7 @@ def check_expand(backend: Backend, case: Case) -> list[Finding]:
     codes = random_codes(case.layers, heads.width, case.group, torch.Generator().manual_seed(0))
     last = codes[-1].values
     bench = Bench(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
-    bench.fill(bench.reference)
+    bench.fill()
     full = [
         (e + p, p)
         for e, (past, new) in zip(bench.entries, case.spans, strict=True)

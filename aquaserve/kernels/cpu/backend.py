@@ -110,11 +110,6 @@ class CpuBackend(Backend):
         self._run(self._kernels.linear(x, gain, eps, matrix, None, scale, out), len(x))
         return out
 
-    def rotate(self, x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
-        out = self._empty(*x.shape)
-        self._run(self._kernels.rotate(x, positions, rope, rope.shape[1], out), len(x))
-        return out
-
     def select(self, x: Tensor, selector: Selector) -> Choice:
         out = Choice(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
         self._run(self._kernels.select(x, selector, out), len(x))
@@ -138,13 +133,10 @@ class CpuBackend(Backend):
         self._run(self._kernels.combine(x, choice, residual, scale, out), len(x))
         return out
 
-    def store(self, k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
-        self._run(self._kernels.store(None, k, v, None, pages, segments, layer, None))
-
     def rotate_and_store(
         self, qkv: QKV, rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor
     ) -> None:
-        self._run(self._kernels.store(*qkv, rope, pages, segments, layer, out))
+        self._run(self._kernels.rotate_and_store(*qkv, rope, pages, segments, layer, out))
 
     def like(self, x: Tensor) -> Tensor:
         return self._empty(*x.shape)

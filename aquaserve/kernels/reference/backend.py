@@ -17,12 +17,10 @@ class ReferenceBackend(Backend):
 
     rms_norm = staticmethod(dense.rms_norm)
     linear = staticmethod(dense.linear)
-    rotate = staticmethod(dense.rotate)
     select = staticmethod(experts.select)
     dispatch = staticmethod(experts.dispatch)
     grouped_linear = staticmethod(experts.grouped_linear)
     combine = staticmethod(experts.combine)
-    store = staticmethod(exact.store)
     rotate_and_store = staticmethod(exact.rotate_and_store)
     attend_exact = staticmethod(exact.attend)
     attend_records = staticmethod(records.attend)

@@ -34,11 +34,9 @@ class TritonBackend(Backend):
 
     rms_norm = staticmethod(dense.rms_norm)
     linear = staticmethod(dense.linear)
-    rotate = staticmethod(dense.rotate)
     select = staticmethod(routing.select)
     grouped_linear = staticmethod(grouped.grouped_linear)
     combine = staticmethod(routing.combine)
-    store = staticmethod(slabs.store)
     rotate_and_store = staticmethod(slabs.rotate_and_store)
     attend_exact = staticmethod(attention.attend_exact)
     attend_records = staticmethod(rebuild.attend_records)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import Matrix
 from aquaserve.kernels.triton.arithmetic import silu
-from aquaserve.kernels.triton.constants import PAGE
 
 _TILE = 2048  # elements for a program of four warps: two 16-byte loads a thread
 
@@ -34,36 +33,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, weight, out, x.stride(0), runs, eps, width, x.shape[1] // width, together, columns,
         num_warps=min(16, 4 * together * columns // _TILE),
     )  # fmt: skip
-    return out
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _rotate(
-    x: tl.tensor, positions: tl.tensor, rope: tl.tensor, out: tl.tensor, stride: int, tokens: int,
-    H: tl.constexpr, D: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
-    head = tl.arange(0, HEADS)[None, :, None]
-    d = tl.arange(0, D // 2)[None, None, :]
-    position = tl.load(positions + token, token < tokens, 0)
-    angle = rope + (position // PAGE * D + d) * PAGE + position % PAGE
-    cos, sin = tl.load(angle), tl.load(angle + D // 2 * PAGE)
-
-    live = (token < tokens) & (head < H)
-    source, target = x + token * stride + head * D + d, out + (token * H + head) * D + d
-    a, b = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + D // 2, live, 0.0).to(tl.float32)
-    tl.store(target, a * cos - b * sin, live)
-    tl.store(target + D // 2, b * cos + a * sin, live)
-
-
-def rotate(x: Tensor, positions: Tensor, rope: Tensor) -> Tensor:
-    out, size = x.new_empty(x.shape), rope.shape[1]
-    heads = x.shape[1] // size
-    padded = triton.next_power_of_2(heads)
-    together = max(1, _TILE // (padded * size))
-    _rotate[(triton.cdiv(len(x), together),)](
-        x, positions, rope, out, x.stride(0), len(x), heads, size, together, padded
-    )
     return out
 
 

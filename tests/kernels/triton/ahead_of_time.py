@@ -66,12 +66,11 @@ def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
     q, k, v = empty(tokens, hidden + 2 * width, dtype=dtype).split([hidden, width, width], 1)
     rope = empty(1024, heads.size, PAGE, dtype=torch.float32)
     qkv = q, k, v
-    q, k = (backend.rotate(y, empty(tokens, dtype=torch.int32), rope) for y in (q, k))
+    q = torch.empty_like(q, memory_format=torch.contiguous_format)
 
     arena = empty(40_000, 33 << 16, dtype=torch.uint8)
     pages, into = ExactPages(heads, arena, empty(2048, 8, dtype=torch.int32)), backend.partial(q, heads)
     segments = work(Segment(0, 1, 100_000, 0, 0), Segment(1, PAGE, 64 * PAGE, 0, 1024))
-    backend.store(k, v, pages, segments, 1)
     backend.rotate_and_store(qkv, rope, pages, segments, 1, q)
     backend.attend_exact(q, pages, segments, 1, into)
 

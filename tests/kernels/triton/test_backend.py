@@ -42,7 +42,6 @@ def bytes_written_for_no_work(backend):
     into = backend.partial(q, HEADS)
     for x in into:
         x.zero_()
-    backend.store(q[:, :64], q[:, 64:], pages, nothing(Segment), 0)
     backend.rotate_and_store((q, q[:, :64], q[:, 64:]), records.rope, pages, nothing(Segment), 0, into.out)
     backend.attend_exact(q, pages, nothing(Segment), 0, into)
     backend.encode(records, nothing(Seal), code, pages, 0)

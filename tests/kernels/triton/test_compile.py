@@ -40,7 +40,7 @@ def kernels(builds, capability):
 def test_every_kernel_in_the_package_is_compiled(compilers, kernels):
     launched = frozenset(k.kernel for k in kernels)
     assert compilers[0](uncovered, launched) == []
-    assert compilers[0](uncovered, launched - {"_store"}) == ["_store"]
+    assert compilers[0](uncovered, launched - {"_gate"}) == ["_gate"]
 
 
 def test_every_kernel_fits_in_shared_memory(kernels, capability):

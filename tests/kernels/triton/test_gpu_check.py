@@ -31,8 +31,8 @@ def test_the_rehearsal_checks_and_times_everything(tmp_path):
     assert len(targets) == 3
     assert sum("× exact's" in row["note"] for row in rows) == 3 * 3
     timed = {row["name"].split(",")[0] for row in rows if row["baseline_seconds"] and row not in targets}
-    kernels = Backend.__abstractmethods__ - NOT_KERNELS | {"rotate_and_store"}
-    assert timed == kernels | {"gate", "expert layer"}
+    kernels = Backend.__abstractmethods__ - NOT_KERNELS
+    assert timed == kernels | {"gate", "rotate", "expert layer"}
     assert [kernel for kernel in kernels if kernel not in far] == ["rms_norm"]
     assert {
         "engine, exact: decode",

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention.h"
-#include "dense.h"
 
 namespace aquaserve {
 namespace {
@@ -16,9 +15,28 @@ INLINE T* slab_of(const ExactPages& pages, int entry, int layer, int head) {
     return (T*)pages.arena[block] + ptrdiff_t(slab % pages.slabs_per_block) * 2 * PAGE * pages.heads.size;
 }
 
-// With `rope`, it turns the keys as it stores them, and the queries into `out`.
-void store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages pages, Worklist<Segment> work, int layer,
-           Rows out) {
+// RoPE at one position.
+struct Turn {
+    int half;
+    alignas(64) float cos[MAX_HEAD / 2], sin[MAX_HEAD / 2];
+
+    Turn(const float* rope, int size, int position) : half(size / 2) {
+        const float* column = rope + ptrdiff_t(position / PAGE) * size * PAGE + position % PAGE;
+        for (int i = 0; i < half; ++i) cos[i] = column[i * PAGE], sin[i] = column[(half + i) * PAGE];
+    }
+
+    void apply(const float* x, int heads, float* to) const {
+        for (int head = 0; head < heads; ++head, x += 2 * half, to += 2 * half)
+            for (int i = 0; i < half; i += LANES) {
+                const Vec a = load(x + i), b = load(x + half + i);
+                put(to + i, a * load(cos + i) - b * load(sin + i));
+                put(to + half + i, b * load(cos + i) + a * load(sin + i));
+            }
+    }
+};
+
+void rotate_and_store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages pages, Worklist<Segment> work,
+                      int layer, Rows out) {
     const int kv = pages.heads.kv, size = pages.heads.size, group = pages.heads.queries / kv;
     with_type(pages.heads.dtype, [&](auto type) {
         using T = decltype(type);
@@ -29,16 +47,13 @@ void store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages pages, Wor
             T* slab = slab_of<T>(pages, segment.entry + segment.position / PAGE - segment.first, layer, head);
             for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at) {
                 const int row = segment.row + t;
-                const float* keys = k[row] + head * size;
                 alignas(64) float turned[MAX_HEAD];
-                if (rope) {
-                    const Turn turn(rope, size, segment.position + t);
-                    turn.apply(q[row] + head * group * size, group, out[row] + head * group * size);
-                    turn.apply(keys, 1, turned), keys = turned;
-                }
+                const Turn turn(rope, size, segment.position + t);
+                turn.apply(q[row] + head * group * size, group, out[row] + head * group * size);
+                turn.apply(k[row] + head * size, 1, turned);
                 for (int i = 0; i < size; i += LANES) {
                     T key[LANES];
-                    put(key, load(keys + i));
+                    put(key, load(turned + i));
                     for (int lane = 0; lane < LANES; ++lane) slab[(i + lane) * PAGE + at] = key[lane];
                     put(slab + (PAGE + at) * size + i, load(v[row] + head * size + i));
                 }
@@ -133,9 +148,8 @@ struct ExactForm : SlabForm {
 };
 
 void attend_exact(int, Rows q, ExactPages pages, Worklist<Segment> work, int layer, Partial into) {
-    with_type(pages.heads.dtype, [&](auto type) {
-        attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer});
-    });
+    with_type(pages.heads.dtype,
+              [&](auto type) { attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer}); });
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 //
 // Everything in these headers is in an unnamed namespace and uses no standard container. Otherwise the linker could
 // keep one copy of a function for all the sets, and give a CPU instructions that it lacks.
-#include "dense.h"
 #include "exact.h"
 #include "experts.h"
 #include "hot.h"
@@ -13,8 +12,8 @@
 namespace aquaserve {
 
 extern const Kernels ISA = {
-    embed,        rms_norm,       rotate,  linear, select, dispatch,   grouped_linear, combine, store,
-    attend_exact, attend_records, rebuild, encode, expand, encode_hot, attend_hot,     draw,
+    embed,        rms_norm,       linear,  select, dispatch, grouped_linear, combine,    rotate_and_store,
+    attend_exact, attend_records, rebuild, encode, expand,   encode_hot,     attend_hot, draw,
 };
 
 }  // namespace aquaserve

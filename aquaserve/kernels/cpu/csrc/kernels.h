@@ -151,14 +151,13 @@ struct Draw {
 struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
-    void (*rotate)(int rows, Rows x, const int32_t* positions, const float* rope, int size, Rows out);
     void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
     void (*select)(int rows, Rows x, Selector, Choice out);
     void (*dispatch)(int rows, Choice, int64_t* load, int experts, Dispatch out);
     void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, Source, Rows gate, Rows out);
     void (*combine)(int rows, Rows x, Choice, Rows residual, float scale, Rows out);
-    void (*store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>, int layer,
-                  Rows out);
+    void (*rotate_and_store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>,
+                             int layer, Rows out);
     void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, Partial into);
     void (*attend_records)(int rows, Rows q, Records, Worklist<RecordSegment>, LayerCode, Partial into);
     void (*rebuild)(int rows, Records, Worklist<Rebuild>, LayerCode);

@@ -1,4 +1,4 @@
-// Linear layers and their embedding table. A dense layer is a grouped one with a single expert.
+// Linear layers, their norms and the embedding table. A dense layer is a grouped one with a single expert.
 #pragma once
 
 #include "panel.h"
@@ -13,6 +13,18 @@ constexpr int BLOCK_ROWS = 192;
 struct Block {
     int first, rows, expert;
 };
+
+void rms_norm(int rows, Rows x, const float* gain, int run, float eps, Rows out) {
+    for_rows(rows, x.width, [&](int row) {
+        for (int first = 0; first < x.width; first += run) {
+            const float* from = x[row] + first;
+            const float scale = 1 / sqrtf(sum_of_squares(from, run) / run + eps);
+            for_vectors(run, [&](int i, int n) {
+                put(out[row] + first + i, load(from + i, n) * scale * load(gain + i, n), n);
+            });
+        }
+    });
+}
 
 // RMS normalization of the inputs, unless `gain` is null.
 struct Norm {

@@ -170,8 +170,8 @@ NB_MODULE(_native, m) {
 
     nb::class_<Kernels> kernels(m, "Kernels");
 #define KERNEL(name) define(kernels, #name, &Kernels::name)
-    KERNEL(embed), KERNEL(rms_norm), KERNEL(rotate), KERNEL(linear);
+    KERNEL(embed), KERNEL(rms_norm), KERNEL(linear);
     KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
-    KERNEL(store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
+    KERNEL(rotate_and_store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
     KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(draw);
 }
