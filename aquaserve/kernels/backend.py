@@ -1,8 +1,12 @@
-"""The operations that a back end provides. `reference/` defines their results."""
+"""The operations that a back end provides, as one interface for each job. `reference/` defines their results.
+
+Activations are [T, width], and may be column slices of a wider tensor. An empty work list does nothing.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -26,19 +30,18 @@ from aquaserve.kernels.layout import (
 )
 from aquaserve.kernels.reference import sampling
 
-Program = Callable[[int], Tensor]
+Program = Callable[[int], Tensor]  # a recorded step: from a number of tokens to its result
+Step = Callable[[], Tensor]
 
 
-class Backend(ABC):
-    """Activations are [T, width], and may be column slices of a wider tensor. An empty work list does nothing."""
+class DenseOps(ABC):
+    """Embeddings, norms and linear layers."""
 
     device: torch.device
-    description: str  # for start-up: which kernels these are
-
-    # The decoder's operations
 
     @abstractmethod
-    def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The dtype of the activations of a model whose weights have this one."""
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -60,27 +63,31 @@ class Backend(ABC):
         """`rms_norm` over whole rows, and then `linear`."""
         return self.linear(self.rms_norm(x, gain, eps), matrix, None, scale)
 
-    # The expert layer's operations. None waits for the device.
+
+class ExpertOps(DenseOps):
+    """What a mixture-of-experts layer needs beyond its dense router. No operation waits for the device."""
 
     @abstractmethod
     def select(self, x: Tensor, selector: Selector) -> Choice:
-        """`x` has E equal runs of columns. Scores are computed in fp32. Even NaN scores give K distinct experts."""
+        """Chooses each token's K experts, distinct even for NaN, by fp32 scores of x's E equal runs of columns."""
 
     @abstractmethod
     def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
-        """Also adds each expert's number of pairs to `load`, int64 [E]."""
+        """Groups the pairs by expert, and adds each expert's number of them to `load`, int64 [E]."""
 
     @abstractmethod
     def grouped_linear(
         self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None
     ) -> Tensor:
-        """[T, K·outputs]: each pair through its own expert's matrix, times SiLU(`gate`), which has that shape too."""
+        """Each pair through its own expert's matrix, times SiLU(`gate`). The result and `gate` are [T, K·outputs]."""
 
     @abstractmethod
     def combine(self, x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
         """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares."""
 
-    # The cache's operations
+
+class ExactPageOps(ABC):
+    """Paged attention on keys and values in the model's dtype."""
 
     @abstractmethod
     def rotate_and_store(
@@ -93,47 +100,59 @@ class Backend(ABC):
 
     @abstractmethod
     def attend_exact(self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
-        """Overwrites each Segment's rows of `into`."""
+        """Overwrites each Segment's rows of `into` with its causal attention over exact pages."""
+
+
+class RecordOps(ABC):
+    """Compressing full pages into records, and decoding those layer by layer in scratch slots."""
 
     @abstractmethod
-    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
-        """Merges attention over rebuilt pages and their sinks into each RecordSegment's rows of `into`."""
+    def load(self, code: LayerCode) -> LayerCode:
+        """Moves a layer's codes to the device, in the form that this back end's kernels take."""
 
     @abstractmethod
-    def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
-        """Advances each Rebuild's slot from the layer before to this one."""
+    def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
+        """Allocates all the memory that decoding records needs, [slots, …]. On the meta device it only has a size."""
+
+    @abstractmethod
+    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+        """The state in a slot that was last advanced to `layer`, as fp32 [PAGE, 2C]. For checks."""
 
     @abstractmethod
     def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
         """Writes this layer's part of each Seal's record, and advances its slot just as `rebuild` would."""
 
     @abstractmethod
+    def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
+        """Decodes one layer: advances each Rebuild's slot from the layer before to this one."""
+
+    @abstractmethod
     def expand(self, records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
         """Writes the keys (after RoPE) and values in each Expand's slot into layer 0 of an exact page."""
 
     @abstractmethod
+    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+        """Merges attention over rebuilt pages and their sinks into each RecordSegment's rows of `into`."""
+
+
+class HotCopyOps(ABC):
+    """Quantizing full pages into hot copies, which attention reads without decoding them first."""
+
+    @abstractmethod
+    def load_hot(self, code: HotCode) -> HotCode:
+        """Moves a layer's bases to the device, in the form that this back end's kernels take."""
+
+    @abstractmethod
     def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
-        """Writes this layer's part of each Heat's hot copy. After `rebuild` and `expand`, that is from a record."""
+        """Writes this layer's part of each Heat's hot copy. A record is the source after `expand`."""
 
     @abstractmethod
     def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
         """Merges attention over hot copies and their sinks into each HotSegment's rows of `into`."""
 
-    @abstractmethod
-    def load_hot(self, code: HotCode) -> HotCode:
-        """As `load`."""
 
-    @abstractmethod
-    def load(self, code: LayerCode) -> LayerCode:
-        """The form of `code` that this back end's kernels take."""
-
-    @abstractmethod
-    def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
-        """All the memory that records need beyond themselves, [slots, …]. On the meta device it only has a size."""
-
-    @abstractmethod
-    def state(self, records: Records, slot: int, layer: int) -> Tensor:
-        """fp32 [PAGE, 2C]: a slot that was last advanced to `layer`. For checks."""
+class SamplingOps:
+    """From logits to tokens."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """Draws a token from each row of logits, without waiting for the device. It can't be part of a recorded step.
@@ -143,21 +162,27 @@ class Backend(ABC):
         """
         return sampling.sample(logits, draws)
 
+
+class StepOps:
+    """Running a step, and allocating the memory that it works in."""
+
+    device: torch.device
+
     def arena(self, blocks: int, block_bytes: int) -> Tensor:
+        """Allocates the KV cache's memory, uint8 [blocks, block_bytes]."""
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
 
     def like(self, x: Tensor) -> Tensor:
-        """Contiguous room for another such activation."""
+        """Allocates a contiguous activation of x's shape. Unlike torch's, it may be called in a recorded step."""
         return x.new_empty(x.shape)
 
     def partial(self, q: Tensor, heads: Heads) -> Partial:
-        """Room for the attention of queries `q`."""
-        return Partial(
-            q.new_empty(q.shape, dtype=torch.float32), q.new_empty(len(q), heads.queries, dtype=torch.float32)
-        )
+        """Allocates the result of attention for queries `q`."""
+        out = q.new_empty(q.shape, dtype=torch.float32)
+        return Partial(out, out.new_empty(len(q), heads.queries))
 
     def record(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> Program:
-        """A function of n that gives `step(ids[:n])`, valid until its next call.
+        """Makes a function of n that gives `step(ids[:n])`, valid until its next call.
 
         A back end may call `step` only once and replay its operations. So `step` must do nothing but call this
         back end and take column slices, and all that varies between calls must lie in tensors and work lists.
@@ -167,3 +192,22 @@ class Backend(ABC):
     def exclusive(self) -> AbstractContextManager[None]:
         """Keeps torch's own operations from competing with this back end's, for the length of a step."""
         return nullcontext()
+
+
+class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, SamplingOps, StepOps):
+    """A whole set of kernels for one device. Code that needs only one job's asks for that interface."""
+
+    description: str  # for start-up: which kernels these are
+
+
+@runtime_checkable
+class Capturing(Protocol):
+    """A back end that can capture decode steps as CUDA graphs."""
+
+    def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
+        """For each step, a function that repeats its launches. A result is valid until the next call of any of them.
+
+        Each step is run and captured before the next is drawn. Its work lists must hold only Segments and HotSegments
+        of one token. A replay reads the tensors and those lists afresh, and a list may then be shorter, but no longer.
+        Only the first `rows[0]` (int32) rows of a replay are real. The others may hold anything, and change nothing.
+        """

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.backend import DenseOps
 from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
 def check_dense(
-    backend: Backend, dtype: torch.dtype, tokens: int = 7, inputs: int = 86, outputs: int = 75
+    backend: DenseOps, dtype: torch.dtype, tokens: int = 7, inputs: int = 86, outputs: int = 75
 ) -> list[Finding]:
     """`embed`, `rms_norm` and `linear`, with weights of `dtype`. `inputs` is even."""
     rng, activations = torch.Generator().manual_seed(0), backend.activation_dtype(dtype)
@@ -22,7 +22,7 @@ def check_dense(
     ids = torch.randint(2 * outputs, (tokens,), generator=rng).to(backend.device, torch.int32)
     x, residual, gain = random(inputs), random(2 * outputs), random(inputs)[0].contiguous()
 
-    def run(by: Backend) -> dict[str, Tensor]:
+    def run(by: DenseOps) -> dict[str, Tensor]:
         return {
             "embed": by.embed(ids, by.pack(weight), 12.0),
             "rms_norm": by.rms_norm(x, gain, 1e-2),

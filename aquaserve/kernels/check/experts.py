@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.backend import ExpertOps
 from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
 from aquaserve.kernels.layout import Selector, Source
 from aquaserve.kernels.reference.backend import ReferenceBackend
@@ -22,7 +22,7 @@ class ExpertCase:
     scores: Literal["random", "tied", "crowded"] = "random"  # crowded: all tokens choose the last K experts
 
 
-def check_experts(backend: Backend, case: ExpertCase) -> list[Finding]:
+def check_experts(backend: ExpertOps, case: ExpertCase) -> list[Finding]:
     """`select`, `dispatch`, `grouped_linear` and `combine`."""
     reference, rng = ReferenceBackend(backend.device), torch.Generator().manual_seed(0)
     experts, active, dtype = case.selector.experts, case.selector.active, backend.activation_dtype(case.dtype)

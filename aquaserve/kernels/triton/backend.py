@@ -7,9 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.backend import Backend, Step
 from aquaserve.kernels.layout import Choice, Dispatch, HotCode, LayerCode, Matrix
-from aquaserve.kernels.optional import Step
 from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, hot_encode, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.graphs import CudaGraphs

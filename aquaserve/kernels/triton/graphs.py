@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.optional import Step
+from aquaserve.kernels.backend import Step
 
 
 class CudaGraphs:
