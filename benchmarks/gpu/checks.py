@@ -1,50 +1,47 @@
 """Holds every kernel to the reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
+from typing import Any
 
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import Case, check_exact, check_records
-from aquaserve.kernels.check.dense import check_dense
-from aquaserve.kernels.check.experts import ExpertCase, check_experts
-from aquaserve.kernels.check.finding import Finding
-from aquaserve.kernels.check.hot import check_expand, check_hot
-from aquaserve.kernels.layout import Selector
+from aquaserve.kernels.check.cache import Case
+from aquaserve.kernels.check.experts import ExpertCase
+from aquaserve.kernels.check.suite import kernel_checks
+from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.triton.backend import TritonBackend
 from gpu.far import FAR, FarBackend
 from gpu.jobs import Jobs
 from gpu.scale import BF16, Scale
 from gpu.table import Row
 
+_CACHE_CHECKS = "exact pages", "records", "hot copies"
 
-def _check(
-    name: str, kind: type[TritonBackend], device: str, check: Callable[..., list[Finding]], *args: object
-) -> Iterator[Row]:
+
+def _check(name: str, kind: type[TritonBackend], device: str, heads: Heads, check: str, **case: Any) -> Iterator[Row]:
     torch.set_num_threads(min(4, torch.get_num_threads()))
-    for finding in check(kind(torch.device(device)), *args):
+    for finding in kernel_checks(kind(torch.device(device)), heads, **case)[check]():
         yield Row(f"{name}: {finding.kernel}", finding.error, finding.limit)
 
 
 def jobs(scale: Scale) -> Jobs:
     found: Jobs = []
 
-    def add(name: str, check: Callable[..., list[Finding]], *args: object, far: bool = False) -> None:
-        job = partial(_check, name, FarBackend if far else TritonBackend, scale.device, check, *args)
-        found.append((f"{name}: {check.__name__}", job))
+    def add(name: str, *checks: str, kind: type[TritonBackend] = TritonBackend, **case: Any) -> None:
+        for check in checks:
+            found.append((f"{name}: {check}", partial(_check, name, kind, scale.device, scale.heads, check, **case)))
 
-    add("dense", check_dense, BF16, 77, scale.hidden, scale.ffn // 4)
+    add("dense", "dense layers", "sampling", dense_shape=(77, scale.hidden, scale.ffn // 4))
     for (name, case), widths in zip(scale.cache_cases.items(), cycle([(8, 4), (4, 2), (2, 8)])):
-        add(name, check_exact, case)
-        add(name, check_records, case)
-        add(name, check_hot, case, widths)
+        add(name, *_CACHE_CHECKS, cache_case=case, hot_widths=[widths])
     for name, experts in scale.expert_cases.items():
-        add(name, check_experts, experts)
+        add(name, "experts", expert_case=experts)
 
     far = Case(scale.heads, ((PAGE - 3, 40), (PAGE, 1)), skipped_bytes=FAR * BF16.itemsize)
-    for check in (check_exact, check_records, check_hot, check_expand):
-        add("past 2³¹", check, far, far=True)
-    add("past 2³¹", check_experts, ExpertCase(Selector(8, 2, False, True), BF16, scores="crowded"), far=True)
+    crowded = ExpertCase(Selector(8, 2, False, True), BF16, scores="crowded")
+    add("past 2³¹", *_CACHE_CHECKS, kind=FarBackend, cache_case=far, hot_widths=[(8, 4)])
+    add("past 2³¹", "experts", kind=FarBackend, expert_case=crowded)
     return found

@@ -3,26 +3,27 @@
 import pytest
 import torch
 
-from aquaserve.kernels.check.cache import Case, check_exact, check_records
-from aquaserve.kernels.check.dense import check_dense
-from aquaserve.kernels.check.experts import ExpertCase, check_experts
-from aquaserve.kernels.check.hot import check_expand, check_hot
+from aquaserve.kernels.check.suite import kernel_checks
 from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
-CASE = Case(Heads(2, 1, 64, 0.125, torch.float32))
+HEADS, SELECTOR = Heads(2, 1, 64, 0.125, torch.float32), Selector(8, 2, by_norm=True, renormalize=True)
 
 
 def findings(backend):
-    experts = ExpertCase(Selector(8, 2, by_norm=True, renormalize=True), torch.float32)
-    return [
-        *check_dense(backend, torch.float32),
-        *check_experts(backend, experts),
-        *check_exact(backend, CASE),
-        *check_records(backend, CASE),
-        *check_expand(backend, CASE),
-        *check_hot(backend, CASE),
-    ]
+    checks = kernel_checks(backend, HEADS, SELECTOR, hot_widths=[(8, 4)])
+    return [finding for check in checks.values() for finding in check()]
+
+
+def test_a_sound_back_end_passes_every_check():
+    assert [finding for finding in findings(ReferenceBackend(torch.device("cpu"))) if not finding.passed] == []
+
+
+def test_a_model_is_checked_only_on_the_kernels_that_it_uses():
+    backend = ReferenceBackend(torch.device("cpu"))
+    assert list(kernel_checks(backend, HEADS, sealed=False)) == ["dense layers", "exact pages", "sampling"]
+    assert list(kernel_checks(backend, HEADS, SELECTOR))[2:-1] == ["records", "hot copies", "experts"]
+    assert kernel_checks(backend, HEADS, hot_widths=[])["hot copies"]() == []
 
 
 def spoil_result(result, *args):
@@ -33,6 +34,7 @@ def spoil_result(result, *args):
     ("kernel", "spoil"),
     [
         *[(name, spoil_result) for name in ("embed", "rms_norm", "linear", "grouped_linear", "combine")],
+        ("sample", lambda tokens, *_: tokens.clamp_(min=0)),
         ("select", lambda choice, *_: choice.shares.mul_(1.001)),
         ("dispatch", lambda _, choice, load: load.add_(1)),
         ("rotate_and_store", lambda _, *args: args[-1].mul_(1.001)),
