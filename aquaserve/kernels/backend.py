@@ -132,7 +132,7 @@ class RecordOps(ABC):
 
     @abstractmethod
     def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
-        """Merges attention over rebuilt pages and their sinks into each RecordSegment's rows of `into`."""
+        """Merges attention over rebuilt pages and sinks into each SealedSegment's rows of `into`."""
 
 
 class HotCopyOps(ABC):
@@ -148,7 +148,7 @@ class HotCopyOps(ABC):
 
     @abstractmethod
     def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
-        """Merges attention over hot copies and their sinks into each HotSegment's rows of `into`."""
+        """Merges attention over hot copies and sinks into each SealedSegment's rows of `into`."""
 
 
 class SamplingOps:
@@ -207,7 +207,7 @@ class Capturing(Protocol):
     def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
         """For each step, a function that repeats its launches. A result is valid until the next call of any of them.
 
-        Each step is run and captured before the next is drawn. Its work lists must hold only Segments and HotSegments
-        of one token. A replay reads the tensors and those lists afresh, and a list may then be shorter, but no longer.
+        Each step is run and captured before the next is drawn. Its work lists must hold only segments of one token, on
+        exact pages or hot copies. A replay reads the tensors and lists afresh, and a list may be shorter, never longer.
         Only the first `rows[0]` (int32) rows of a replay are real. The others may hold anything, and change nothing.
         """

@@ -36,13 +36,13 @@ class Segment(NamedTuple):
     entry: int  # page `first` is row `entry` of the block table, and later pages follow it
 
 
-class RecordSegment(NamedTuple):
-    """Queries that attend to the whole of their sequence's first `pages` pages, which are rebuilt in scratch."""
+class SealedSegment(NamedTuple):
+    """Queries that attend to their sequence's sinks and first `pages` pages, as rebuilt records or as hot copies."""
 
     row: int
     size: int  # at most PAGE
     pages: int  # at least 1
-    slot: int  # page p is in scratch slot `slot + p`
+    start: int  # page p is in scratch slot `start + p`, or is that row of the hot copies' block table
     sinks: int  # the block that holds the sequence's sinks
 
 
@@ -61,16 +61,6 @@ class Seal(NamedTuple):
     block: int  # where the record goes
     slot: int  # where its reconstruction goes
     sinks: int  # where the sinks go; read only for page 0
-
-
-class HotSegment(NamedTuple):
-    """Queries that attend to the hot copies of their sequence's first `pages` pages, and to its sinks."""
-
-    row: int
-    size: int  # at most PAGE
-    pages: int  # at least 1
-    entry: int  # page p is row `entry + p` of the hot copies' block table
-    sinks: int
 
 
 class Heat(NamedTuple):
@@ -93,12 +83,13 @@ class Expand(NamedTuple):
 class Worklist:
     """Rows of one of the tuples above, at a fixed address, so that a recorded step can be replayed on new work.
 
+    Those tuples are the only statement of the fields' order: Triton derives its offsets, and a test holds C++ to them.
     Rows past the count are zeros. A segment of size 0 is no work, so a launch that was sized for more rows is harmless.
     """
 
     def __init__(self, kind: type[tuple[int, ...]], capacity: int, device: torch.device) -> None:
-        width = len(kind.__annotations__)
-        self.host = np.zeros((capacity, width), np.int32)
+        self.kind: Any = kind
+        self.host = np.zeros((capacity, len(kind.__annotations__)), np.int32)
         self.data = torch.from_numpy(self.host).to(device)  # on a CPU this is `host` itself
         self.count = np.zeros(1, np.int32)
 
@@ -116,8 +107,11 @@ class Worklist:
     def __len__(self) -> int:
         return int(self.count[0])
 
-    def rows(self) -> list[list[int]]:
-        return self.host[: len(self)].tolist()
+    def rows(self) -> list[Any]:
+        return [self.kind(*row) for row in self.host[: len(self)].tolist()]
+
+    def column(self, field: str) -> np.ndarray:
+        return self.host[: len(self), self.kind._fields.index(field)]
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,11 @@ from aquaserve.kernels.layout import (
     Expand,
     Heat,
     HotPages,
-    HotSegment,
     Partial,
     Rebuild,
     Records,
-    RecordSegment,
     Seal,
+    SealedSegment,
     Segment,
     Worklist,
 )
@@ -118,7 +117,7 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
 
     yield products("encode", partial(ops.encode, records, seals, code, bench.pages, 0), 10)
     yield products("rebuild", partial(ops.rebuild, records, rebuilds, code), 5)
-    earlier = bench.work([RecordSegment(s, 1, bench.length, s * bench.length, count + s) for s in range(sequences)])
+    earlier = bench.work([SealedSegment(s, 1, bench.length, s * bench.length, count + s) for s in range(sequences)])
     into = ops.partial(q, heads)
     ops.attend_exact(q, bench.pages, last, 0, into)
     ours = partial(ops.attend_records, q, records, earlier, code, into)
@@ -141,7 +140,7 @@ def _hot_kernels(
     hot = HotPages(heads, arena, torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
     nbytes, code = count * heads.kv * code.slab_bytes, ops.load_hot(code)
     heats = bench.work([Heat(e, e % length, e, PARTS * count + e // length) for e in range(count)])
-    earlier = bench.work([HotSegment(s, 1, length, s * length, PARTS * count + s) for s in range(bench.sequences)])
+    earlier = bench.work([SealedSegment(s, 1, length, s * length, PARTS * count + s) for s in range(bench.sequences)])
     encode = partial(ops.encode_hot, hot, heats, code, bench.pages, 0)
     return encode, partial(ops.attend_hot, q, hot, earlier, code, into), nbytes
 

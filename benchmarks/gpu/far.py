@@ -7,15 +7,11 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import (
     ExactPages,
-    Expand,
     Heads,
     LayerCode,
     Matrix,
     Partial,
-    Rebuild,
     Records,
-    RecordSegment,
-    Seal,
     Worklist,
 )
 from aquaserve.kernels.triton.backend import TritonBackend
@@ -30,27 +26,28 @@ class FarBackend(TritonBackend):
         skipped = FAR // super().scratch(1, heads, torch.device("meta")).numel() + 1
         return super().scratch(skipped + slots, heads, device)[skipped:]
 
-    def _whole(self, records: Records, work: Worklist, kind: type[Rebuild | Seal | RecordSegment | Expand]) -> tuple:
+    def _whole(self, records: Records, work: Worklist, field: str = "slot") -> tuple[Records, Worklist]:
         tail = records.scratch
-        skipped, rows = tail.storage_offset() // tail.stride(0), [kind(*row) for row in work.rows()]
+        skipped = tail.storage_offset() // tail.stride(0)
         whole = tail.as_strided((skipped + len(tail), *tail.shape[1:]), tail.stride(), 0)
-        moved = Worklist(kind, len(rows), self.device).fill([row._replace(slot=skipped + row.slot) for row in rows])
+        rows = [row._replace(**{field: skipped + getattr(row, field)}) for row in work.rows()]
+        moved = Worklist(work.kind, len(rows), self.device).fill(rows)
         return replace(records, scratch=whole), moved
 
     def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
-        records, work = self._whole(records, work, Seal)
+        records, work = self._whole(records, work)
         super().encode(records, work, code, source, source_layer)
 
     def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
-        records, work = self._whole(records, work, Rebuild)
+        records, work = self._whole(records, work)
         super().rebuild(records, work, code)
 
     def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
-        records, segments = self._whole(records, segments, RecordSegment)
+        records, segments = self._whole(records, segments, "start")
         super().attend_records(q, records, segments, code, into)
 
     def expand(self, records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
-        records, work = self._whole(records, work, Expand)
+        records, work = self._whole(records, work)
         super().expand(records, work, code, target)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:

@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
+from aquaserve.kernels import layout
 from aquaserve.kernels.check.cache import Case, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import check_expand, check_hot
+from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
 from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
 from aquaserve.kernels.reference import exact
@@ -18,6 +20,11 @@ def backend(request):
     backend = CpuBackend(2, request.param)
     with backend.exclusive():
         yield backend
+
+
+def test_the_structs_of_work_lists_have_their_tuples_fields_in_order():
+    kinds = layout.Segment, layout.SealedSegment, layout.Rebuild, layout.Seal, layout.Heat, layout.Expand
+    assert {kind.__name__: ", ".join(kind._fields) for kind in kinds} == _native.WORK_ROWS
 
 
 def failures(findings):

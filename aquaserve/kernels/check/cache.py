@@ -17,8 +17,8 @@ from aquaserve.kernels.layout import (
     Partial,
     Rebuild,
     Records,
-    RecordSegment,
     Seal,
+    SealedSegment,
     Segment,
     Worklist,
 )
@@ -209,14 +209,14 @@ def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = 
 
     sink_blocks = {seal.entry: seal.sinks for seal in ours if seal.page == 0}
     segments = [
-        RecordSegment(s.row, s.size, s.position // PAGE, s.entry, sink_blocks[s.entry])
+        SealedSegment(s.row, s.size, s.position // PAGE, s.entry, sink_blocks[s.entry])
         for s in bench.segments(list(case.spans))
         if s.position >= PAGE
     ]
     q = bench.random(sum(new for _, new in case.spans), heads.queries * heads.size)
     before = Partial(q.float() / 8, 5 + bench.random(len(q), heads.queries).float())
     got, merged = (Partial(before.out.clone(), before.lse.clone()) for _ in range(2))
-    backend.attend_records(q, records, bench.work(RecordSegment, segments), code, got)
-    reference.attend_records(q, want_records, bench.work(RecordSegment, segments), want_code, merged)
+    backend.attend_records(q, records, bench.work(SealedSegment, segments), code, got)
+    reference.attend_records(q, want_records, bench.work(SealedSegment, segments), want_code, merged)
     limit = max(rounding_limit(bench.dtype), rounding_limit(records.scratch.dtype))
     return findings + bench.compare("attend_records", got, merged, limit)

@@ -14,10 +14,10 @@ from aquaserve.kernels.layout import (
     HotBasis,
     HotCode,
     HotPages,
-    HotSegment,
     Partial,
     Records,
     Seal,
+    SealedSegment,
 )
 from aquaserve.kernels.reference import exact, hot
 
@@ -79,7 +79,8 @@ def check_hot(backend: Backend, case: Case, widths: tuple[int, int] = (8, 4)) ->
     sink_blocks = {heat.entry: heat.sinks for heat in heats if heat.page == 0}
     earlier = [s for s in bench.segments(list(case.spans)) if s.position >= PAGE]
     work = bench.work(
-        HotSegment, [HotSegment(s.row, s.size, s.position // PAGE, s.entry, sink_blocks[s.entry]) for s in earlier]
+        SealedSegment,
+        [SealedSegment(s.row, s.size, s.position // PAGE, s.entry, sink_blocks[s.entry]) for s in earlier],
     )
     q = bench.random(sum(new for _, new in case.spans), heads.queries * heads.size)
     lse = 5 + bench.random(len(q), heads.queries).float()

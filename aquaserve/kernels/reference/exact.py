@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import QKV, ExactPages, Heads, HotPages, Partial, Records, Worklist
+from aquaserve.kernels.layout import QKV, ExactPages, Heads, HotPages, Partial, Records, SealedSegment, Worklist
 from aquaserve.kernels.reference import dense
 
 
@@ -31,18 +31,18 @@ def sinks(pages: Records | HotPages, block: int, layer: int) -> Tensor:
 
 def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: int) -> None:
     d = pages.heads.size
-    for row, size, position, first, entry in segments.rows():
-        page, start = divmod(position, PAGE)
+    for s in segments.rows():
+        page, start = divmod(s.position, PAGE)
         for head in range(pages.heads.kv):
-            for target, source in zip(slab(pages, entry + page - first, layer, head), (k, v), strict=True):
-                target[start : start + size] = source[row : row + size, head * d : (head + 1) * d]
+            for target, source in zip(slab(pages, s.entry + page - s.first, layer, head), (k, v), strict=True):
+                target[start : start + s.size] = source[s.row : s.row + s.size, head * d : (head + 1) * d]
 
 
 def rotate_and_store(qkv: QKV, rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor) -> None:
     q, k, v = qkv
     k = k.clone()
-    for row, size, position, _, _ in segments.rows():
-        rows, positions = slice(row, row + size), position + torch.arange(size, device=q.device)
+    for s in segments.rows():
+        rows, positions = slice(s.row, s.row + s.size), s.position + torch.arange(s.size, device=q.device)
         out[rows], k[rows] = (dense.rotate(x[rows], positions, rope) for x in (q, k))
     store(k, v, pages, segments, layer)
 
@@ -58,17 +58,18 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) ->
     return Partial(out.flatten(1), scores.logsumexp(-1).flatten(1))
 
 
-def merge(into: Partial, row: int, new: Partial) -> None:
-    rows = slice(row, row + len(new.out))
-    share = torch.sigmoid(new.lse - into.lse[rows]).repeat_interleave(new.out.shape[1] // new.lse.shape[1], 1)
+def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedSegment, into: Partial) -> None:
+    """Merges the segment's attention over all of these keys and values into its rows of `into`."""
+    rows = slice(segment.row, segment.row + segment.size)
+    new = attention(q[rows], k, v, heads, causal=False)
+    share = torch.sigmoid(new.lse - into.lse[rows]).repeat_interleave(heads.size, 1)
     into.out[rows] = torch.lerp(into.out[rows], new.out, share)
     into.lse[rows] = torch.logaddexp(into.lse[rows], new.lse)
 
 
 def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
-    for row, size, position, first, entry in segments.rows():
-        seen = position + size - first * PAGE
-        parts = [read(pages, entry + i, layer) for i in range(position // PAGE - first + 1)]
+    for s in segments.rows():
+        rows, seen = slice(s.row, s.row + s.size), s.position + s.size - s.first * PAGE
+        parts = [read(pages, s.entry + i, layer) for i in range(s.position // PAGE - s.first + 1)]
         k, v = (torch.cat(part)[:seen] for part in zip(*parts, strict=True))
-        rows = slice(row, row + size)
         into.out[rows], into.lse[rows] = attention(q[rows], k, v, pages.heads, causal=True)

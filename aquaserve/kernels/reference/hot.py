@@ -45,16 +45,16 @@ def _dequantize(steps: Tensor, codes: Tensor, basis: HotBasis, head: int) -> Ten
 
 def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
     size = hot.heads.size
-    for entry, page, target, sinks in work.rows():
-        k, v = exact.read(source, entry, source_layer)
-        if page == 0 and sinks >= 0:
-            exact.sinks(hot, sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
-        first = 0 if page else SINKS
+    for item in work.rows():
+        k, v = exact.read(source, item.entry, source_layer)
+        if item.page == 0 and item.sinks >= 0:
+            exact.sinks(hot, item.sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
+        first = 0 if item.page else SINKS
         means = k[first:].mean(0).clamp(-_FP16_MAX, _FP16_MAX).half()
         k, v = k - means, v - code.mean
         k[:first] = v[:first] = 0
         for head, (keys, values) in enumerate(zip(k.split(size, 1), v.split(size, 1), strict=True)):
-            mean, key_steps, value_steps, key_words, value_words = _slab(hot, code, target, head)
+            mean, key_steps, value_steps, key_words, value_words = _slab(hot, code, item.target, head)
             mean[:] = means.split(size)[head]
             key_steps[:], codes = _quantize(keys, code.keys, head)
             key_words[:] = _pack(codes.T, code.keys.width)
@@ -73,7 +73,7 @@ def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:
 
 
 def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
-    for row, size, pages, entry, sinks in segments.rows():
-        k, v = (torch.cat(part) for part in zip(*(read(hot, code, entry + p) for p in range(pages)), strict=True))
-        k[:SINKS], v[:SINKS] = exact.sinks(hot, sinks, code.layer)
-        exact.merge(into, row, exact.attention(q[row : row + size], k, v, hot.heads, causal=False))
+    for s in segments.rows():
+        k, v = map(torch.cat, zip(*(read(hot, code, s.start + p) for p in range(s.pages)), strict=True))
+        k[:SINKS], v[:SINKS] = exact.sinks(hot, s.sinks, code.layer)
+        exact.merge_sealed(q, k, v, hot.heads, s, into)

@@ -9,27 +9,27 @@ from aquaserve.kernels.reference import dense, exact, quantize
 
 
 def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
-    for entry, page, block, slot, sinks in work.rows():
-        k, v = exact.read(source, entry, source_layer)
-        if page == 0:
-            exact.sinks(records, sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
-        k = dense.rotate(k, page * PAGE + torch.arange(PAGE, device=k.device), records.rope, inverse=True)
-        state = records.scratch[slot]
+    for item in work.rows():
+        k, v = exact.read(source, item.entry, source_layer)
+        if item.page == 0:
+            exact.sinks(records, item.sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
+        k = dense.rotate(k, item.page * PAGE + torch.arange(PAGE, device=k.device), records.rope, inverse=True)
+        state = records.scratch[item.slot]
         for x, part, half in zip((k, v), (code.keys, code.values), state.chunk(2, 1), strict=True):
             x = x - part.mean
-            if page == 0:
+            if item.page == 0:
                 x[:SINKS] = 0
             guess = quantize.predict(state, part)
             scales, codes = quantize.quantize(x - guess, part)
-            quantize.write(records.arena[block], scales, codes, part)
+            quantize.write(records.arena[item.block], scales, codes, part)
             half.copy_(guess + quantize.dequantize(scales, codes, part))
 
 
 def rebuild(records: Records, work: Worklist, code: LayerCode) -> None:
-    for block, slot in work.rows():
-        state = records.scratch[slot]
+    for item in work.rows():
+        state = records.scratch[item.slot]
         for part, half in zip((code.keys, code.values), state.chunk(2, 1), strict=True):
-            scales, codes = quantize.read(records.arena[block], part)
+            scales, codes = quantize.read(records.arena[item.block], part)
             half.copy_(quantize.predict(state, part) + quantize.dequantize(scales, codes, part))
 
 
@@ -40,15 +40,15 @@ def _decoded(records: Records, slot: int, pages: int, first_page: int, code: Lay
 
 
 def expand(records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
-    for slot, page, entry in work.rows():
-        k, v = (x.split(records.heads.size, 1) for x in _decoded(records, slot, 1, page, code))
+    for item in work.rows():
+        k, v = (x.split(records.heads.size, 1) for x in _decoded(records, item.slot, 1, item.page, code))
         for head in range(records.heads.kv):
-            keys, values = exact.slab(target, entry, 0, head)
+            keys, values = exact.slab(target, item.entry, 0, head)
             keys[:], values[:] = k[head], v[head]
 
 
 def attend(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
-    for row, size, pages, slot, sinks in segments.rows():
-        k, v = _decoded(records, slot, pages, 0, code)
-        k[:SINKS], v[:SINKS] = exact.sinks(records, sinks, code.layer)
-        exact.merge(into, row, exact.attention(q[row : row + size], k, v, records.heads, causal=False))
+    for segment in segments.rows():
+        k, v = _decoded(records, segment.start, segment.pages, 0, code)
+        k[:SINKS], v[:SINKS] = exact.sinks(records, segment.sinks, code.layer)
+        exact.merge_sealed(q, k, v, records.heads, segment, into)

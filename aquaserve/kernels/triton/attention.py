@@ -24,9 +24,9 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.config import paging
-from aquaserve.kernels.layout import ExactPages, Heads, Partial, Worklist
+from aquaserve.kernels.layout import ExactPages, Heads, Partial, SealedSegment, Worklist
 from aquaserve.kernels.triton.arithmetic import dot
-from aquaserve.kernels.triton.constants import PAGE
+from aquaserve.kernels.triton.constants import PAGE, SEALED_SEGMENT, SEGMENT
 from aquaserve.kernels.triton.slabs import find_slab
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -41,11 +41,13 @@ def _find_item(
     SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Its segment, that segment's size (0 if the item is idle), whole pages and splits, and which split it is."""
+    AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     every = tl.arange(0, _SEGMENTS)
-    fields, listed = segments + every * 5, every < count
-    sizes, lengths = tl.load(fields + 1, listed, 0), tl.load(fields + 2, listed, 0)
+    fields, listed = segments + every * AT.stride, every < count
+    sizes = tl.load(fields + AT.size, listed, 0)
+    lengths = tl.load(fields + (AT.pages if SEALED else AT.position), listed, 0)
     if not SEALED:
-        lengths = lengths // PAGE - tl.load(fields + 3, listed, 0)
+        lengths = lengths // PAGE - tl.load(fields + AT.first, listed, 0)
     lengths = tl.where((sizes >= SHORTEST) & (sizes <= LONGEST), lengths, 0)
     # A segment needs fewer than length / span spare items, so that together they need fewer than spare + 1.
     span = tl.maximum((tl.sum(lengths) + spare) // (spare + 1), _LEAST_SPAN)
@@ -55,10 +57,10 @@ def _find_item(
     index = tl.where(item < spare, tl.sum(passed.to(tl.int32)), count - 1 - (item - spare))
     split = tl.where(item < spare, 1 + item - tl.sum(tl.where(passed, needs, 0)), 0)
 
-    segment = segments + tl.minimum(index, count - 1) * 5
-    size, pages = tl.load(segment + 1), tl.load(segment + 2)
+    segment = segments + tl.minimum(index, count - 1) * AT.stride
+    size, pages = tl.load(segment + AT.size), tl.load(segment + (AT.pages if SEALED else AT.position))
     if not SEALED:
-        pages = pages // PAGE - tl.load(segment + 3)
+        pages = pages // PAGE - tl.load(segment + AT.first)
     size = tl.where((index < count) & (size >= SHORTEST) & (size <= LONGEST), size, 0)
     return segment, size, pages, 1 + tl.maximum(pages - 1, 0) // span, split
 
@@ -95,27 +97,28 @@ def _attend(
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = H // J
+    AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     segment, size, split, begin, end, token, query_head, live = find_tile(
-        segments + skipped * 5, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
+        segments + skipped * AT.stride, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
     )
     if tl.program_id(0) * PAIRS >= size * GROUP:
         return
 
-    row, head = tl.load(segment).to(tl.int64), tl.program_id(1)
+    row, head = tl.load(segment + AT.row).to(tl.int64), tl.program_id(1)
     d, n = tl.arange(0, D), tl.arange(0, KEYS)
     queries = tl.load(q + ((row + token) * stride + query_head * D)[:, None] + d[None, :]).to(keys.dtype.element_ty)
     k_tile, v_tile = d[:, None] * PAGE + n[None, :], n[:, None] * D + d[None, :]
     zeros = tl.full([PAIRS, KEYS], 0.0, tl.float32)
 
     if SEALED:
-        first = tl.load(segment + 3).to(tl.int64)
+        first = tl.load(segment + AT.start).to(tl.int64)
         before = (row + token) * H + query_head
         resumed = live & (split == 0)
         peak = tl.load(lse + before, resumed, float("-inf")) * LOG2_E
         mass = resumed.to(tl.float32)
         total = tl.load(out + before[:, None] * D + d[None, :], resumed[:, None], 0.0)
     else:
-        first = tl.load(segment + 4)
+        first = tl.load(segment + AT.entry)
         peak = tl.full([PAIRS], float("-inf"), tl.float32)
         mass = tl.full([PAIRS], 0.0, tl.float32)
         total = tl.full([PAIRS, D], 0.0, tl.float32)
@@ -132,9 +135,10 @@ def _attend(
         peak, mass, total = absorb(scores, v, scale, peak, mass, total)
 
     if not SEALED:  # last, or ptxas would serialize the products of the loop above on sm_90
-        position = tl.load(segment + 2)
+        position = tl.load(segment + AT.position)
         past = position % PAGE
-        own = find_slab(table, first + position // PAGE - tl.load(segment + 3), layer * J + head, D, BLOCK, PARTS)
+        entry = first + position // PAGE - tl.load(segment + AT.first)
+        own = find_slab(table, entry, layer * J + head, D, BLOCK, PARTS)
         seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tl.program_id(0) + 1) * PAIRS, GROUP), size), 0)
         for start in tl.range(0, seen, KEYS, num_stages=1):
             # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
@@ -159,12 +163,13 @@ def _merge(
     SPLITS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A segment's spare items are consecutive, and the first of them merges them all."""
-    segments += skipped * 5
+    AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
+    segments += skipped * AT.stride
     segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, SHORTEST, LONGEST, SEALED)
     if (tl.program_id(0) * PAIRS >= size * H) | (own != 1):
         return
 
-    row, others = tl.load(segment).to(tl.int64), splits - 1
+    row, others = tl.load(segment + AT.row).to(tl.int64), splits - 1
     pair, d = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, D)
     live, target = pair < size * H, row * H + pair
     peak, mass = tl.load(lse + target, live, 0.0), tl.full([PAIRS], 1.0, tl.float32)
@@ -207,21 +212,18 @@ class KeysAndValues(NamedTuple):
     heads: Heads
     keys: Tensor  # [blocks or slots, …]
     values: Tensor
-    table: Tensor | None = None  # as in ExactPages. With none, the segments are RecordSegments and heads are adjacent.
+    table: Tensor | None = None  # as in ExactPages. With none, the segments are SealedSegments and heads are adjacent.
     layer: int = 0
 
 
 def divide(
     launch: Callable[[tuple[int, int, int], Tile, tuple], None],
-    tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: Partial, *, sealed: bool,
+    tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: Partial,
 ) -> None:  # fmt: skip
-    """Divides the segments among tiles and splits, calls launch(grid, tile, `_merge`'s arguments), and merges.
-
-    A `sealed` segment's third field is its number of pages. Otherwise it is a Segment.
-    """
-    rows, group = segments.host[: len(segments)], heads.queries // heads.kv
-    sizes = rows[:, 1]
-    pages = rows[:, 2] if sealed else rows[:, 2] // paging.PAGE - rows[:, 3]
+    """Divides the segments among tiles and splits, calls launch(grid, tile, `_merge`'s arguments), and merges."""
+    column, sealed = segments.column, segments.kind is SealedSegment
+    sizes, group = column("size"), heads.queries // heads.kv
+    pages = column("pages") if sealed else column("position") // paging.PAGE - column("first")
     for tile in tiles:
         (served,) = np.nonzero((sizes >= tile.shortest) & (sizes <= tile.longest))
         if not len(served):
@@ -254,7 +256,7 @@ def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) 
             num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
         )  # fmt: skip
 
-    divide(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into, sealed=table is None)
+    divide(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into)
 
 
 def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:

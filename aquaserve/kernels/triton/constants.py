@@ -1,11 +1,28 @@
 """The numbers that kernels read as globals, which Triton accepts only as constexprs."""
 
+from types import SimpleNamespace
+
 import triton
 import triton.language as tl
 
 from aquaserve.config import paging
+from aquaserve.kernels import layout
 
 PAGE = tl.constexpr(paging.PAGE)
 SINKS = tl.constexpr(paging.SINKS)
 STRIP = tl.constexpr(64)  # channels handled together. It divides every head size, so a strip lies within one head.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Offsets(tl.constexpr):
+    """Where each field lies in a row of a work list, by the field's name, and the `stride` from row to row."""
+
+    def __init__(self, fields: tuple[str, ...]) -> None:
+        offsets = {name: i for i, name in enumerate(fields)} | {"stride": len(fields)}
+        super().__init__(SimpleNamespace(**offsets))  # for the compiler, and for the key of its cache
+        vars(self).update(offsets)  # for the interpreter, which does not unwrap a constexpr
+
+
+SEGMENT, SEALED_SEGMENT = Offsets(layout.Segment._fields), Offsets(layout.SealedSegment._fields)
+ENCODE, HOT_ENCODE = Offsets(layout.Seal._fields), Offsets(layout.Heat._fields)
+REBUILD, EXPAND = Offsets(layout.Rebuild._fields), Offsets(layout.Expand._fields)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from aquaserve.kernels import layout
-from aquaserve.kernels.layout import ExactPages, LayerCode, Records, Seal, Worklist
+from aquaserve.kernels.layout import ExactPages, LayerCode, Records, Worklist
 from aquaserve.kernels.triton.arithmetic import narrow, turn
-from aquaserve.kernels.triton.constants import PAGE, SINKS, STRIP
+from aquaserve.kernels.triton.constants import ENCODE, PAGE, SINKS, STRIP
 from aquaserve.kernels.triton.planes import find_plane, multiply, stages_of, tile_rows
 from aquaserve.kernels.triton.rebuild import advance
 from aquaserve.kernels.triton.slabs import find_slab
@@ -28,17 +28,18 @@ def _subtract(
     VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes x − guess to the spare plane, and sets page 0's sinks aside."""
-    strip, seal = tl.program_id(0) % (C // STRIP), work + tl.program_id(0) // (C // STRIP) * 5
-    page, slot = tl.load(seal + 1), tl.load(seal + 3)
+    strip, seal = tl.program_id(0) % (C // STRIP), work + tl.program_id(0) // (C // STRIP) * ENCODE.stride
+    page, slot = tl.load(seal + ENCODE.page), tl.load(seal + ENCODE.slot)
     row, token = strip * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     guess = tl.full([STRIP, PAGE], 0.0, tl.float32)
     guess = multiply(guess, predict, C, row, find_plane(scratch, slot, source, C), predicted)
 
-    slab = pages + find_slab(table, tl.load(seal), (source_layer * C + strip * STRIP) // D, D, PAGES_BLOCK, PARTS)
+    entry = tl.load(seal + ENCODE.entry)
+    slab = pages + find_slab(table, entry, (source_layer * C + strip * STRIP) // D, D, PAGES_BLOCK, PARTS)
     d = row % D
     exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
     if page == 0:
-        sinks = arena + tl.load(seal + 4).to(tl.int64) * BLOCK + (layer * 2 + VALUES) * SINKS * C
+        sinks = arena + tl.load(seal + ENCODE.sinks).to(tl.int64) * BLOCK + (layer * 2 + VALUES) * SINKS * C
         tl.store(sinks + token * C + row, exact, token < SINKS)
     x = exact.to(tl.float32)
     if not VALUES:
@@ -53,7 +54,7 @@ def _analyse(
     C: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes z · gain to the target plane."""
-    slot = tl.load(work + tl.program_id(0) // tiles * 5 + 3)
+    slot = tl.load(work + tl.program_id(0) // tiles * ENCODE.stride + ENCODE.slot)
     row, token = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
     z = tl.full([ROWS, PAGE], 0.0, tl.float32)
     z = multiply(z, analyse, tiles * ROWS, row, find_plane(scratch, slot, spare, C), C // STRIP)
@@ -103,8 +104,8 @@ def _quantize(
     C: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes some tokens' scales and codes to the record, and their grid points to the spare plane."""
-    seal, first = work + tl.program_id(0) * 5, tl.program_id(1) * TOKENS
-    record, slot = arena + tl.load(seal + 2).to(tl.int64) * BLOCK, tl.load(seal + 3)
+    seal, first = work + tl.program_id(0) * ENCODE.stride, tl.program_id(1) * TOKENS
+    record, slot = arena + tl.load(seal + ENCODE.block).to(tl.int64) * BLOCK, tl.load(seal + ENCODE.slot)
     token = first + tl.arange(0, TOKENS)[None, :]
     z, points = find_plane(scratch, slot, target, C) + token, find_plane(scratch, slot, spare, C) + token
 
@@ -152,4 +153,4 @@ def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages
             stage.gain, stage.offset, stage.components, stage.target, stage.spare,
             heads.width, stage.grids.shape[1], records.arena.stride(0), _TOKENS, num_warps=8,
         )  # fmt: skip
-        advance(records, work, Seal, stage)
+        advance(records, work, stage)

@@ -7,7 +7,7 @@ from torch import Tensor
 from aquaserve.kernels.layout import HotCode, HotPages, Partial, Worklist
 from aquaserve.kernels.triton.arithmetic import dot, narrow
 from aquaserve.kernels.triton.attention import LOG2_E, Tile, absorb, divide, find_tile, tiles_for
-from aquaserve.kernels.triton.constants import PAGE, SINKS
+from aquaserve.kernels.triton.constants import PAGE, SEALED_SEGMENT, SINKS
 from aquaserve.kernels.triton.hot_decode import scan_for_decode, unpacked_order
 from aquaserve.kernels.triton.hot_encode import find_hot_slab, shifts
 
@@ -68,12 +68,12 @@ def _attend_hot(
     """Tiles and splits are those of `attention`. Split 0 takes in the sinks and `into` once it has left the basis."""
     GROUP: tl.constexpr = H // J
     segment, size, split, begin, end, token, query_head, live = find_tile(
-        segments + skipped * 5, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
+        segments + skipped * SEALED_SEGMENT.stride, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
     )
     if tl.program_id(0) * PAIRS >= size * GROUP:
         return
 
-    row, head = tl.load(segment).to(tl.int64), tl.program_id(1)
+    row, head = tl.load(segment + SEALED_SEGMENT.row).to(tl.int64), tl.program_id(1)
     d, few = tl.arange(0, D), tl.arange(0, 16)
     query = (row + token) * stride + query_head * D
     queries = tl.load(q + query[:, None] + d[None, :])
@@ -84,7 +84,7 @@ def _attend_hot(
     turned = narrow(dot(rounded, basis, total), tl.float16)
 
     rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
-    blocks = table + tl.load(segment + 3).to(tl.int64) * PARTS + tl.load(places + 2 * head)
+    blocks = table + tl.load(segment + SEALED_SEGMENT.start).to(tl.int64) * PARTS + tl.load(places + 2 * head)
     start = tl.load(places + 2 * head + 1)
     if SHORTEST == 1:
         peak, mass, total = scan_for_decode(
@@ -103,7 +103,8 @@ def _attend_hot(
         row = (tl.program_id(2) * depth).to(tl.int64)
     target = (row + token) * H + query_head
     if split == 0:
-        sinks = (arena + tl.load(segment + 4).to(tl.int64) * BLOCK).to(q.dtype) + (layer * 2 * SINKS * J + head) * D
+        sinks = (arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * BLOCK).to(q.dtype)
+        sinks += (layer * 2 * SINKS * J + head) * D
         sink_keys = tl.load(sinks + few[None, :] * (J * D) + d[:, None], few[None, :] < SINKS, 0.0)
         sink_values = tl.load(sinks + (few[:, None] + SINKS) * (J * D) + d[None, :], few[:, None] < SINKS, 0.0)
         queries = tl.load(q + query[:, None] + d[None, :])  # again, to keep them out of registers during the loop
@@ -142,4 +143,4 @@ def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Pa
             code.keys.width, code.values.width, num_warps=tile.warps, num_stages=5,
         )  # fmt: skip
 
-    divide(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into, sealed=True)
+    divide(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, Worklist
 from aquaserve.kernels.triton.arithmetic import dot, narrow
-from aquaserve.kernels.triton.constants import PAGE, SINKS
+from aquaserve.kernels.triton.constants import HOT_ENCODE, PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
 
 
@@ -43,11 +43,12 @@ def _encode_hot(
     HOT_PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Codes one head's keys, or its values."""
-    heat, head = work + tl.program_id(0) * 4, tl.program_id(1)
-    page, sinks = tl.load(heat + 1), tl.load(heat + 3)
-    block = tl.load(hot_table + tl.load(heat + 2).to(tl.int64) * HOT_PARTS + tl.load(places + 2 * head))
+    heat, head = work + tl.program_id(0) * HOT_ENCODE.stride, tl.program_id(1)
+    page, sinks = tl.load(heat + HOT_ENCODE.page), tl.load(heat + HOT_ENCODE.sinks)
+    blocks = hot_table + tl.load(heat + HOT_ENCODE.target).to(tl.int64) * HOT_PARTS
+    block = tl.load(blocks + tl.load(places + 2 * head))
     halves, words = find_hot_slab(arena, block, tl.load(places + 2 * head + 1), D, BLOCK)
-    slab = pages + find_slab(table, tl.load(heat), source_layer * J + head, D, PAGES_BLOCK, PARTS)
+    slab = pages + find_slab(table, tl.load(heat + HOT_ENCODE.entry), source_layer * J + head, D, PAGES_BLOCK, PARTS)
     token, d = tl.arange(0, PAGE)[:, None], tl.arange(0, D)[None, :]
     exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
     first = tl.where(page == 0, SINKS, 0)

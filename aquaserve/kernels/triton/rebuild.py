@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import ExactPages, LayerCode, Partial, Rebuild, Records, RecordSegment, Seal, Worklist
+from aquaserve.kernels.layout import ExactPages, LayerCode, Partial, Rebuild, Records, Worklist
 from aquaserve.kernels.triton.arithmetic import narrow, turn
 from aquaserve.kernels.triton.attention import KeysAndValues, attend
-from aquaserve.kernels.triton.constants import PAGE, SINKS, STRIP
+from aquaserve.kernels.triton.constants import EXPAND, PAGE, REBUILD, SEALED_SEGMENT, SINKS, STRIP
 from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
 from aquaserve.kernels.triton.slabs import find_slab
 
@@ -26,7 +26,8 @@ def _unpack(
     spare: int, C: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the grid points, unscaled and so exact in fp16, to the spare plane."""
-    block, slot = tl.load(work + tl.program_id(0) * 2), tl.load(work + tl.program_id(0) * 2 + 1)
+    item = work + tl.program_id(0) * REBUILD.stride
+    block, slot = tl.load(item + REBUILD.block), tl.load(item + REBUILD.slot)
     group, token = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, PAGE)[None, :]
     width = tl.load(widths + group)
     bit = token * width
@@ -46,7 +47,7 @@ def _advance(
 ) -> None:  # fmt: skip
     """A page's tiles are consecutive programs, so its planes come from memory once and then from L2."""
     item = work + tl.program_id(0) // (C // ROWS) * fields + field
-    block, slot = tl.load(item), tl.load(item + 1)
+    block, slot = tl.load(item + REBUILD.block), tl.load(item + REBUILD.slot)
     row, token = tl.program_id(0) % (C // ROWS) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
     scales = (arena + block.to(tl.int64) * BLOCK + offset).to(tl.pointer_type(tl.float16))
 
@@ -57,13 +58,16 @@ def _advance(
     tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, narrow(total, tl.float16))
 
 
-def advance(records: Records, work: Worklist, kind: type[Rebuild | Seal], stage: Stage) -> None:
-    """Computes a stage's target plane from the grid points in its spare one. In both kinds, `slot` follows `block`."""
-    width = records.heads.width
+def advance(records: Records, work: Worklist, stage: Stage) -> None:
+    """Computes a stage's target plane from the grid points in its spare one.
+
+    `work` is of any kind whose rows hold a Rebuild's fields side by side.
+    """
+    width, fields = records.heads.width, work.kind._fields
     rows = tile_rows(width)
     _advance[(len(work) * width // rows,)](
         records.arena, records.scratch, work.data, stage.synthesize, stage.predict,
-        len(kind._fields), kind._fields.index("block"), stage.offset,
+        len(fields), fields.index(Rebuild._fields[0]), stage.offset,
         stage.coded, stage.predicted, stage.source, stage.target, stage.spare,
         width, records.arena.stride(0), rows,
         num_warps=rows // 16, num_stages=3,
@@ -79,7 +83,7 @@ def rebuild(records: Records, work: Worklist, code: LayerCode) -> None:
             records.arena, records.scratch, work.data, stage.widths, stage.starts, stage.grids, stage.spare,
             records.heads.width, group, records.arena.stride(0), _GROUPS, num_warps=8,
         )  # fmt: skip
-        advance(records, work, Rebuild, stage)
+        advance(records, work, stage)
 
 
 @triton.jit
@@ -95,14 +99,16 @@ def _expose(
 ) -> None:  # fmt: skip
     """Adds the means, applies RoPE, puts the sinks back, and lays each head out as a slab is."""
     index = tl.program_id(2)
-    segment = segments + index * 5
-    pages, slot = tl.load(segment + 2), tl.load(segment + 3)
+    segment = segments + index * SEALED_SEGMENT.stride
+    pages, slot = tl.load(segment + SEALED_SEGMENT.pages), tl.load(segment + SEALED_SEGMENT.start)
     # A prefill's segments are consecutive and share their pages, so each exposes those that the one before did not.
-    done = tl.load(segment - 3, tl.load(segment - 2, index > 0, -1) == slot, 0)
+    last = segment - SEALED_SEGMENT.stride
+    done = tl.load(last + SEALED_SEGMENT.pages, tl.load(last + SEALED_SEGMENT.start, index > 0, -1) == slot, 0)
 
     row, token = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
-    sinks = arena + tl.load(segment + 4).to(tl.int64) * BLOCK + layer * 2 * SINKS * C + token * C + row
+    sinks = arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * BLOCK
+    sinks = sinks + layer * 2 * SINKS * C + token * C + row
     for page in range(done + tl.program_id(1), pages, tl.num_programs(1)):
         at = (slot + page).to(tl.int64) * (4 * C * PAGE)
         k = turn(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
@@ -123,7 +129,7 @@ def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerC
     dtype = torch.float16 if heads.dtype == torch.float32 else heads.dtype  # a plane has two bytes a number
     keys, values = planes[keys_plane(layer + 1)].view(dtype), planes[values_plane(layer + 1)].view(dtype)
     arena, strips = records.arena.view(heads.dtype), heads.width // STRIP.value
-    longest = int(segments.host[: len(segments), RecordSegment._fields.index("pages")].max())
+    longest = int(segments.column("pages").max())
     lanes = min(longest, triton.cdiv(_EXPOSING_PROGRAMS, strips * len(segments)))
     _expose[(strips, lanes, len(segments))](
         planes[keys_plane(layer)], planes[values_plane(layer)], *(stage.mean for stage in stages_of(code)),
@@ -138,9 +144,9 @@ def _expand(
     arena: tl.tensor, table: tl.tensor, work: tl.tensor,
     C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    item, first = work + tl.program_id(0) * 3, tl.program_id(1) * STRIP
-    at, page = tl.load(item).to(tl.int64) * (4 * C * PAGE), tl.load(item + 1)
-    slab = arena + find_slab(table, tl.load(item + 2), first // D, D, BLOCK, PARTS)
+    item, first = work + tl.program_id(0) * EXPAND.stride, tl.program_id(1) * STRIP
+    at, page = tl.load(item + EXPAND.slot).to(tl.int64) * (4 * C * PAGE), tl.load(item + EXPAND.page)
+    slab = arena + find_slab(table, tl.load(item + EXPAND.entry), first // D, D, BLOCK, PARTS)
     row, token = first + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
     k = turn(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)

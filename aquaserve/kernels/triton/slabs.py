@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import QKV, ExactPages, Worklist
-from aquaserve.kernels.triton.constants import PAGE
+from aquaserve.kernels.triton.constants import PAGE, SEGMENT
 
 
 @triton.jit
@@ -34,9 +34,10 @@ def _rotate_and_store(
 ) -> None:  # fmt: skip
     """A program takes one KV head of a segment, and its group of query heads."""
     GROUP: tl.constexpr = H // J
-    segment, head = segments + tl.program_id(0) * 5, tl.program_id(1)
-    row, size, position = tl.load(segment).to(tl.int64), tl.load(segment + 1), tl.load(segment + 2)
-    entry = tl.load(segment + 4) + position // PAGE - tl.load(segment + 3)
+    segment, head = segments + tl.program_id(0) * SEGMENT.stride, tl.program_id(1)
+    row, size = tl.load(segment + SEGMENT.row).to(tl.int64), tl.load(segment + SEGMENT.size)
+    position = tl.load(segment + SEGMENT.position)
+    entry = tl.load(segment + SEGMENT.entry) + position // PAGE - tl.load(segment + SEGMENT.first)
     slab = arena + find_slab(table, entry, layer * J + head, D, BLOCK, PARTS)
     d, half = tl.arange(0, D)[None, :], tl.arange(0, D // 2)[None, :]
     angles = rope + (position // PAGE * D + half) * PAGE + position % PAGE

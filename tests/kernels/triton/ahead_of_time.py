@@ -26,12 +26,11 @@ from aquaserve.kernels.layout import (
     Heads,
     Heat,
     HotPages,
-    HotSegment,
     LayerCode,
     Rebuild,
     Records,
-    RecordSegment,
     Seal,
+    SealedSegment,
     Segment,
     Selector,
     Source,
@@ -90,14 +89,14 @@ def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
         code = backend.load(LayerCode(1, keys, values))
         backend.encode(records, work(Seal(0, 0, 1, 0, 2)), code, pages, 1)
         backend.rebuild(records, work(Rebuild(1, 0)), code)
-    segments = work(RecordSegment(0, 1, 781, 0, 2), RecordSegment(1, PAGE, 64, 800, 3))
+    segments = work(SealedSegment(0, 1, 781, 0, 2), SealedSegment(1, PAGE, 64, 800, 3))
     backend.attend_records(q, records, segments, code, into)
     backend.expand(records, work(Expand(0, 0, 0)), code, pages)
 
     hot = HotPages(heads, arena, empty(2048, 3, dtype=torch.int32))
     basis = backend.load_hot(random_hot_code(heads, 1, widths, torch.Generator()))
     backend.encode_hot(hot, work(Heat(0, 0, 0, 2)), basis, pages, 1)
-    backend.attend_hot(q, hot, work(*(HotSegment(*row) for row in segments.rows())), basis, into)
+    backend.attend_hot(q, hot, segments, basis, into)
 
 
 def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):

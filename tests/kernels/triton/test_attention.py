@@ -80,5 +80,5 @@ def launched(backend, count):
     shape, found = heads(4, 1, 64, torch.float16), []
     work = Worklist(Segment, count, backend.device).fill([Segment(row, 1, 5, 0, 0) for row in range(count)])
     into = backend.partial(torch.empty(count, 256, device=backend.device), shape)
-    divide(lambda grid, tile, shared: found.append(shared[5:7]), tiles_for(4, 2), shape, work, into, sealed=False)
+    divide(lambda grid, tile, shared: found.append(shared[5:7]), tiles_for(4, 2), shape, work, into)
     return found

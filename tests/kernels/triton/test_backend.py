@@ -10,11 +10,10 @@ from aquaserve.kernels.layout import (
     Heads,
     Heat,
     HotPages,
-    HotSegment,
     Rebuild,
     Records,
-    RecordSegment,
     Seal,
+    SealedSegment,
     Segment,
     Worklist,
 )
@@ -46,12 +45,12 @@ def bytes_written_for_no_work(backend):
     backend.attend_exact(q, pages, nothing(Segment), 0, into)
     backend.encode(records, nothing(Seal), code, pages, 0)
     backend.rebuild(records, nothing(Rebuild), code)
-    backend.attend_records(q, records, nothing(RecordSegment), code, into)
+    backend.attend_records(q, records, nothing(SealedSegment), code, into)
     backend.expand(records, nothing(Expand), code, pages)
     hot = HotPages(HEADS, arena, zeros(2, 2, dtype=torch.int32))
     basis = backend.load_hot(random_hot_code(HEADS, 0, (4, 4), torch.Generator()))
     backend.encode_hot(hot, nothing(Heat), basis, pages, 0)
-    backend.attend_hot(q, hot, nothing(HotSegment), basis, into)
+    backend.attend_hot(q, hot, nothing(SealedSegment), basis, into)
     return sum(int(x.view(torch.uint8).count_nonzero()) for x in (arena, scratch, *into))
 
 

@@ -5,7 +5,7 @@ import torch
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import Case, check_records, random_codes
-from aquaserve.kernels.layout import Heads, LayerCode
+from aquaserve.kernels.layout import Heads, LayerCode, Rebuild, Seal
 
 NARROW = Heads(2, 1, 64, 0.125, torch.float16)
 ONE_PAGE = ((PAGE, 1),)
@@ -28,6 +28,11 @@ def codes_for(case, change):
 )
 def test_records_match_the_reference(passes, case):
     passes(check_records, case)
+
+
+def test_one_kernel_can_advance_the_slots_of_both_kinds_of_work():
+    first = Seal._fields.index(Rebuild._fields[0])
+    assert Seal._fields[first : first + len(Rebuild._fields)] == Rebuild._fields
 
 
 def test_drift_stays_small_over_30_layers(passes):

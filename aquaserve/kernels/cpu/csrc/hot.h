@@ -142,7 +142,7 @@ struct HotForm {
     };
     static_assert(sizeof(Spare) <= sizeof(Room::spare));
 
-    int visible(const HotSegment& s) const { return s.pages * PAGE; }
+    int visible(const SealedSegment& s) const { return s.pages * PAGE; }
 
     void begin(const Task& task, Room& room) const {
         Spare& spare = *(Spare*)room.spare;
@@ -163,11 +163,11 @@ struct HotForm {
         }
     }
 
-    void add_page(const HotSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
+    void add_page(const SealedSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
         Spare& spare = *(Spare*)room.spare;
         const int size = hot.heads.size;
-        const HotSlab slab = hot_slab(hot, code, s.entry + page, task.head);
-        const HotSlab next = hot_slab(hot, code, s.entry + min(page + 1, s.pages - 1), task.head);
+        const HotSlab slab = hot_slab(hot, code, s.start + page, task.head);
+        const HotSlab next = hot_slab(hot, code, s.start + min(page + 1, s.pages - 1), task.head);
         for (const char* line = (const char*)next.mean; line < (const char*)next.keys; line += 64)
             __builtin_prefetch(line);
 
@@ -217,7 +217,7 @@ struct HotForm {
     }
 
     // Takes the sums out of the values' basis, and adds the sinks.
-    void end(const HotSegment& s, const Task& task, Room& room, Sums* sums) const {
+    void end(const SealedSegment& s, const Task& task, Room& room, Sums* sums) const {
         const int size = hot.heads.size, width = width_of(hot.heads);
         for (int r = 0; r < task.rows; ++r)
             for (int i = 0; i < size; i += LANES) {
@@ -249,7 +249,7 @@ struct HotForm {
     }
 };
 
-void attend_hot(int, Rows q, HotPages hot, Worklist<HotSegment> work, HotCode code, Partial into) {
+void attend_hot(int, Rows q, HotPages hot, Worklist<SealedSegment> work, HotCode code, Partial into) {
     attend(q, hot.heads, work, into, HotForm{hot, code});
 }
 

@@ -58,27 +58,18 @@ struct Dispatch {
     int active;
 };
 
-struct Segment {
-    int32_t row, size, position, first, entry;
-};
-struct RecordSegment {
-    int32_t row, size, pages, slot, sinks;
-};
-struct Rebuild {
-    int32_t block, slot;
-};
-struct Seal {
-    int32_t entry, page, block, slot, sinks;
-};
-struct HotSegment {
-    int32_t row, size, pages, entry, sinks;
-};
-struct Heat {
-    int32_t entry, page, target, sinks;
-};
-struct Expand {
-    int32_t slot, page, entry;
-};
+// A row of a work list. It keeps its fields' names, so that a test can hold them to layout.py's tuple of that name.
+#define WORK_ROW(Name, ...)                                 \
+    struct Name {                                           \
+        int32_t __VA_ARGS__;                                \
+        static constexpr const char* FIELDS = #__VA_ARGS__; \
+    }
+WORK_ROW(Segment, row, size, position, first, entry);
+WORK_ROW(SealedSegment, row, size, pages, start, sinks);
+WORK_ROW(Rebuild, block, slot);
+WORK_ROW(Seal, entry, page, block, slot, sinks);
+WORK_ROW(Heat, entry, page, target, sinks);
+WORK_ROW(Expand, slot, page, entry);
 
 template <class T>
 struct Worklist {
@@ -159,12 +150,12 @@ struct Kernels {
     void (*rotate_and_store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>,
                              int layer, Rows out);
     void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, Partial into);
-    void (*attend_records)(int rows, Rows q, Records, Worklist<RecordSegment>, LayerCode, Partial into);
+    void (*attend_records)(int rows, Rows q, Records, Worklist<SealedSegment>, LayerCode, Partial into);
     void (*rebuild)(int rows, Records, Worklist<Rebuild>, LayerCode);
     void (*encode)(int rows, Records, Worklist<Seal>, LayerCode, ExactPages source, int source_layer);
     void (*expand)(int rows, Records, Worklist<Expand>, LayerCode, ExactPages target);
     void (*encode_hot)(int rows, HotPages, Worklist<Heat>, HotCode, ExactPages source, int source_layer);
-    void (*attend_hot)(int rows, Rows q, HotPages, Worklist<HotSegment>, HotCode, Partial into);
+    void (*attend_hot)(int rows, Rows q, HotPages, Worklist<SealedSegment>, HotCode, Partial into);
     void (*draw)(int rows, Rows logits, const Draw*, int32_t* tokens);
 };
 

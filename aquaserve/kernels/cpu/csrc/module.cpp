@@ -148,6 +148,10 @@ NB_MODULE(_native, m) {
     using namespace aquaserve;
     nb::set_leak_warnings(false);  // the kernel tables live until exit
     m.attr("PANEL") = PANEL, m.attr("RUN") = RUN;
+    nb::dict rows;
+#define ROW(Name) rows[#Name] = Name::FIELDS
+    ROW(Segment), ROW(SealedSegment), ROW(Rebuild), ROW(Seal), ROW(Heat), ROW(Expand);
+    m.attr("WORK_ROWS") = rows;
     m.def("available", available);
     m.def("threads", threads);
     m.def("set_threads", [](int count) {

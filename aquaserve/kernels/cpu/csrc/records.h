@@ -212,11 +212,11 @@ struct RecordForm : SlabForm {
     const Records& records;
     const LayerCode& code;
 
-    int visible(const RecordSegment& s) const { return s.pages * PAGE; }
-    void add_page(const RecordSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
+    int visible(const SealedSegment& s) const { return s.pages * PAGE; }
+    void add_page(const SealedSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
         const int size = records.heads.size, width = width_of(records.heads);
         float* slab = room.spare;
-        expand_head(records, code, s.slot + page, page, task.head, slab);
+        expand_head(records, code, s.start + page, page, task.head, slab);
         if (!page)
             with_type(records.heads.dtype, [&](auto type) {
                 const auto* sinks =
@@ -231,7 +231,7 @@ struct RecordForm : SlabForm {
     }
 };
 
-void attend_records(int, Rows q, Records records, Worklist<RecordSegment> work, LayerCode code, Partial into) {
+void attend_records(int, Rows q, Records records, Worklist<SealedSegment> work, LayerCode code, Partial into) {
     attend(q, records.heads, work, into, RecordForm{{}, records, code});
 }
 
