@@ -13,24 +13,24 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import (
     QKV,
-    Choice,
     Dispatch,
     Draw,
     ExactPages,
+    ExpertInput,
     Heads,
     HotCode,
     HotPages,
     LayerCode,
     Matrix,
-    Partial,
+    PartialAttention,
     Records,
     Selector,
-    Source,
-    Worklist,
+    TopKOutput,
 )
 from aquaserve.kernels.reference import sampling
+from aquaserve.kernels.worklist import Worklist
 
-Program = Callable[[int], Tensor]  # a recorded step: from a number of tokens to its result
+RecordedStep = Callable[[int], Tensor]  # a recorded step: from a number of tokens to its result
 Step = Callable[[], Tensor]
 
 
@@ -68,21 +68,21 @@ class ExpertOps(DenseOps):
     """What a mixture-of-experts layer needs beyond its dense router. No operation waits for the device."""
 
     @abstractmethod
-    def select(self, x: Tensor, selector: Selector) -> Choice:
+    def select(self, x: Tensor, selector: Selector) -> TopKOutput:
         """Chooses each token's K experts, distinct even for NaN, by fp32 scores of x's E equal runs of columns."""
 
     @abstractmethod
-    def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
+    def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
         """Groups the pairs by expert, and adds each expert's number of them to `load`, int64 [E]."""
 
     @abstractmethod
     def grouped_linear(
-        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
     ) -> Tensor:
         """Each pair through its own expert's matrix, times SiLU(`gate`). The result and `gate` are [T, K·outputs]."""
 
     @abstractmethod
-    def combine(self, x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
+    def combine(self, x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
         """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares."""
 
 
@@ -99,7 +99,9 @@ class ExactPageOps(ABC):
         """
 
     @abstractmethod
-    def attend_exact(self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+    def attend_exact(
+        self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention
+    ) -> None:
         """Overwrites each Segment's rows of `into` with its causal attention over exact pages."""
 
 
@@ -107,7 +109,7 @@ class RecordOps(ABC):
     """Compressing full pages into records, and decoding those layer by layer in scratch slots."""
 
     @abstractmethod
-    def load(self, code: LayerCode) -> LayerCode:
+    def pack_code(self, code: LayerCode) -> LayerCode:
         """Moves a layer's codes to the device, in the form that this back end's kernels take."""
 
     @abstractmethod
@@ -115,23 +117,25 @@ class RecordOps(ABC):
         """Allocates all the memory that decoding records needs, [slots, …]. On the meta device it only has a size."""
 
     @abstractmethod
-    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+    def read_state(self, records: Records, slot: int, layer: int) -> Tensor:
         """The state in a slot that was last advanced to `layer`, as fp32 [PAGE, 2C]. For checks."""
 
     @abstractmethod
     def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
-        """Writes this layer's part of each Seal's record, and advances its slot just as `rebuild` would."""
+        """Writes this layer's part of each EncodeItem's record, and advances its slot just as `rebuild` would."""
 
     @abstractmethod
     def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
-        """Decodes one layer: advances each Rebuild's slot from the layer before to this one."""
+        """Decodes one layer: advances each RebuildItem's slot from the layer before to this one."""
 
     @abstractmethod
     def expand(self, records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:
-        """Writes the keys (after RoPE) and values in each Expand's slot into layer 0 of an exact page."""
+        """Writes the keys (after RoPE) and values in each ExpandItem's slot into layer 0 of an exact page."""
 
     @abstractmethod
-    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+    def attend_records(
+        self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: PartialAttention
+    ) -> None:
         """Merges attention over rebuilt pages and sinks into each SealedSegment's rows of `into`."""
 
 
@@ -139,15 +143,15 @@ class HotCopyOps(ABC):
     """Quantizing full pages into hot copies, which attention reads without decoding them first."""
 
     @abstractmethod
-    def load_hot(self, code: HotCode) -> HotCode:
+    def pack_hot_code(self, code: HotCode) -> HotCode:
         """Moves a layer's bases to the device, in the form that this back end's kernels take."""
 
     @abstractmethod
     def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
-        """Writes this layer's part of each Heat's hot copy. A record is the source after `expand`."""
+        """Writes this layer's part of each HotEncodeItem's hot copy. A record is the source after `expand`."""
 
     @abstractmethod
-    def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
+    def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
         """Merges attention over hot copies and sinks into each SealedSegment's rows of `into`."""
 
 
@@ -172,16 +176,16 @@ class StepOps:
         """Allocates the KV cache's memory, uint8 [blocks, block_bytes]."""
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
 
-    def like(self, x: Tensor) -> Tensor:
+    def empty_like(self, x: Tensor) -> Tensor:
         """Allocates a contiguous activation of x's shape. Unlike torch's, it may be called in a recorded step."""
         return x.new_empty(x.shape)
 
-    def partial(self, q: Tensor, heads: Heads) -> Partial:
+    def empty_attention(self, q: Tensor, heads: Heads) -> PartialAttention:
         """Allocates the result of attention for queries `q`."""
         out = q.new_empty(q.shape, dtype=torch.float32)
-        return Partial(out, out.new_empty(len(q), heads.queries))
+        return PartialAttention(out, out.new_empty(len(q), heads.queries))
 
-    def record(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> Program:
+    def record_step(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> RecordedStep:
         """Makes a function of n that gives `step(ids[:n])`, valid until its next call.
 
         A back end may call `step` only once and replay its operations. So `step` must do nothing but call this
@@ -201,11 +205,11 @@ class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, SamplingOps, StepO
 
 
 @runtime_checkable
-class Capturing(Protocol):
+class SupportsGraphs(Protocol):
     """A back end that can capture decode steps as CUDA graphs."""
 
     def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
-        """For each step, a function that repeats its launches. A result is valid until the next call of any of them.
+        """Makes a function for each step that repeats its launches. A result lasts until any of them is called.
 
         Each step is run and captured before the next is drawn. Its work lists must hold only segments of one token, on
         exact pages or hot copies. A replay reads the tensors and lists afresh, and a list may be shorter, never longer.

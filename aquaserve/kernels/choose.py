@@ -18,7 +18,7 @@ def best_device() -> torch.device:
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """For torch's own operations. Without instructions for bf16, it is many times slower than fp32."""
+    """The dtype in which torch's own operations run fastest: bf16 only where the device has instructions for it."""
     if device.type == "cuda":
         fast = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
@@ -32,7 +32,7 @@ def limit_threads() -> None:
 
 
 def choose_backend(kernels: str = "auto") -> Backend:
-    """`kernels` is one of engine.config.KERNELS."""
+    """The back end that `--kernels` names: "cpu", "triton", "reference", or "auto" for the fastest that loads."""
     limit_threads()
     device = best_device()
     if kernels == "reference":

@@ -1,4 +1,4 @@
-"""What the kernels read and write: memory layouts and lists of work, the same for every back end.
+"""What the kernels read and write: tensors and their layouts, the same for every back end.
 
 Shapes use these letters everywhere:
 
@@ -7,111 +7,20 @@ Shapes use these letters everywhere:
     E  experts in a layer      K  experts that a token uses
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.transfer import upload
 
 MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
 HOT_STEPS = {2: 0.9957, 4: 0.3352, 8: 0.0308}  # the best uniform step for a standard normal variable, by width
 
 QKV = tuple[Tensor, Tensor, Tensor]  # queries [T, H·D], keys [T, C] and values [T, C]
-
-
-class Segment(NamedTuple):
-    """Queries at consecutive positions of one page. They attend causally to exact pages `first`, …, their own."""
-
-    row: int  # the first query's row in the step
-    size: int
-    position: int  # the first query's position in its sequence
-    first: int
-    entry: int  # page `first` is row `entry` of the block table, and later pages follow it
-
-
-class SealedSegment(NamedTuple):
-    """Queries that attend to their sequence's sinks and first `pages` pages, as rebuilt records or as hot copies."""
-
-    row: int
-    size: int  # at most PAGE
-    pages: int  # at least 1
-    start: int  # page p is in scratch slot `start + p`, or is that row of the hot copies' block table
-    sinks: int  # the block that holds the sequence's sinks
-
-
-class Rebuild(NamedTuple):
-    """A record, and the scratch slot in which it is followed from layer to layer."""
-
-    block: int
-    slot: int
-
-
-class Seal(NamedTuple):
-    """A full exact page to encode."""
-
-    entry: int  # its row in the block table
-    page: int  # its index in its sequence
-    block: int  # where the record goes
-    slot: int  # where its reconstruction goes
-    sinks: int  # where the sinks go; read only for page 0
-
-
-class Heat(NamedTuple):
-    """A full exact page to make a hot copy of."""
-
-    entry: int  # its row in the exact pages' block table
-    page: int  # its index in its sequence
-    target: int  # its row in the hot copies' block table
-    sinks: int  # where page 0's sinks go, or −1 if they are not to be written
-
-
-class Expand(NamedTuple):
-    """A scratch slot to write out as an exact page."""
-
-    slot: int
-    page: int
-    entry: int
-
-
-class Worklist:
-    """Rows of one of the tuples above, at a fixed address, so that a recorded step can be replayed on new work.
-
-    Those tuples are the only statement of the fields' order: Triton derives its offsets, and a test holds C++ to them.
-    Rows past the count are zeros. A segment of size 0 is no work, so a launch that was sized for more rows is harmless.
-    """
-
-    def __init__(self, kind: type[tuple[int, ...]], capacity: int, device: torch.device) -> None:
-        self.kind: Any = kind
-        self.host = np.zeros((capacity, len(kind.__annotations__)), np.int32)
-        self.data = torch.from_numpy(self.host).to(device)  # on a CPU this is `host` itself
-        self.count = np.zeros(1, np.int32)
-
-    def fill(self, rows: Sequence[tuple[int, ...]]) -> "Worklist":
-        n, before = len(rows), len(self)
-        if n:
-            self.host[:n] = rows
-        if n < before:
-            self.host[n:before] = 0
-        self.count[0] = n
-        if (n or before) and not self.data.is_cpu:
-            upload(self.data, self.host[: max(n, before)])
-        return self
-
-    def __len__(self) -> int:
-        return int(self.count[0])
-
-    def rows(self) -> list[Any]:
-        return [self.kind(*row) for row in self.host[: len(self)].tolist()]
-
-    def column(self, field: str) -> np.ndarray:
-        return self.host[: len(self), self.kind._fields.index(field)]
 
 
 @dataclass(frozen=True)
@@ -140,7 +49,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class ExactPages:
-    """Pages in the model's dtype.
+    """The paged KV cache in the model's dtype, and its block table.
 
     A *slab* is one layer's and head's share of a page: keys after RoPE as [D, PAGE], then values as [PAGE, D].
     Slab s = layer·J + head of the page in table row e lies in block `table[e, s // slabs_per_block]`, as slab
@@ -200,7 +109,7 @@ class Code:
 
 @dataclass(frozen=True)
 class LayerCode:
-    """A layer's two codes. `Backend.load` may return a subclass that adds what its kernels need."""
+    """How a layer's keys and values are coded in a record. `Backend.pack_code` may return a subclass."""
 
     layer: int
     keys: Code
@@ -209,7 +118,7 @@ class LayerCode:
 
 @dataclass(frozen=True)
 class Records:
-    """Sealed pages: one block a record.
+    """Full pages, compressed across layers into a *record* of one block each, and the scratch that decodes them.
 
     Page 0's first SINKS tokens are coded as if x were 0 and never attended to. Their exact keys (after RoPE) and
     values lie in a block of their own, as [L, 2, SINKS, C] in the model's dtype.
@@ -240,7 +149,7 @@ class HotBasis:
 
 @dataclass(frozen=True)
 class HotCode:
-    """A layer's two bases. `Backend.load_hot` may return a subclass that adds what its kernels need.
+    """How a layer's keys and values are coded in a hot copy. `Backend.pack_hot_code` may return a subclass.
 
     The keys' mean is each page's own. It can be huge, so its score is taken in fp32 from the query as it came.
     Page 0's first SINKS tokens are left out of that mean, coded as if x were the mean, and never attended to.
@@ -270,15 +179,15 @@ class HotCode:
 
 @dataclass(frozen=True)
 class HotPages:
-    """Hot copies, each spread over a few blocks. Sinks lie as in Records."""
+    """*Hot copies*: full pages, quantized so that attention can read them directly. Sinks lie as in Records."""
 
     heads: Heads
     arena: Tensor  # as in ExactPages
     table: Tensor  # int32 [entries, blocks in a hot copy]
 
 
-class Partial(NamedTuple):
-    """Attention over some of the keys. Two merge by their log-sum-exp."""
+class PartialAttention(NamedTuple):
+    """The output of attention over some of the keys, with the log-sum-exp by which two such outputs merge."""
 
     out: Tensor  # fp32 [T, H·D], already normalized
     lse: Tensor  # fp32 [T, H], natural logarithm
@@ -305,21 +214,21 @@ class Selector:
     renormalize: bool  # the shares are a softmax over the K chosen scores; otherwise over all E
 
 
-class Choice(NamedTuple):
-    """Each token's experts, best first. *Pair* t·K + k is token t with its k-th expert."""
+class TopKOutput(NamedTuple):
+    """The experts chosen for each token, best first. *Pair* t·K + k is token t with its k-th expert."""
 
     experts: Tensor  # int32 [T, K]
     shares: Tensor  # fp32 [T, K]
 
 
 class Dispatch(NamedTuple):
-    """The pairs, grouped by expert."""
+    """A step's (token, expert) pairs, grouped by expert."""
 
     pairs: Tensor  # int32 [T, K], read flat: expert e's pairs are those from starts[e] to starts[e + 1], ascending
     starts: Tensor  # int32 [E + 1]
 
 
-class Source(IntEnum):
+class ExpertInput(IntEnum):
     """Which columns of its token's row a pair multiplies, when a matrix has I inputs."""
 
     TOKEN = 0  # x is [T, I]: all of them

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def _staged(values: np.ndarray, device: torch.device) -> Tensor:
-    """For a GPU a pinned copy, which torch's allocator keeps from reuse until the device has read it."""
+    """A host tensor to copy from. For a GPU it is pinned, and torch keeps it from reuse until it has been read."""
     source = torch.from_numpy(values)
     return source.pin_memory() if device.type == "cuda" else source
 
@@ -27,7 +27,7 @@ def on_device(values: ArrayLike, device: torch.device, dtype: type[np.generic] =
 
 
 class Download:
-    """A tensor's values as they will be once the work queued so far is done."""
+    """An asynchronous copy to the host of a tensor as it will be once the work queued so far is done."""
 
     def __init__(self, source: Tensor) -> None:
         self._host = source.to("cpu", non_blocking=True)  # from a GPU, into pinned memory

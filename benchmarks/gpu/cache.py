@@ -12,20 +12,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import random_codes, random_rope
 from aquaserve.kernels.check.hot import PARTS, random_hot_code
-from aquaserve.kernels.layout import (
-    ExactPages,
-    Expand,
-    Heat,
-    HotPages,
-    Partial,
-    Rebuild,
-    Records,
-    Seal,
+from aquaserve.kernels.layout import ExactPages, HotPages, PartialAttention, Records
+from aquaserve.kernels.reference import exact
+from aquaserve.kernels.worklist import (
+    EncodeItem,
+    ExpandItem,
+    HotEncodeItem,
+    RebuildItem,
     SealedSegment,
     Segment,
     Worklist,
 )
-from aquaserve.kernels.reference import exact
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row
@@ -69,7 +66,7 @@ class _Bench:
         return out.transpose(1, 2)
 
     def attend(self, name: str, q: Tensor, segments: Worklist, *, causal: bool) -> Row:
-        into = self.ops.partial(q, self.heads)
+        into = self.ops.empty_attention(q, self.heads)
 
         def ours() -> Tensor:
             self.ops.attend_exact(q, self.pages, segments, 0, into)
@@ -100,12 +97,12 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
     yield bench.attend(f"attend_exact, decode on {shape}", q, last, causal=False)
 
     codes = random_codes(2, heads.width, 1, torch.Generator().manual_seed(0))
-    code, block = ops.load(codes[1]), -(-(codes[1].values.offset + codes[1].values.nbytes) // 256) * 256
+    code, block = ops.pack_code(codes[1]), -(-(codes[1].values.offset + codes[1].values.nbytes) // 256) * 256
     arena = torch.zeros(count + sequences, block, dtype=torch.uint8, device=scale.device)
     rope = random_rope(bench.length, heads.size).to(scale.device)
     records = Records(heads, arena, ops.scratch(count, heads, ops.device).normal_(), rope)
-    seals = bench.work([Seal(e, e % bench.length, e, e, count + e // bench.length) for e in range(count)])
-    rebuilds = bench.work([Rebuild(e, e) for e in range(count)])
+    seals = bench.work([EncodeItem(e, e % bench.length, e, e, count + e // bench.length) for e in range(count)])
+    rebuilds = bench.work([RebuildItem(e, e) for e in range(count)])
 
     def products(name: str, kernel: partial[None], depth: int) -> Row:
         """PyTorch has no such operation. One product of as many multiply-adds is a floor for any that it could have."""
@@ -118,19 +115,19 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
     yield products("encode", partial(ops.encode, records, seals, code, bench.pages, 0), 10)
     yield products("rebuild", partial(ops.rebuild, records, rebuilds, code), 5)
     earlier = bench.work([SealedSegment(s, 1, bench.length, s * bench.length, count + s) for s in range(sequences)])
-    into = ops.partial(q, heads)
+    into = ops.empty_attention(q, heads)
     ops.attend_exact(q, bench.pages, last, 0, into)
     ours = partial(ops.attend_records, q, records, earlier, code, into)
     yield race(f"attend_records, decode on {shape}", ours, lambda: bench.sdpa(q, causal=False))
 
     yield from _hot(bench, q, into, shape)
-    pages = bench.work([Expand(e, e % bench.length, e) for e in range(count)])
+    pages = bench.work([ExpandItem(e, e % bench.length, e) for e in range(count)])
     ours = partial(ops.expand, records, pages, code, bench.pages)
     yield race(f"expand, {shape}", ours, bench.pages.arena.clone, nbytes=4 * bench.k.nbytes, note="beside a copy")
 
 
 def _hot_kernels(
-    bench: _Bench, q: Tensor, into: Partial, widths: tuple[int, int]
+    bench: _Bench, q: Tensor, into: PartialAttention, widths: tuple[int, int]
 ) -> tuple[Callable[[], None], Callable[[], None], int]:
     """Encoding, attending, and the bytes that it reads."""
     ops, heads, count, length = bench.ops, bench.heads, bench.count, bench.length
@@ -138,14 +135,14 @@ def _hot_kernels(
     block = -(-(int(code.places[:, 1].max()) + code.slab_bytes) // 256) * 256
     arena = torch.zeros(PARTS * count + bench.sequences, block, dtype=torch.uint8, device=ops.device)
     hot = HotPages(heads, arena, torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
-    nbytes, code = count * heads.kv * code.slab_bytes, ops.load_hot(code)
-    heats = bench.work([Heat(e, e % length, e, PARTS * count + e // length) for e in range(count)])
+    nbytes, code = count * heads.kv * code.slab_bytes, ops.pack_hot_code(code)
+    items = bench.work([HotEncodeItem(e, e % length, e, PARTS * count + e // length) for e in range(count)])
     earlier = bench.work([SealedSegment(s, 1, length, s * length, PARTS * count + s) for s in range(bench.sequences)])
-    encode = partial(ops.encode_hot, hot, heats, code, bench.pages, 0)
+    encode = partial(ops.encode_hot, hot, items, code, bench.pages, 0)
     return encode, partial(ops.attend_hot, q, hot, earlier, code, into), nbytes
 
 
-def _hot(bench: _Bench, q: Tensor, into: Partial, shape: str) -> Iterator[Row]:
+def _hot(bench: _Bench, q: Tensor, into: PartialAttention, shape: str) -> Iterator[Row]:
     encode, attend, nbytes = _hot_kernels(bench, q, into, (4, 4))
     yield race(f"encode_hot, {shape}", encode, bench.pages.arena.clone, note="beside a copy")
     yield race(f"attend_hot, 4 bits, decode on {shape}", attend, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
@@ -156,7 +153,7 @@ def _hot_target(scale: Scale) -> Iterator[Row]:
     sequences, context = scale.hot_target
     bench, q = _Bench(scale, sequences, context), scale.random(sequences, scale.hidden)
     own = bench.work([Segment(s, 1, context - 1, bench.length - 1, (s + 1) * bench.length - 1) for s in range(len(q))])
-    into, ours, theirs = bench.ops.partial(q, bench.heads), 0.0, 0.0
+    into, ours, theirs = bench.ops.empty_attention(q, bench.heads), 0.0, 0.0
 
     def whole(attend_hot: Callable[[], None]) -> None:
         bench.ops.attend_exact(q, bench.pages, own, 0, into)

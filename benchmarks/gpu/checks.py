@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import Case
+from aquaserve.kernels.check.cache import CacheCase
 from aquaserve.kernels.check.experts import ExpertCase
 from aquaserve.kernels.check.suite import kernel_checks
 from aquaserve.kernels.layout import Heads, Selector
@@ -23,8 +23,8 @@ _CACHE_CHECKS = "exact pages", "records", "hot copies"
 
 def _check(name: str, kind: type[TritonBackend], device: str, heads: Heads, check: str, **case: Any) -> Iterator[Row]:
     torch.set_num_threads(min(4, torch.get_num_threads()))
-    for finding in kernel_checks(kind(torch.device(device)), heads, **case)[check]():
-        yield Row(f"{name}: {finding.kernel}", finding.error, finding.limit)
+    for result in kernel_checks(kind(torch.device(device)), heads, **case)[check]():
+        yield Row(f"{name}: {result.kernel}", result.error, result.limit)
 
 
 def jobs(scale: Scale) -> Jobs:
@@ -40,7 +40,7 @@ def jobs(scale: Scale) -> Jobs:
     for name, experts in scale.expert_cases.items():
         add(name, "experts", expert_case=experts)
 
-    far = Case(scale.heads, ((PAGE - 3, 40), (PAGE, 1)), skipped_bytes=FAR * BF16.itemsize)
+    far = CacheCase(scale.heads, ((PAGE - 3, 40), (PAGE, 1)), skipped_bytes=FAR * BF16.itemsize)
     crowded = ExpertCase(Selector(8, 2, False, True), BF16, scores="crowded")
     add("past 2³¹", *_CACHE_CHECKS, kind=FarBackend, cache_case=far, hot_widths=[(8, 4)])
     add("past 2³¹", "experts", kind=FarBackend, expert_case=crowded)

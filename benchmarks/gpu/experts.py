@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aquaserve.kernels.layout import Selector, Source
+from aquaserve.kernels.layout import ExpertInput, Selector
 from aquaserve.models.layers.feed_forward import Autonomous, Routed
 from gpu.jobs import Jobs
 from gpu.scale import ExpertLayer, Scale
@@ -85,7 +85,7 @@ def _time_step(scale: Scale, shape: ExpertLayer, layer: Routed | Autonomous, tok
     dispatch, matrix = ops.dispatch(choice, layer.load), layer.down if isinstance(layer, Routed) else layer.w_o
     wide, pairs = scale.random(tokens * selector.active, shape.wide), dispatch.pairs.flatten().long()
     ordered, ends = wide[pairs], dispatch.starts[1:].clone()
-    project = partial(ops.grouped_linear, wide.view(tokens, -1), matrix, dispatch, Source.PAIR)
+    project = partial(ops.grouped_linear, wide.view(tokens, -1), matrix, dispatch, ExpertInput.PAIR)
 
     def product() -> None:
         project()

@@ -5,16 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.layout import (
-    ExactPages,
-    Heads,
-    LayerCode,
-    Matrix,
-    Partial,
-    Records,
-    Worklist,
-)
+from aquaserve.kernels.layout import ExactPages, Heads, LayerCode, Matrix, PartialAttention, Records
 from aquaserve.kernels.triton.backend import TritonBackend
+from aquaserve.kernels.worklist import Worklist
 
 FAR = 1 << 31
 
@@ -42,7 +35,9 @@ class FarBackend(TritonBackend):
         records, work = self._whole(records, work)
         super().rebuild(records, work, code)
 
-    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+    def attend_records(
+        self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: PartialAttention
+    ) -> None:
         records, segments = self._whole(records, segments, "start")
         super().attend_records(q, records, segments, code, into)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import Case
+from aquaserve.kernels.check.cache import CacheCase
 from aquaserve.kernels.check.experts import ExpertCase
 from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.triton.backend import TritonBackend
@@ -29,7 +29,7 @@ class Scale:
     ffn: int
     vocab: int
     layers: int
-    cache_cases: dict[str, Case]
+    cache_cases: dict[str, CacheCase]
     expert_cases: dict[str, ExpertCase]
     tokens: tuple[int, ...]  # in a step. The most are also the length of a prefill.
     decodes: tuple[tuple[int, int], ...]  # (sequences, context)
@@ -86,12 +86,12 @@ FULL = Scale(
     vocab=128256,
     layers=32,
     cache_cases={
-        "Llama-3.1-8B": Case(_LLAMA, _SPANS),
-        "Qwen2.5-7B, HIGGS": Case(_heads(28, 4, 128), _SPANS, group=2),
-        "SmolLM2, 30 layers": Case(_heads(9, 3, 64), layers=30),
-        "4,096 channels": Case(_heads(32, 32, 128)),
-        "fp16": Case(_heads(8, 2, 64, torch.float16), _SPANS),
-        "fp32": Case(_heads(8, 2, 128, torch.float32), _SPANS),
+        "Llama-3.1-8B": CacheCase(_LLAMA, _SPANS),
+        "Qwen2.5-7B, HIGGS": CacheCase(_heads(28, 4, 128), _SPANS, group=2),
+        "SmolLM2, 30 layers": CacheCase(_heads(9, 3, 64), layers=30),
+        "4,096 channels": CacheCase(_heads(32, 32, 128)),
+        "fp16": CacheCase(_heads(8, 2, 64, torch.float16), _SPANS),
+        "fp32": CacheCase(_heads(8, 2, 128, torch.float32), _SPANS),
     },
     expert_cases={
         "128 experts, 1 token": ExpertCase(_QWEN3.selector, BF16, 1, 512, 256),
@@ -127,7 +127,7 @@ REHEARSAL = replace(
     ffn=96,
     vocab=256,
     layers=2,
-    cache_cases={"tiny": Case(_TINY, ((PAGE, 1),), layers=1)},
+    cache_cases={"tiny": CacheCase(_TINY, ((PAGE, 1),), layers=1)},
     expert_cases={"tiny": ExpertCase(Selector(4, 2, True, True), BF16, 3)},
     tokens=(PAGE,),
     decodes=((1, PAGE),),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.check.finding import relative_error, rounding_limit
+from aquaserve.kernels.check.result import relative_error, rounding_limit
 from gpu.scale import BF16
 from gpu.table import Row
 

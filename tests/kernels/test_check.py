@@ -10,13 +10,13 @@ from aquaserve.kernels.reference.backend import ReferenceBackend
 HEADS, SELECTOR = Heads(2, 1, 64, 0.125, torch.float32), Selector(8, 2, by_norm=True, renormalize=True)
 
 
-def findings(backend):
+def results(backend):
     checks = kernel_checks(backend, HEADS, SELECTOR, hot_widths=[(8, 4)])
-    return [finding for check in checks.values() for finding in check()]
+    return [result for check in checks.values() for result in check()]
 
 
 def test_a_sound_back_end_passes_every_check():
-    assert [finding for finding in findings(ReferenceBackend(torch.device("cpu"))) if not finding.passed] == []
+    assert [result for result in results(ReferenceBackend(torch.device("cpu"))) if not result.passed] == []
 
 
 def test_a_model_is_checked_only_on_the_kernels_that_it_uses():
@@ -58,4 +58,4 @@ def test_a_faulty_kernel_is_named(kernel, spoil):
         return result
 
     setattr(backend, kernel, faulty)
-    assert any(finding.kernel.startswith(kernel) and not finding.passed for finding in findings(backend))
+    assert any(result.kernel.startswith(kernel) and not result.passed for result in results(backend))

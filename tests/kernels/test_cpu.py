@@ -2,15 +2,16 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels import layout
-from aquaserve.kernels.check.cache import Case, check_exact, check_records
+from aquaserve.kernels import worklist
+from aquaserve.kernels.check.cache import CacheCase, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
-from aquaserve.kernels.layout import ExactPages, Heads, Segment, Selector, Worklist
+from aquaserve.kernels.layout import ExactPages, Heads, Selector
 from aquaserve.kernels.reference import exact
+from aquaserve.kernels.worklist import Segment, Worklist
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -23,13 +24,13 @@ def backend(request):
 
 
 def test_the_structs_of_work_lists_have_their_tuples_fields_in_order():
-    kinds = layout.Segment, layout.SealedSegment, layout.Rebuild, layout.Seal, layout.Heat, layout.Expand
+    kinds = [kind for kind in vars(worklist).values() if hasattr(kind, "_fields")]
     assert {kind.__name__: ", ".join(kind._fields) for kind in kinds} == _native.WORK_ROWS
 
 
-def failures(findings):
-    assert findings
-    return [finding for finding in findings if not finding.passed]
+def failures(results):
+    assert results
+    return [result for result in results if not result.passed]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -41,10 +42,10 @@ def test_dense_kernels_match_the_reference(backend, dtype, tokens, inputs, outpu
 @pytest.mark.parametrize(
     "case",
     [
-        Case(Heads(9, 3, 64, 0.125, torch.bfloat16)),
-        Case(Heads(7, 1, 128, 0.09, torch.float16), spans=((0, 2 * PAGE + 1), (9 * PAGE, 1), (PAGE - 1, 1))),
-        Case(Heads(2, 2, 64, 1.0, torch.float32), spans=((10 * PAGE - 1, 1), (3, PAGE)), group=2),
-        Case(Heads(100, 1, 64, 0.125, torch.bfloat16), spans=((9 * PAGE, 1), (PAGE, 3)), layers=1),
+        CacheCase(Heads(9, 3, 64, 0.125, torch.bfloat16)),
+        CacheCase(Heads(7, 1, 128, 0.09, torch.float16), spans=((0, 2 * PAGE + 1), (9 * PAGE, 1), (PAGE - 1, 1))),
+        CacheCase(Heads(2, 2, 64, 1.0, torch.float32), spans=((10 * PAGE - 1, 1), (3, PAGE)), group=2),
+        CacheCase(Heads(100, 1, 64, 0.125, torch.bfloat16), spans=((9 * PAGE, 1), (PAGE, 3)), layers=1),
     ],
 )
 def test_cache_kernels_match_the_reference(backend, case):
@@ -54,7 +55,7 @@ def test_cache_kernels_match_the_reference(backend, case):
 
 
 def test_cache_kernels_reach_past_two_gigabytes():
-    case = Case(Heads(2, 1, 64, 0.125, torch.bfloat16), skipped_bytes=2**32 + 2**20)
+    case = CacheCase(Heads(2, 1, 64, 0.125, torch.bfloat16), skipped_bytes=2**32 + 2**20)
     assert not failures([f for check in (check_exact, check_records, check_hot) for f in check(CpuBackend(2), case)])
 
 
@@ -103,7 +104,7 @@ def test_a_recorded_step_replays_on_new_inputs_of_any_length(backend):
         return x
 
     ids = torch.zeros(30, dtype=torch.int32)
-    program = backend.record(step, ids)
+    program = backend.record_step(step, ids)
     for rows in (30, 1, 17):
         ids.copy_(torch.randint(99, (30,), generator=rng))
         assert torch.equal(program(rows), step(ids[:rows]))
@@ -121,7 +122,7 @@ def awkward_weights():
     return weight.bfloat16()
 
 
-def test_narrow_weights_take_12_bits_and_lose_nothing(backend):
+def test_packed_weights_take_12_bits_and_lose_nothing(backend):
     weight = awkward_weights()
     matrix = backend.pack(weight)
     assert matrix.data.nbytes == 96 * 208 * 12 // 8

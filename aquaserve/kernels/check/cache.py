@@ -7,29 +7,19 @@ from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS, pages_for
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
-from aquaserve.kernels.layout import (
-    MAX_WIDTH,
-    Code,
-    ExactPages,
-    Heads,
-    LayerCode,
-    Partial,
-    Rebuild,
-    Records,
-    Seal,
-    SealedSegment,
-    Segment,
-    Worklist,
-)
+from aquaserve.kernels.check.result import CheckResult, relative_error, rounding_limit
+from aquaserve.kernels.layout import MAX_WIDTH, Code, ExactPages, Heads, LayerCode, PartialAttention, Records
 from aquaserve.kernels.reference import dense, exact
 from aquaserve.kernels.reference.backend import ReferenceBackend
+from aquaserve.kernels.worklist import EncodeItem, RebuildItem, SealedSegment, Segment, Worklist
 
 DRIFT_LIMIT = 0.05  # how far two decodings of a record may differ, as a share of its quantization error
 
 
 @dataclass(frozen=True)
-class Case:
+class CacheCase:
+    """The shapes and sequences on which to check the cache's kernels."""
+
     heads: Heads
     spans: tuple[tuple[int, int], ...] = ((0, 5), (PAGE - 3, 40), (2 * PAGE + 17, 1))  # (past, new) tokens a sequence
     layers: int = 2
@@ -63,10 +53,10 @@ def random_codes(layers: int, width: int, group: int, rng: torch.Generator) -> l
     return [LayerCode(i, parts[2 * i], parts[2 * i + 1]) for i in range(layers)]
 
 
-class Bench:
+class CacheFixture:
     """An arena of NaN with room for a case's pages, and random activations to put in them."""
 
-    def __init__(self, backend: Backend, case: Case, least_block_bytes: int = 0) -> None:
+    def __init__(self, backend: Backend, case: CacheCase, least_block_bytes: int = 0) -> None:
         self.backend, self.case, self.device = backend, case, backend.device
         self.reference = ReferenceBackend(self.device)
         self.rng = torch.Generator().manual_seed(0)
@@ -115,81 +105,89 @@ class Bench:
             else:
                 exact.store(k, v, self.pages, work, layer)
 
-    def compare(self, kernel: str, got: Partial, want: Partial, limit: float) -> list[Finding]:
+    def compare(self, kernel: str, got: PartialAttention, want: PartialAttention, limit: float) -> list[CheckResult]:
         return [
-            Finding(kernel, relative_error(got.out, want.out), limit),
-            Finding(f"{kernel}: log-sum-exp", float((got.lse - want.lse).abs().max()), 4 * limit),
+            CheckResult(kernel, relative_error(got.out, want.out), limit),
+            CheckResult(f"{kernel}: log-sum-exp", float((got.lse - want.lse).abs().max()), 4 * limit),
         ]
 
 
-def check_exact(backend: Backend, case: Case) -> list[Finding]:
-    """`rotate_and_store` and `attend_exact`."""
-    bench, heads = Bench(backend, case), case.heads
-    bench.fill(bench.reference)
-    want_bytes = bench.used.clone()
-    bench.used.fill_(255)
-    bench.fill(backend)
-    findings = [Finding("rotate_and_store: bytes", float((bench.used != want_bytes).sum()), 0)]
+def check_exact(backend: Backend, case: CacheCase) -> list[CheckResult]:
+    """Checks `rotate_and_store` and `attend_exact`."""
+    cache, heads = CacheFixture(backend, case), case.heads
+    cache.fill(cache.reference)
+    want_bytes = cache.used.clone()
+    cache.used.fill_(255)
+    cache.fill(backend)
+    results = [CheckResult("rotate_and_store: bytes", float((cache.used != want_bytes).sum()), 0)]
 
-    whole = bench.segments(list(case.spans))
+    whole = cache.segments(list(case.spans))
     own_page = [s._replace(first=s.position // PAGE, entry=s.entry + s.position // PAGE) for s in whole]
-    q = bench.random(sum(new for _, new in case.spans), heads.queries * heads.size)
+    q = cache.random(sum(new for _, new in case.spans), heads.queries * heads.size)
     for name, segments in (("attend_exact", whole), ("attend_exact, own page", own_page)):
-        work = bench.work(Segment, segments)
-        got, want = backend.partial(q, heads), bench.reference.partial(q, heads)
-        backend.attend_exact(q, bench.pages, work, case.layers - 1, got)
-        bench.reference.attend_exact(q, bench.pages, work, case.layers - 1, want)
-        findings += bench.compare(name, got, want, rounding_limit(bench.dtype))
-    return findings + _check_fused(bench, backend)
+        work = cache.work(Segment, segments)
+        got, want = backend.empty_attention(q, heads), cache.reference.empty_attention(q, heads)
+        backend.attend_exact(q, cache.pages, work, case.layers - 1, got)
+        cache.reference.attend_exact(q, cache.pages, work, case.layers - 1, want)
+        results += cache.compare(name, got, want, rounding_limit(cache.dtype))
+    return results + _check_fused(cache, backend)
 
 
-def _check_fused(bench: Bench, backend: Backend) -> list[Finding]:
-    """On a filled bench, since the bytes beside a segment's must stay as they are."""
-    heads, spans, layer = bench.case.heads, list(bench.case.spans), bench.case.layers - 1
-    positions = torch.cat([torch.arange(past, past + new) for past, new in spans]).to(bench.device, torch.int32)
-    q, k, v = (bench.random(len(positions), width) for width in (heads.queries * heads.size, heads.width, heads.width))
-    work, before, turned = bench.work(Segment, bench.segments(spans)), bench.used.clone(), q.new_empty(q.shape)
-    exact.store(dense.rotate(k, positions, bench.rope), v, bench.pages, work, layer)
-    want = bench.used.clone()
-    bench.used.copy_(before)
-    backend.rotate_and_store((q, k, v), bench.rope, bench.pages, work, layer, turned)
-    got, want, before = (x.view(heads.dtype).nan_to_num(-9.0) for x in (bench.used, want, before))
+def _check_fused(cache: CacheFixture, backend: Backend) -> list[CheckResult]:
+    """On a filled cache, since the bytes beside a segment's must stay as they are."""
+    heads, spans, layer = cache.case.heads, list(cache.case.spans), cache.case.layers - 1
+    positions = torch.cat([torch.arange(past, past + new) for past, new in spans]).to(cache.device, torch.int32)
+    q, k, v = (cache.random(len(positions), width) for width in (heads.queries * heads.size, heads.width, heads.width))
+    work, before, turned = cache.work(Segment, cache.segments(spans)), cache.used.clone(), q.new_empty(q.shape)
+    exact.store(dense.rotate(k, positions, cache.rope), v, cache.pages, work, layer)
+    want = cache.used.clone()
+    cache.used.copy_(before)
+    backend.rotate_and_store((q, k, v), cache.rope, cache.pages, work, layer, turned)
+    got, want, before = (x.view(heads.dtype).nan_to_num(-9.0) for x in (cache.used, want, before))
     stored = float((got.float() - want.float()).norm() / want[want != before].float().norm())
-    errors = {"queries": relative_error(turned, dense.rotate(q, positions, bench.rope)), "pages": stored}
-    return [Finding(f"rotate_and_store: {name}", error, rounding_limit(bench.dtype)) for name, error in errors.items()]
+    errors = {"queries": relative_error(turned, dense.rotate(q, positions, cache.rope)), "pages": stored}
+    return [
+        CheckResult(f"rotate_and_store: {name}", error, rounding_limit(cache.dtype)) for name, error in errors.items()
+    ]
 
 
-def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = None) -> list[Finding]:
-    """`encode`, `rebuild` and `attend_records`, on the pages that each sequence has filled."""
+def check_records(backend: Backend, case: CacheCase, codes: list[LayerCode] | None = None) -> list[CheckResult]:
+    """Checks `encode`, `rebuild` and `attend_records`, on the pages that each sequence has filled."""
     heads = case.heads
     codes = codes or random_codes(case.layers, heads.width, case.group, torch.Generator().manual_seed(0))
     last = codes[-1].values
-    bench = Bench(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
-    reference = bench.reference
-    bench.fill()
+    cache = CacheFixture(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
+    reference = cache.reference
+    cache.fill()
 
-    def seals() -> list[Seal]:
+    def seals() -> list[EncodeItem]:
         found = []
-        for entry, (past, new) in zip(bench.entries, case.spans, strict=True):
-            sinks = bench.spare.pop()
-            found += [Seal(entry + p, p, bench.spare.pop(), entry + p, sinks) for p in range((past + new) // PAGE)]
+        for entry, (past, new) in zip(cache.entries, case.spans, strict=True):
+            sinks = cache.spare.pop()
+            found += [
+                EncodeItem(entry + p, p, cache.spare.pop(), entry + p, sinks) for p in range((past + new) // PAGE)
+            ]
         return found
 
-    def run(by: Backend, sealed: list[Seal], *, encode: bool) -> tuple[Records, LayerCode, Tensor]:
-        scratch = by.scratch(sum(bench.page_counts), heads, bench.device)
+    def run(by: Backend, sealed: list[EncodeItem], *, encode: bool) -> tuple[Records, LayerCode, Tensor]:
+        scratch = by.scratch(sum(cache.page_counts), heads, cache.device)
         scratch.view(torch.uint8).fill_(255)
-        records = Records(heads, bench.arena, scratch, bench.rope)
-        work = bench.work(Seal, sealed) if encode else bench.work(Rebuild, [(s.block, s.slot) for s in sealed[::-1]])
-        for code in map(by.load, codes):
+        records = Records(heads, cache.arena, scratch, cache.rope)
+        work = (
+            cache.work(EncodeItem, sealed)
+            if encode
+            else cache.work(RebuildItem, [(s.block, s.slot) for s in sealed[::-1]])
+        )
+        for code in map(by.pack_code, codes):
             if encode:
-                by.encode(records, work, code, bench.pages, code.layer)
+                by.encode(records, work, code, cache.pages, code.layer)
             else:
                 by.rebuild(records, work, code)
-        return records, code, torch.stack([by.state(records, s.slot, code.layer)[SINKS:] for s in sealed])
+        return records, code, torch.stack([by.read_state(records, s.slot, code.layer)[SINKS:] for s in sealed])
 
-    def truth(seal: Seal) -> Tensor:
-        k, v = exact.read(bench.pages, seal.entry, case.layers - 1)
-        k = dense.rotate(k, seal.page * PAGE + torch.arange(PAGE, device=k.device), bench.rope, inverse=True)
+    def truth(seal: EncodeItem) -> Tensor:
+        k, v = exact.read(cache.pages, seal.entry, case.layers - 1)
+        k = dense.rotate(k, seal.page * PAGE + torch.arange(PAGE, device=k.device), cache.rope, inverse=True)
         return (torch.cat([k, v], 1) - torch.cat([codes[-1].keys.mean, last.mean]).to(k.device))[SINKS:]
 
     ours, theirs = seals(), seals()
@@ -200,23 +198,23 @@ def check_records(backend: Backend, case: Case, codes: list[LayerCode] | None = 
     x = torch.stack([truth(seal) for seal in ours])
     loss = float((best - x).norm())
     sinks = [(a.sinks, b.sinks) for a, b in zip(ours, theirs, strict=True) if a.page == 0]
-    findings = [
-        Finding("encode: loss over the reference's", float((want - x).norm()) / loss - 1, 0.01),
-        Finding("encode: drift", float((encoded - want).norm()) / loss, DRIFT_LIMIT),
-        Finding("encode: sinks", sum(float((bench.arena[a] != bench.arena[b]).sum()) for a, b in sinks), 0),
-        Finding("rebuild: drift", float((rebuilt - want).norm()) / loss, DRIFT_LIMIT),
+    results = [
+        CheckResult("encode: loss over the reference's", float((want - x).norm()) / loss - 1, 0.01),
+        CheckResult("encode: drift", float((encoded - want).norm()) / loss, DRIFT_LIMIT),
+        CheckResult("encode: sinks", sum(float((cache.arena[a] != cache.arena[b]).sum()) for a, b in sinks), 0),
+        CheckResult("rebuild: drift", float((rebuilt - want).norm()) / loss, DRIFT_LIMIT),
     ]
 
     sink_blocks = {seal.entry: seal.sinks for seal in ours if seal.page == 0}
     segments = [
         SealedSegment(s.row, s.size, s.position // PAGE, s.entry, sink_blocks[s.entry])
-        for s in bench.segments(list(case.spans))
+        for s in cache.segments(list(case.spans))
         if s.position >= PAGE
     ]
-    q = bench.random(sum(new for _, new in case.spans), heads.queries * heads.size)
-    before = Partial(q.float() / 8, 5 + bench.random(len(q), heads.queries).float())
-    got, merged = (Partial(before.out.clone(), before.lse.clone()) for _ in range(2))
-    backend.attend_records(q, records, bench.work(SealedSegment, segments), code, got)
-    reference.attend_records(q, want_records, bench.work(SealedSegment, segments), want_code, merged)
-    limit = max(rounding_limit(bench.dtype), rounding_limit(records.scratch.dtype))
-    return findings + bench.compare("attend_records", got, merged, limit)
+    q = cache.random(sum(new for _, new in case.spans), heads.queries * heads.size)
+    before = PartialAttention(q.float() / 8, 5 + cache.random(len(q), heads.queries).float())
+    got, merged = (PartialAttention(before.out.clone(), before.lse.clone()) for _ in range(2))
+    backend.attend_records(q, records, cache.work(SealedSegment, segments), code, got)
+    reference.attend_records(q, want_records, cache.work(SealedSegment, segments), want_code, merged)
+    limit = max(rounding_limit(cache.dtype), rounding_limit(records.scratch.dtype))
+    return results + cache.compare("attend_records", got, merged, limit)

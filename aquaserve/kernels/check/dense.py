@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import DenseOps
-from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
+from aquaserve.kernels.check.result import CheckResult, relative_error, rounding_limit
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
 def check_dense(
     backend: DenseOps, dtype: torch.dtype, tokens: int = 7, inputs: int = 86, outputs: int = 75
-) -> list[Finding]:
-    """`embed`, `rms_norm` and `linear`, with weights of `dtype`. `inputs` is even."""
+) -> list[CheckResult]:
+    """Checks `embed`, `rms_norm` and `linear`, with weights of `dtype`. `inputs` is even."""
     rng, activations = torch.Generator().manual_seed(0), backend.activation_dtype(dtype)
 
     def random(width: int) -> Tensor:
@@ -34,4 +34,4 @@ def check_dense(
         }
 
     got, want = run(backend), run(ReferenceBackend(backend.device))
-    return [Finding(name, relative_error(got[name], want[name]), rounding_limit(dtype)) for name in want]
+    return [CheckResult(name, relative_error(got[name], want[name]), rounding_limit(dtype)) for name in want]

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import ExpertOps
-from aquaserve.kernels.check.finding import Finding, relative_error, rounding_limit
-from aquaserve.kernels.layout import Selector, Source
+from aquaserve.kernels.check.result import CheckResult, relative_error, rounding_limit
+from aquaserve.kernels.layout import ExpertInput, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
 @dataclass(frozen=True)
 class ExpertCase:
+    """The shapes and scores on which to check the expert layer's kernels."""
+
     selector: Selector
     dtype: torch.dtype  # of the weights
     tokens: int = 19
@@ -22,8 +24,8 @@ class ExpertCase:
     scores: Literal["random", "tied", "crowded"] = "random"  # crowded: all tokens choose the last K experts
 
 
-def check_experts(backend: ExpertOps, case: ExpertCase) -> list[Finding]:
-    """`select`, `dispatch`, `grouped_linear` and `combine`."""
+def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
+    """Checks `select`, `dispatch`, `grouped_linear` and `combine`."""
     reference, rng = ReferenceBackend(backend.device), torch.Generator().manual_seed(0)
     experts, active, dtype = case.selector.experts, case.selector.active, backend.activation_dtype(case.dtype)
 
@@ -41,18 +43,18 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[Finding]:
     load, want_load = (torch.arange(experts, device=backend.device) for _ in range(2))
     sent, dispatch = backend.dispatch(choice, load), reference.dispatch(choice, want_load)
     misplaced = sum((a != b).sum() for a, b in zip((*sent, load), (*dispatch, want_load), strict=True))
-    findings = [
-        Finding("select: experts", float((got.experts != choice.experts).sum()), 0),
-        Finding("select: shares", relative_error(got.shares, choice.shares), 1e-4),
-        Finding("select: NaN scores", float(invalid), 0),
-        Finding("dispatch", float(misplaced), 0),
+    results = [
+        CheckResult("select: experts", float((got.experts != choice.experts).sum()), 0),
+        CheckResult("select: shares", relative_error(got.shares, choice.shares), 1e-4),
+        CheckResult("select: NaN scores", float(invalid), 0),
+        CheckResult("dispatch", float(misplaced), 0),
     ]
 
     for source, runs, gated, gate in (
-        (Source.TOKEN, 1, True, None),
-        (Source.TOKEN, 1, False, random(active * case.outputs)),
-        (Source.PAIR, active, False, None),
-        (Source.EXPERT, experts, False, None),
+        (ExpertInput.TOKEN, 1, True, None),
+        (ExpertInput.TOKEN, 1, False, random(active * case.outputs)),
+        (ExpertInput.PAIR, active, False, None),
+        (ExpertInput.EXPERT, experts, False, None),
     ):
         weight = torch.randn(experts, case.outputs * (1 + gated), case.inputs, generator=rng) / case.inputs**0.5
         x = random(runs * case.inputs)
@@ -61,8 +63,8 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[Finding]:
             for by in (backend, reference)
         )
         name = f"grouped_linear: {source.name.lower()}{', gated' * gated}{', given a gate' * (gate is not None)}"
-        findings.append(Finding(name, relative_error(y, want), rounding_limit(case.dtype)))
+        results.append(CheckResult(name, relative_error(y, want), rounding_limit(case.dtype)))
 
     x, residual = random(active * case.outputs), random(case.outputs)
     error = relative_error(backend.combine(x, choice, residual, 0.7), reference.combine(x, choice, residual, 0.7))
-    return [*findings, Finding("combine", error, rounding_limit(dtype))]
+    return [*results, CheckResult("combine", error, rounding_limit(dtype))]

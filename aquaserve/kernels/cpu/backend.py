@@ -9,28 +9,28 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.backend import Backend, Program
+from aquaserve.kernels.backend import Backend, RecordedStep
 from aquaserve.kernels.cpu import _native
-from aquaserve.kernels.cpu.memory import Shelf, allocate
+from aquaserve.kernels.cpu.memory import BumpAllocator, allocate
 from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_hot_code, pack_matrix
-from aquaserve.kernels.cpu.tape import Tape
+from aquaserve.kernels.cpu.recorder import OpRecorder
 from aquaserve.kernels.layout import (
     QKV,
-    Choice,
     Dispatch,
     Draw,
     ExactPages,
+    ExpertInput,
     Heads,
     HotCode,
     HotPages,
     LayerCode,
     Matrix,
-    Partial,
+    PartialAttention,
     Records,
     Selector,
-    Source,
-    Worklist,
+    TopKOutput,
 )
+from aquaserve.kernels.worklist import Worklist
 
 INSTRUCTION_SETS: dict[str, Any] = _native.available()  # best first
 _NAMES = {"avx512_bf16": "AVX-512 with bf16", "avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
@@ -38,34 +38,36 @@ _DRAW = np.dtype(list(zip(Draw._fields, ("u8", "f4", "f4", "f4", "i4"), strict=T
 
 
 class CpuBackend(Backend):
+    """Runs each C++ kernel at once, or within `record_step` collects it for replay."""
+
     device = torch.device("cpu")
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or next(iter(INSTRUCTION_SETS))
         self._kernels = INSTRUCTION_SETS[self.instruction_set]
-        self._tape: Tape | None = None
-        self._shelf = Shelf()
+        self._recorder: OpRecorder | None = None
+        self._allocator = BumpAllocator()
         _native.set_threads(threads)
         self.description = f"C++, {_NAMES[self.instruction_set]}, {_native.threads()} threads"
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype) if self._tape is None else self._tape.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype) if self._recorder is None else self._recorder.empty(shape, dtype)
 
     def _run(self, op: Any, rows: int = 0) -> None:
-        if self._tape is None:
+        if self._recorder is None:
             op(rows)
         else:
-            self._tape.ops.append(op)
+            self._recorder.ops.append(op)
 
-    def record(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> Program:
-        tape = self._tape = Tape()
+    def record_step(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> RecordedStep:
+        recorder = self._recorder = OpRecorder()
         try:
             result = step(ids)
         finally:
-            self._tape = None
-        replay = _native.Op(tape.ops)
+            self._recorder = None
+        replay = _native.Op(recorder.ops)
 
-        def program(rows: int, _owners: object = (tape, step, ids)) -> Tensor:  # `replay` holds only addresses
+        def program(rows: int, _owners: object = (recorder, step, ids)) -> Tensor:  # `replay` holds only addresses
             if rows > len(ids):
                 raise ValueError(f"a step of {rows} tokens was recorded for at most {len(ids)}")
             replay(rows)
@@ -88,7 +90,7 @@ class CpuBackend(Backend):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         pairs = weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
-        return pack_matrix(weight, bias, self._shelf, gated=gated, pairs=pairs)
+        return pack_matrix(weight, bias, self._allocator, gated=gated, pairs=pairs)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         out = self._empty(len(ids), table.inputs)
@@ -110,25 +112,25 @@ class CpuBackend(Backend):
         self._run(self._kernels.linear(x, gain, eps, matrix, None, scale, out), len(x))
         return out
 
-    def select(self, x: Tensor, selector: Selector) -> Choice:
-        out = Choice(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
+    def select(self, x: Tensor, selector: Selector) -> TopKOutput:
+        out = TopKOutput(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
         self._run(self._kernels.select(x, selector, out), len(x))
         return out
 
-    def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
+    def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
         pairs = self._empty(*choice.experts.shape, dtype=torch.int32)
         out = Dispatch(pairs, self._empty(len(load) + 1, dtype=torch.int32))
         self._run(self._kernels.dispatch(choice, load, len(load), out), len(pairs))
         return out
 
     def grouped_linear(
-        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
     ) -> Tensor:
         out = self._empty(len(x), dispatch.pairs.shape[1] * matrix.outputs)
         self._run(self._kernels.grouped_linear(x, matrix, dispatch, source, gate, out))
         return out
 
-    def combine(self, x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
+    def combine(self, x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
         out = self._empty(*residual.shape)
         self._run(self._kernels.combine(x, choice, residual, scale, out), len(x))
         return out
@@ -138,16 +140,20 @@ class CpuBackend(Backend):
     ) -> None:
         self._run(self._kernels.rotate_and_store(*qkv, rope, pages, segments, layer, out))
 
-    def like(self, x: Tensor) -> Tensor:
+    def empty_like(self, x: Tensor) -> Tensor:
         return self._empty(*x.shape)
 
-    def partial(self, q: Tensor, heads: Heads) -> Partial:
-        return Partial(self._empty(*q.shape), self._empty(len(q), heads.queries))
+    def empty_attention(self, q: Tensor, heads: Heads) -> PartialAttention:
+        return PartialAttention(self._empty(*q.shape), self._empty(len(q), heads.queries))
 
-    def attend_exact(self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+    def attend_exact(
+        self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention
+    ) -> None:
         self._run(self._kernels.attend_exact(q, pages, segments, layer, into))
 
-    def attend_records(self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+    def attend_records(
+        self, q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: PartialAttention
+    ) -> None:
         self._run(self._kernels.attend_records(q, records, segments, code, into))
 
     def rebuild(self, records: Records, work: Worklist, code: LayerCode) -> None:
@@ -162,7 +168,7 @@ class CpuBackend(Backend):
     def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
         self._run(self._kernels.encode_hot(hot, work, code, source, source_layer))
 
-    def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
+    def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
         self._run(self._kernels.attend_hot(q, hot, segments, code, into))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -171,10 +177,9 @@ class CpuBackend(Backend):
         self._kernels.draw(logits, packed, tokens)(len(draws))
         return tokens
 
-    def load_hot(self, code: HotCode) -> HotCode:
-        return pack_hot_code(code)
+    pack_hot_code = staticmethod(pack_hot_code)
 
-    def load(self, code: LayerCode) -> LayerCode:
+    def pack_code(self, code: LayerCode) -> LayerCode:
         return PackedLayerCode(code.layer, code.keys, code.values, PackedCode(code.keys), PackedCode(code.values))
 
     def arena(self, blocks: int, block_bytes: int) -> Tensor:
@@ -183,5 +188,5 @@ class CpuBackend(Backend):
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE // _native.PANEL, 2 * heads.width, _native.PANEL, device=device)
 
-    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+    def read_state(self, records: Records, slot: int, layer: int) -> Tensor:
         return records.scratch[slot].mT.flatten(0, 1).clone()

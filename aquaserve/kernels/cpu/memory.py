@@ -11,7 +11,7 @@ _CHUNK = 64 << 20
 
 
 def allocate(size: int) -> Tensor:
-    """uint8 [size]. It takes no real memory until it is written."""
+    """Allocates uint8 [size] in huge pages. It takes no real memory until it is written."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
@@ -20,14 +20,14 @@ def allocate(size: int) -> Tensor:
     return whole[start : start + size]
 
 
-class Shelf:
-    """Lays long-lived tensors side by side, since most are smaller than a huge page."""
+class BumpAllocator:
+    """Lays long-lived tensors side by side in huge pages, since most are smaller than one."""
 
     def __init__(self) -> None:
         self._room = torch.empty(0, dtype=torch.uint8)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy."""
+        """Copies a tensor, contiguously, into the next free bytes."""
         size = -(-tensor.nbytes // 64) * 64
         if size > len(self._room):
             self._room = allocate(max(size, _CHUNK))

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.cpu._native import PANEL, RUN
-from aquaserve.kernels.cpu.memory import Shelf
-from aquaserve.kernels.cpu.narrow import narrow
+from aquaserve.kernels.cpu.memory import BumpAllocator
+from aquaserve.kernels.cpu.pack12 import pack12
 from aquaserve.kernels.layout import HOT_STEPS, Code, HotBasis, HotCode, LayerCode, Matrix
 
 
@@ -18,7 +18,7 @@ def _pad_rows(x: Tensor, multiple: int) -> Tensor:
 
 
 def _panels(weight: Tensor, gated: bool) -> Tensor:
-    """[E, outputs, inputs] as [E, panels, PANEL, inputs]."""
+    """Cuts [E, outputs, inputs] into panels, [E, panels, PANEL, inputs]."""
     if not gated:
         return _pad_rows(weight, PANEL).unflatten(1, (-1, PANEL))
     return torch.cat([_pad_rows(half, PANEL // 2).unflatten(1, (-1, PANEL // 2)) for half in weight.chunk(2, 1)], 2)
@@ -26,28 +26,32 @@ def _panels(weight: Tensor, gated: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class PackedMatrix(Matrix):
-    """These are set if it is narrow."""
+    """A matrix in panels. If it is held in 12 bits, it has these fields of Packed12 too."""
 
     scales: Tensor | None = None
     escape_starts: Tensor | None = None
     escapes: Tensor | None = None
 
 
-def pack_matrix(weight: Tensor, bias: Tensor | None, shelf: Shelf, *, gated: bool, pairs: bool) -> PackedMatrix:
-    """`pairs` is for bf16 dot products."""
+def pack_matrix(
+    weight: Tensor, bias: Tensor | None, allocator: BumpAllocator, *, gated: bool, pairs: bool
+) -> PackedMatrix:
+    """Lays weights out in panels: in 12 bits if they suit, or else with inputs in `pairs` for bf16 dot products."""
     outputs, inputs = weight.shape[-2:]
     panels = _panels(weight.detach().reshape(-1, outputs, inputs), gated)
     bias = None if bias is None else _panels(bias.float().view(1, -1, 1), gated).flatten().clone()
     described = bias, outputs // (1 + gated), inputs, gated
-    if weight.dtype == torch.bfloat16 and (found := narrow(panels)):
-        words, *rest = map(shelf.copy, found)
+    if weight.dtype == torch.bfloat16 and (found := pack12(panels)):
+        words, *rest = map(allocator.copy, found)
         return PackedMatrix(words.view(weight.dtype), *described, *rest)
     if pairs:
         panels = (F.pad(panels, (0, 1)) if inputs % 2 else panels).contiguous().view(torch.int32)
-    return PackedMatrix(shelf.copy(panels.mT).view(weight.dtype), *described)
+    return PackedMatrix(allocator.copy(panels.mT).view(weight.dtype), *described)
 
 
 class PackedCode:
+    """A Code whose matrices are fp32 left operands, as csrc/gemm.h takes them."""
+
     def __init__(self, code: Code) -> None:
         self.predict, self.analyse, self.synthesize = (
             _pad_rows(m.float(), RUN).unflatten(0, (-(-len(m) // RUN), RUN)).mT.contiguous()
@@ -60,12 +64,16 @@ class PackedCode:
 
 @dataclass(frozen=True)
 class PackedLayerCode(LayerCode):
+    """A LayerCode with both its codes packed for the C++ kernels."""
+
     packed_keys: PackedCode
     packed_values: PackedCode
 
 
 @dataclass(frozen=True)
 class PackedHotCode(HotCode):
+    """A HotCode with its steps, and the keys' matrices transposed, for the C++ kernels."""
+
     key_step: float
     value_step: float
     from_keys: Tensor

@@ -10,6 +10,8 @@ from aquaserve.kernels.reference import dense, exact, experts, hot, records
 
 
 class ReferenceBackend(Backend):
+    """Plain PyTorch on any device. The other back ends are checked against it, and it serves if none loads."""
+
     description = "PyTorch reference (slow)"
 
     def __init__(self, device: torch.device, activations: torch.dtype | None = None) -> None:
@@ -41,14 +43,14 @@ class ReferenceBackend(Backend):
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         return table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype)) * scale
 
-    def load(self, code: LayerCode) -> LayerCode:
+    def pack_code(self, code: LayerCode) -> LayerCode:
         return LayerCode(code.layer, code.keys.to(self.device), code.values.to(self.device))
 
-    def load_hot(self, code: HotCode) -> HotCode:
+    def pack_hot_code(self, code: HotCode) -> HotCode:
         return code.to(self.device)
 
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE, 2 * heads.width, device=device)
 
-    def state(self, records: Records, slot: int, layer: int) -> Tensor:
+    def read_state(self, records: Records, slot: int, layer: int) -> Tensor:
         return records.scratch[slot].clone()

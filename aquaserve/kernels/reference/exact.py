@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import QKV, ExactPages, Heads, HotPages, Partial, Records, SealedSegment, Worklist
+from aquaserve.kernels.layout import QKV, ExactPages, Heads, HotPages, PartialAttention, Records
 from aquaserve.kernels.reference import dense
+from aquaserve.kernels.worklist import SealedSegment, Worklist
 
 
 def slab(pages: ExactPages, entry: int, layer: int, head: int) -> tuple[Tensor, Tensor]:
@@ -24,7 +25,7 @@ def read(pages: ExactPages, entry: int, layer: int) -> tuple[Tensor, Tensor]:
 
 
 def sinks(pages: Records | HotPages, block: int, layer: int) -> Tensor:
-    """A view [2, SINKS, C]."""
+    """A view of one layer's sinks, [2, SINKS, C]: keys and then values."""
     size = pages.heads.sink_bytes
     return pages.arena[block, layer * size : (layer + 1) * size].view(pages.heads.dtype).view(2, SINKS, -1)
 
@@ -47,18 +48,18 @@ def rotate_and_store(qkv: QKV, rope: Tensor, pages: ExactPages, segments: Workli
     store(k, v, pages, segments, layer)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) -> Partial:
-    """If `causal`, the queries belong to the last len(q) keys."""
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) -> PartialAttention:
+    """Grouped-query attention in fp32. If `causal`, the queries belong to the last len(q) keys."""
     groups = q.float().view(len(q), heads.kv, -1, heads.size)
     scores = torch.einsum("tjgd,sjd->tjgs", groups, k.unflatten(1, (heads.kv, -1))) * heads.scale
     if causal:
         future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
         scores = scores.masked_fill(future[:, None, None], -torch.inf)
     out = torch.einsum("tjgs,sjd->tjgd", scores.softmax(-1), v.unflatten(1, (heads.kv, -1)))
-    return Partial(out.flatten(1), scores.logsumexp(-1).flatten(1))
+    return PartialAttention(out.flatten(1), scores.logsumexp(-1).flatten(1))
 
 
-def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedSegment, into: Partial) -> None:
+def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedSegment, into: PartialAttention) -> None:
     """Merges the segment's attention over all of these keys and values into its rows of `into`."""
     rows = slice(segment.row, segment.row + segment.size)
     new = attention(q[rows], k, v, heads, causal=False)
@@ -67,7 +68,7 @@ def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedS
     into.lse[rows] = torch.logaddexp(into.lse[rows], new.lse)
 
 
-def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention) -> None:
     for s in segments.rows():
         rows, seen = slice(s.row, s.row + s.size), s.position + s.size - s.first * PAGE
         parts = [read(pages, s.entry + i, layer) for i in range(s.position // PAGE - s.first + 1)]

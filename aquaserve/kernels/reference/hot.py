@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, Partial, Worklist
+from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact
+from aquaserve.kernels.worklist import Worklist
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
@@ -63,7 +64,7 @@ def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, sou
 
 
 def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:
-    """A page's keys and values, both fp32 [PAGE, C]."""
+    """Decodes a hot copy's keys and values, both fp32 [PAGE, C]."""
     k, v = [], []
     for head in range(hot.heads.kv):
         mean, key_steps, value_steps, key_words, value_words = _slab(hot, code, entry, head)
@@ -72,7 +73,7 @@ def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:
     return torch.cat(k, 1), torch.cat(v, 1) + code.mean
 
 
-def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
+def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
     for s in segments.rows():
         k, v = map(torch.cat, zip(*(read(hot, code, s.start + p) for p in range(s.pages)), strict=True))
         k[:SINKS], v[:SINKS] = exact.sinks(hot, s.sinks, code.layer)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import ExactPages, LayerCode, Partial, Records, Worklist
+from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
 from aquaserve.kernels.reference import dense, exact, quantize
+from aquaserve.kernels.worklist import Worklist
 
 
 def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
@@ -47,7 +48,7 @@ def expand(records: Records, work: Worklist, code: LayerCode, target: ExactPages
             keys[:], values[:] = k[head], v[head]
 
 
-def attend(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+def attend(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: PartialAttention) -> None:
     for segment in segments.rows():
         k, v = _decoded(records, segment.start, segment.pages, 0, code)
         k[:SINKS], v[:SINKS] = exact.sinks(records, segment.sinks, code.layer)

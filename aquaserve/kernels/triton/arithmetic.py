@@ -20,7 +20,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds to `dtype`, saturating fp16: one infinity would turn all of its token's later layers into NaN."""
     if dtype == tl.float16:
         x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
@@ -28,7 +28,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def turn(
+def apply_rope(
     x: tl.tensor, partner: tl.tensor, rope: tl.tensor, page: tl.tensor, d: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     """RoPE on rows `d` [n, 1] of a head's page, given rows d ^ D/2 too. A negated `partner` gives the inverse."""

@@ -24,10 +24,11 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.config import paging
-from aquaserve.kernels.layout import ExactPages, Heads, Partial, SealedSegment, Worklist
+from aquaserve.kernels.layout import ExactPages, Heads, PartialAttention
 from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.constants import PAGE, SEALED_SEGMENT, SEGMENT
 from aquaserve.kernels.triton.slabs import find_slab
+from aquaserve.kernels.worklist import SealedSegment, Worklist
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _LEAST_SPAN = tl.constexpr(4)  # pages in a split: fewer would not repay the merge
@@ -40,7 +41,7 @@ def _find_item(
     item: tl.tensor, segments: tl.tensor, count: tl.tensor, spare: tl.tensor,
     SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Its segment, that segment's size (0 if the item is idle), whole pages and splits, and which split it is."""
+    """Finds an item's segment, that segment's size (0 if idle), whole pages and splits, and which split it is."""
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     every = tl.arange(0, _SEGMENTS)
     fields, listed = segments + every * AT.stride, every < count
@@ -80,9 +81,10 @@ def find_tile(
 
 
 @triton.jit
-def absorb(
+def softmax_step(
     scores: tl.tensor, v: tl.tensor, scale: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a block of scores and their values to an online softmax."""
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights, decay = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
     return higher, mass * decay + tl.sum(weights, 1), dot(weights.to(v.dtype), v, total * decay[:, None])
@@ -132,7 +134,7 @@ def _attend(
             slab = find_slab(table, first + page, layer * J + head, D, BLOCK, PARTS)
         scores = dot(queries, tl.load(keys + slab + within + k_tile), zeros)
         v = tl.load(values + slab + within * D + v_tile)
-        peak, mass, total = absorb(scores, v, scale, peak, mass, total)
+        peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
 
     if not SEALED:  # last, or ptxas would serialize the products of the loop above on sm_90
         position = tl.load(segment + AT.position)
@@ -145,7 +147,7 @@ def _attend(
             scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
             scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
             v = tl.load(values + own + start * D + v_tile, start + n[:, None] < seen, 0.0)
-            peak, mass, total = absorb(scores, v, scale, peak, mass, total)
+            peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
 
     if split > 0:
         out, lse = split_out, split_lse
@@ -162,7 +164,7 @@ def _merge(
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     SPLITS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A segment's spare items are consecutive, and the first of them merges them all."""
+    """Merges each segment's splits into `out`. Its spare items are consecutive, and the first of them does it all."""
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     segments += skipped * AT.stride
     segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, SHORTEST, LONGEST, SEALED)
@@ -190,6 +192,8 @@ def _merge(
 
 
 class Tile(NamedTuple):
+    """The block sizes of an attention launch, and which segments it serves."""
+
     shortest: int  # it serves segments of this many tokens, up to `longest`
     longest: int
     pairs: int
@@ -216,9 +220,9 @@ class KeysAndValues(NamedTuple):
     layer: int = 0
 
 
-def divide(
+def launch_splits(
     launch: Callable[[tuple[int, int, int], Tile, tuple], None],
-    tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: Partial,
+    tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: PartialAttention,
 ) -> None:  # fmt: skip
     """Divides the segments among tiles and splits, calls launch(grid, tile, `_merge`'s arguments), and merges."""
     column, sealed = segments.column, segments.kind is SealedSegment
@@ -234,7 +238,7 @@ def divide(
         for first in range(served[0], end, _SEGMENTS.value):
             count = min(end - first, _SEGMENTS.value)
             spare = min(wanted, count * splits)  # a graph is captured with the longest context, so it has enough
-            workspace = Partial(*(x.new_empty(spare * depth, x.shape[1]) for x in into)) if spare else into
+            workspace = PartialAttention(*(x.new_empty(spare * depth, x.shape[1]) for x in into)) if spare else into
             shared = (
                 *into, *workspace, segments.data, first, count, spare, depth,
                 heads.queries, heads.size, tile.shortest, tile.longest, sealed,
@@ -246,7 +250,7 @@ def divide(
                 _merge[grid](*shared, SPLITS=64 // pairs, PAIRS=pairs, num_warps=8)
 
 
-def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) -> None:
+def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: PartialAttention) -> None:
     heads, keys, values, table, layer = source
 
     def launch(grid: tuple[int, int, int], tile: Tile, shared: tuple) -> None:
@@ -256,10 +260,10 @@ def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: Partial) 
             num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
         )  # fmt: skip
 
-    divide(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into)
+    launch_splits(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into)
 
 
-def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: Partial) -> None:
+def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention) -> None:
     if not len(segments):
         return
     heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)

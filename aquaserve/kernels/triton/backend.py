@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Step
-from aquaserve.kernels.layout import Choice, Dispatch, HotCode, LayerCode, Matrix
+from aquaserve.kernels.layout import Dispatch, HotCode, LayerCode, Matrix, TopKOutput
 from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, hot_encode, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.graphs import CudaGraphs
@@ -16,6 +16,8 @@ from aquaserve.system.errors import UserError
 
 
 class TritonBackend(Backend):
+    """Triton kernels and cuBLAS on an NVIDIA GPU, or Triton's interpreter on the CPU."""
+
     def __init__(self, device: torch.device) -> None:
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton means to stop fusing multiply-adds by default
         self.device = device
@@ -45,7 +47,7 @@ class TritonBackend(Backend):
     encode_hot = staticmethod(hot_encode.encode)
     attend_hot = staticmethod(hot.attend)
     scratch = staticmethod(planes.scratch)
-    state = staticmethod(planes.state)
+    read_state = staticmethod(planes.read_state)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
@@ -59,7 +61,7 @@ class TritonBackend(Backend):
         rows = table.data.index_select(0, ids)
         return rows if scale == 1 else rows.mul_(scale)
 
-    def dispatch(self, choice: Choice, load: Tensor) -> Dispatch:
+    def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
         return routing.dispatch(choice, load, self._rows)
 
     def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
@@ -72,8 +74,8 @@ class TritonBackend(Backend):
     def _graphs(self) -> Callable[[Step], Step]:
         return CudaGraphs(self.device).capture
 
-    def load(self, code: LayerCode) -> LayerCode:
-        return planes.load(code, self.device)
+    def pack_code(self, code: LayerCode) -> LayerCode:
+        return planes.pack_code(code, self.device)
 
-    def load_hot(self, code: HotCode) -> HotCode:
+    def pack_hot_code(self, code: HotCode) -> HotCode:
         return hot_encode.load(code, self.device)

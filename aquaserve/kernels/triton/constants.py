@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from aquaserve.config import paging
-from aquaserve.kernels import layout
+from aquaserve.kernels import worklist
 
 PAGE = tl.constexpr(paging.PAGE)
 SINKS = tl.constexpr(paging.SINKS)
@@ -23,6 +23,6 @@ class Offsets(tl.constexpr):
         vars(self).update(offsets)  # for the interpreter, which does not unwrap a constexpr
 
 
-SEGMENT, SEALED_SEGMENT = Offsets(layout.Segment._fields), Offsets(layout.SealedSegment._fields)
-ENCODE, HOT_ENCODE = Offsets(layout.Seal._fields), Offsets(layout.Heat._fields)
-REBUILD, EXPAND = Offsets(layout.Rebuild._fields), Offsets(layout.Expand._fields)
+SEGMENT, SEALED_SEGMENT = Offsets(worklist.Segment._fields), Offsets(worklist.SealedSegment._fields)
+ENCODE, HOT_ENCODE = Offsets(worklist.EncodeItem._fields), Offsets(worklist.HotEncodeItem._fields)
+REBUILD, EXPAND = Offsets(worklist.RebuildItem._fields), Offsets(worklist.ExpandItem._fields)

@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 
 from aquaserve.kernels import layout
-from aquaserve.kernels.layout import ExactPages, LayerCode, Records, Worklist
-from aquaserve.kernels.triton.arithmetic import narrow, turn
+from aquaserve.kernels.layout import ExactPages, LayerCode, Records
+from aquaserve.kernels.triton.arithmetic import apply_rope, saturate
 from aquaserve.kernels.triton.constants import ENCODE, PAGE, SINKS, STRIP
 from aquaserve.kernels.triton.planes import find_plane, multiply, stages_of, tile_rows
 from aquaserve.kernels.triton.rebuild import advance
 from aquaserve.kernels.triton.slabs import find_slab
+from aquaserve.kernels.worklist import Worklist
 
 _MAX_WIDTH = tl.constexpr(layout.MAX_WIDTH)
 _TOKENS = 32  # that one program quantizes: a multiple of 8, so that its codes are whole bytes at any width
@@ -43,9 +44,9 @@ def _subtract(
         tl.store(sinks + token * C + row, exact, token < SINKS)
     x = exact.to(tl.float32)
     if not VALUES:
-        x = turn(x, -tl.load(slab + (d ^ (D // 2)) * PAGE + token).to(tl.float32), rope, page, d, D)
+        x = apply_rope(x, -tl.load(slab + (d ^ (D // 2)) * PAGE + token).to(tl.float32), rope, page, d, D)
     x = tl.where(page * PAGE + token < SINKS, 0.0, x - tl.load(mean + row))
-    tl.store(find_plane(scratch, slot, spare, C) + row * PAGE + token, narrow(x - guess, tl.float16))
+    tl.store(find_plane(scratch, slot, spare, C) + row * PAGE + token, saturate(x - guess, tl.float16))
 
 
 @triton.jit(do_not_specialize=["tiles", "target", "spare"])
@@ -58,7 +59,7 @@ def _analyse(
     row, token = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
     z = tl.full([ROWS, PAGE], 0.0, tl.float32)
     z = multiply(z, analyse, tiles * ROWS, row, find_plane(scratch, slot, spare, C), C // STRIP)
-    tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, narrow(z * gain, tl.float16))
+    tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, saturate(z * gain, tl.float16))
 
 
 @triton.jit
@@ -113,7 +114,7 @@ def _quantize(
     for start in range(0, components, STRIP):
         part = tl.load(z + (start + tl.arange(0, STRIP)[:, None]) * PAGE).to(tl.float32)
         squares += part * part
-    scale = narrow(tl.sqrt(tl.sum(squares, 0)[None, :] / tl.maximum(components, 1)) / gain, tl.float16)
+    scale = saturate(tl.sqrt(tl.sum(squares, 0)[None, :] / tl.maximum(components, 1)) / gain, tl.float16)
     tl.store((record + offset).to(tl.pointer_type(tl.float16)) + token, scale)
     factor = 1 / tl.maximum(scale.to(tl.float32) * gain, 1e-30)
 

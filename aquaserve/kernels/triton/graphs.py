@@ -7,7 +7,7 @@ from aquaserve.kernels.backend import Step
 
 
 class CudaGraphs:
-    """They share their memory, so one's result lasts only until any of them runs."""
+    """Captures steps as graphs that share their memory, so one's result lasts only until any of them runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import Dispatch, Matrix, Source
+from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix
 from aquaserve.kernels.triton.arithmetic import dot, silu
 
 
@@ -24,8 +24,9 @@ def _grouped_linear(
     EXPERT_PITCH: tl.constexpr, PITCH: tl.constexpr, PAIR_STEP: tl.constexpr, EXPERT_STEP: tl.constexpr,
     MATRICES: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Pair (t, k) with expert e reads row t of x from column k · PAIR_STEP + e · EXPERT_STEP.
+    """Computes one tile of one expert's product.
 
+    Pair (t, k) with expert e reads row t of x from column k · PAIR_STEP + e · EXPERT_STEP.
     MATRICES is 2 if gated. Then a tile's columns alternate between the two, which puts both in the same thread.
     """
     RESULTS: tl.constexpr = COLUMNS // MATRICES
@@ -70,6 +71,8 @@ def _grouped_linear(
 
 
 class _Tile(NamedTuple):
+    """The block sizes and options of a launch."""
+
     pairs: int
     columns: int
     depth: int
@@ -93,7 +96,9 @@ def align(weights: Tensor) -> Tensor:
     return (F.pad(weights, (0, padding)) if padding else weights).contiguous()
 
 
-def grouped_linear(x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source, gate: Tensor | None = None) -> Tensor:
+def grouped_linear(
+    x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
+) -> Tensor:
     experts, pairs, active = len(matrix.data), dispatch.pairs.numel(), dispatch.pairs.shape[1]
     out, matrices = x.new_empty(len(x), active * matrix.outputs), 1 + matrix.gated
     tile = _tile(pairs / experts, x.itemsize, aligned=matrix.inputs % 16 == matrix.outputs % 16 == 0)
@@ -101,7 +106,7 @@ def grouped_linear(x: Tensor, matrix: Matrix, dispatch: Dispatch, source: Source
     _grouped_linear[(down * triton.cdiv(matrices * matrix.outputs, tile.columns),)](
         x, matrix.data, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),
         experts, active, matrix.inputs, matrix.outputs, *matrix.data.stride()[:2],
-        matrix.inputs * (source == Source.PAIR), matrix.inputs * (source == Source.EXPERT), matrices,
+        matrix.inputs * (source == ExpertInput.PAIR), matrix.inputs * (source == ExpertInput.EXPERT), matrices,
         triton.next_power_of_2(experts), tile.pairs, tile.columns, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

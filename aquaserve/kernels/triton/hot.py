@@ -4,17 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import HotCode, HotPages, Partial, Worklist
-from aquaserve.kernels.triton.arithmetic import dot, narrow
-from aquaserve.kernels.triton.attention import LOG2_E, Tile, absorb, divide, find_tile, tiles_for
+from aquaserve.kernels.layout import HotCode, HotPages, PartialAttention
+from aquaserve.kernels.triton.arithmetic import dot, saturate
+from aquaserve.kernels.triton.attention import LOG2_E, Tile, find_tile, launch_splits, softmax_step, tiles_for
 from aquaserve.kernels.triton.constants import PAGE, SEALED_SEGMENT, SINKS
 from aquaserve.kernels.triton.hot_decode import scan_for_decode, unpacked_order
 from aquaserve.kernels.triton.hot_encode import find_hot_slab, shifts
+from aquaserve.kernels.worklist import Worklist
 
 
 @triton.jit
 def _centred_codes(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """fp16 [rows · 32 / WIDTH, columns]. 0x6000 | 2c is 512 + c in fp16, which spares a slow integer conversion."""
+    """Unpacks words to fp16 [rows · 32 / WIDTH, columns]. 0x6000 | 2c is 512 + c, which spares a slow conversion."""
     bits = (((words[:, None, :] >> shifts(WIDTH)) << 1) & ((2 << WIDTH) - 2)) | 0x6000
     codes = bits.to(tl.int16).to(tl.float16, bitcast=True) - (512 + ((1 << WIDTH) - 1) / 2)
     return tl.reshape(codes, [words.shape[0] * 32 // WIDTH, words.shape[1]])
@@ -51,7 +52,7 @@ def _scan(
         # The steps go on the codes: on the weights, which can be tiny, they would underflow fp16.
         v = _centred_codes(tl.load(words + within * (D * VALUE_WIDTH // 32) + v_tile), VALUE_WIDTH)
         v *= tl.load(halves + D + PAGE + within + n)[:, None]
-        peak, mass, total = absorb(scores, v, scale, peak, mass, total)
+        peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
     return peak, mass, total
 
 
@@ -65,7 +66,7 @@ def _attend_hot(
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles and splits are those of `attention`. Split 0 takes in the sinks and `into` once it has left the basis."""
+    """Attends to hot copies, tiled as in attention.py. Split 0 adds the sinks and `into` after leaving the basis."""
     GROUP: tl.constexpr = H // J
     segment, size, split, begin, end, token, query_head, live = find_tile(
         segments + skipped * SEALED_SEGMENT.stride, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
@@ -77,11 +78,11 @@ def _attend_hot(
     d, few = tl.arange(0, D), tl.arange(0, 16)
     query = (row + token) * stride + query_head * D
     queries = tl.load(q + query[:, None] + d[None, :])
-    rounded = narrow(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
+    rounded = saturate(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
     total = tl.full([PAIRS, D], 0.0, tl.float32)
     order = unpacked_order(d[None, :], KEY_WIDTH) if SHORTEST == 1 else d[None, :]
     basis = tl.load(key_basis + (head * D + order) * D + d[:, None])
-    turned = narrow(dot(rounded, basis, total), tl.float16)
+    turned = saturate(dot(rounded, basis, total), tl.float16)
 
     rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
     blocks = table + tl.load(segment + SEALED_SEGMENT.start).to(tl.int64) * PARTS + tl.load(places + 2 * head)
@@ -96,7 +97,7 @@ def _attend_hot(
         )
 
     basis = tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :])
-    total = dot(narrow(total * (1 / mass)[:, None], tl.float16), basis, tl.full([PAIRS, D], 0.0, tl.float32))
+    total = dot(saturate(total * (1 / mass)[:, None], tl.float16), basis, tl.full([PAIRS, D], 0.0, tl.float32))
     total = (total + tl.load(value_mean + head * D + d)[None, :]) * mass[:, None]
     if split > 0:
         out, lse = split_out, split_lse
@@ -110,7 +111,7 @@ def _attend_hot(
         queries = tl.load(q + query[:, None] + d[None, :])  # again, to keep them out of registers during the loop
         sink_scores = dot(queries, sink_keys, tl.full([PAIRS, 16], 0.0, tl.float32))
         sink_scores = tl.where(few[None, :] < SINKS, sink_scores, float("-inf"))
-        peak, mass, total = absorb(sink_scores, sink_values, scale, peak, mass, total)
+        peak, mass, total = softmax_step(sink_scores, sink_values, scale, peak, mass, total)
 
         before = tl.load(lse + target, live, 0.0) * LOG2_E
         higher = tl.maximum(peak, before)
@@ -130,7 +131,7 @@ def _tiles(group: int, itemsize: int) -> tuple[Tile, Tile]:
     return short, long._replace(shortest=short.longest + 1, keys=32)
 
 
-def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Partial) -> None:
+def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
     if not len(segments):
         return
     heads = hot.heads
@@ -143,4 +144,4 @@ def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Pa
             code.keys.width, code.values.width, num_warps=tile.warps, num_stages=5,
         )  # fmt: skip
 
-    divide(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into)
+    launch_splits(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into)

@@ -32,7 +32,7 @@ def _expose(words: tl.tensor, WIDTH: tl.constexpr, SHIFT: tl.constexpr, STRIDE: 
 
 @triton.jit
 def _unpack_in_registers(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """fp16 [rows · 32 / WIDTH, columns], in `unpacked_order`.
+    """Unpacks words to centred codes, fp16 [rows · 32 / WIDTH, columns], in `unpacked_order`.
 
     In that order a thread's operands for a tensor core all come from words that it can load whole. So, as long as only
     constants join them here, Triton unpacks in registers and not through shared memory.
@@ -52,14 +52,14 @@ def unpacked_order(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_halves(halves: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """fp16 [COUNT], read as words, since Triton loads nothing narrower ahead of its use."""
+    """Loads fp16 [COUNT] as words, since Triton loads nothing narrower ahead of its use."""
     both = tl.load(halves.to(tl.pointer_type(tl.int32)) + tl.arange(0, COUNT // 2))
     return tl.reshape(tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)), [COUNT]).to(tl.float16, bitcast=True)
 
 
 @triton.jit
 def _load_words(words: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """[ROWS, COLUMNS]. Triton stages a flat load in shared memory in the order given, 16 bytes at a time.
+    """Loads [ROWS, COLUMNS]. Triton stages a flat load in shared memory in the order given, 16 bytes at a time.
 
     This order puts side by side the 8 columns of 4 alternate rows that a warp reads at once, so no bank is read twice.
     """
@@ -78,7 +78,7 @@ def scan_for_decode(
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
     BLOCK: tl.constexpr, PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """As `hot._scan`, but for `turned` in `unpacked_order`.
+    """A decode's softmax over pages `begin` to `end`: as `hot._scan`, but for `turned` in `unpacked_order`.
 
     A tensor core takes at least 16 rows but only 8 columns, so here tokens are the rows and queries the columns.
     """

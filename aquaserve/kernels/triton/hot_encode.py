@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, Worklist
-from aquaserve.kernels.triton.arithmetic import dot, narrow
+from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages
+from aquaserve.kernels.triton.arithmetic import dot, saturate
 from aquaserve.kernels.triton.constants import HOT_ENCODE, PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
+from aquaserve.kernels.worklist import Worklist
 
 
 def load(code: HotCode, device: torch.device) -> HotCode:
@@ -43,12 +44,12 @@ def _encode_hot(
     HOT_PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Codes one head's keys, or its values."""
-    heat, head = work + tl.program_id(0) * HOT_ENCODE.stride, tl.program_id(1)
-    page, sinks = tl.load(heat + HOT_ENCODE.page), tl.load(heat + HOT_ENCODE.sinks)
-    blocks = hot_table + tl.load(heat + HOT_ENCODE.target).to(tl.int64) * HOT_PARTS
+    item, head = work + tl.program_id(0) * HOT_ENCODE.stride, tl.program_id(1)
+    page, sinks = tl.load(item + HOT_ENCODE.page), tl.load(item + HOT_ENCODE.sinks)
+    blocks = hot_table + tl.load(item + HOT_ENCODE.target).to(tl.int64) * HOT_PARTS
     block = tl.load(blocks + tl.load(places + 2 * head))
     halves, words = find_hot_slab(arena, block, tl.load(places + 2 * head + 1), D, BLOCK)
-    slab = pages + find_slab(table, tl.load(heat + HOT_ENCODE.entry), source_layer * J + head, D, PAGES_BLOCK, PARTS)
+    slab = pages + find_slab(table, tl.load(item + HOT_ENCODE.entry), source_layer * J + head, D, PAGES_BLOCK, PARTS)
     token, d = tl.arange(0, PAGE)[:, None], tl.arange(0, D)[None, :]
     exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
     first = tl.where(page == 0, SINKS, 0)
@@ -60,11 +61,11 @@ def _encode_hot(
     if VALUES:
         centre = tl.load(mean + head * D + d)
     else:
-        centre = narrow(tl.sum(tl.where(token >= first, x, 0.0), 0)[None, :] / (-first + PAGE), tl.float16)
+        centre = saturate(tl.sum(tl.where(token >= first, x, 0.0), 0)[None, :] / (-first + PAGE), tl.float16)
         tl.store(halves + d, centre)
-    x = narrow(tl.where(token >= first, x - centre.to(tl.float32), 0.0), tl.float16)
+    x = saturate(tl.where(token >= first, x - centre.to(tl.float32), 0.0), tl.float16)
     z = dot(x, tl.load(analyse + (head * D + tl.arange(0, D)[:, None]) * D + d), tl.full([PAGE, D], 0.0, tl.float32))
-    step = narrow(tl.sqrt(tl.sum(z * z, 1) / D)[:, None] * STEP, tl.float16)
+    step = saturate(tl.sqrt(tl.sum(z * z, 1) / D)[:, None] * STEP, tl.float16)
     tl.store(halves + D + VALUES * PAGE + token, step)
 
     LEVELS: tl.constexpr = 1 << WIDTH

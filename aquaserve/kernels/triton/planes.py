@@ -38,7 +38,7 @@ def scratch(slots: int, heads: Heads, device: torch.device) -> Tensor:
     return torch.empty(slots, 4, heads.width, paging.PAGE, dtype=torch.float16, device=device)
 
 
-def state(records: Records, slot: int, layer: int) -> Tensor:
+def read_state(records: Records, slot: int, layer: int) -> Tensor:
     return records.scratch[slot, [keys_plane(layer), values_plane(layer)]].flatten(0, 1).T.float()
 
 
@@ -48,7 +48,7 @@ def tile_rows(width: int) -> int:
 
 
 class Stage(NamedTuple):
-    """A Code on the device, and the planes that it uses. Padding has width 0, whose one grid point is 0."""
+    """A Code on the device, and the planes that it reads and writes. Padding has width 0, whose one grid point is 0."""
 
     mean: Tensor
     predict: Tensor
@@ -69,6 +69,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class StagedCode(LayerCode):
+    """A LayerCode in the form that the Triton kernels take."""
+
     stages: tuple[Stage, Stage]  # the keys', then the values'
 
 
@@ -102,7 +104,7 @@ def _stage(code: Code, device: torch.device, source: int, target: int, spare: in
     )
 
 
-def load(code: LayerCode, device: torch.device) -> StagedCode:
+def pack_code(code: LayerCode, device: torch.device) -> StagedCode:
     old_keys, keys, values = keys_plane(code.layer - 1), keys_plane(code.layer), values_plane(code.layer)
     stages = _stage(code.keys, device, old_keys, keys, values), _stage(code.values, device, keys, values, old_keys)
     return StagedCode(code.layer, code.keys, code.values, stages)
@@ -110,7 +112,7 @@ def load(code: LayerCode, device: torch.device) -> StagedCode:
 
 def stages_of(code: LayerCode) -> tuple[Stage, Stage]:
     if not isinstance(code, StagedCode):
-        raise TypeError("Triton's kernels take a code that their back end has loaded.")
+        raise TypeError("Triton's kernels take a code that their back end has packed.")
     return code.stages
 
 

@@ -9,12 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import ExactPages, LayerCode, Partial, Rebuild, Records, Worklist
-from aquaserve.kernels.triton.arithmetic import narrow, turn
+from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
+from aquaserve.kernels.triton.arithmetic import apply_rope, saturate
 from aquaserve.kernels.triton.attention import KeysAndValues, attend
 from aquaserve.kernels.triton.constants import EXPAND, PAGE, REBUILD, SEALED_SEGMENT, SINKS, STRIP
 from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
 from aquaserve.kernels.triton.slabs import find_slab
+from aquaserve.kernels.worklist import RebuildItem, Worklist
 
 _GROUPS = 32  # that one program unpacks
 _EXPOSING_PROGRAMS = 1 << 15  # bounds the grid, most of which is idle when one segment has far more pages than the rest
@@ -45,7 +46,7 @@ def _advance(
     fields: int, field: int, offset: int, coded: int, predicted: int, source: int, target: int, spare: int,
     C: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A page's tiles are consecutive programs, so its planes come from memory once and then from L2."""
+    """Computes a tile of the new state. A page's tiles are consecutive, so its planes come from memory only once."""
     item = work + tl.program_id(0) // (C // ROWS) * fields + field
     block, slot = tl.load(item + REBUILD.block), tl.load(item + REBUILD.slot)
     row, token = tl.program_id(0) % (C // ROWS) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
@@ -55,19 +56,19 @@ def _advance(
     total = multiply(total, synthesize, C, row, find_plane(scratch, slot, spare, C), coded)
     total *= tl.load(scales + token).to(tl.float32)
     total = multiply(total, predict, C, row, find_plane(scratch, slot, source, C), predicted)
-    tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, narrow(total, tl.float16))
+    tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, saturate(total, tl.float16))
 
 
 def advance(records: Records, work: Worklist, stage: Stage) -> None:
     """Computes a stage's target plane from the grid points in its spare one.
 
-    `work` is of any kind whose rows hold a Rebuild's fields side by side.
+    `work` is of any kind whose rows hold a RebuildItem's fields side by side.
     """
     width, fields = records.heads.width, work.kind._fields
     rows = tile_rows(width)
     _advance[(len(work) * width // rows,)](
         records.arena, records.scratch, work.data, stage.synthesize, stage.predict,
-        len(fields), fields.index(Rebuild._fields[0]), stage.offset,
+        len(fields), fields.index(RebuildItem._fields[0]), stage.offset,
         stage.coded, stage.predicted, stage.source, stage.target, stage.spare,
         width, records.arena.stride(0), rows,
         num_warps=rows // 16, num_stages=3,
@@ -111,18 +112,18 @@ def _expose(
     sinks = sinks + layer * 2 * SINKS * C + token * C + row
     for page in range(done + tl.program_id(1), pages, tl.num_programs(1)):
         at = (slot + page).to(tl.int64) * (4 * C * PAGE)
-        k = turn(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
+        k = apply_rope(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
         if page == 0:
             k = tl.where(token < SINKS, tl.load(sinks, token < SINKS, 0.0).to(tl.float32), k)
-        tl.store(new_keys + at + row * PAGE + token, narrow(k, new_keys.dtype.element_ty))
+        tl.store(new_keys + at + row * PAGE + token, saturate(k, new_keys.dtype.element_ty))
 
         v = _restore(values + at, value_mean, row)
         if page == 0:
             v = tl.where(token < SINKS, tl.load(sinks + SINKS * C, token < SINKS, 0.0).to(tl.float32), v)
-        tl.store(new_values + at + (row // D * PAGE + token) * D + d, narrow(v, new_values.dtype.element_ty))
+        tl.store(new_values + at + (row // D * PAGE + token) * D + d, saturate(v, new_values.dtype.element_ty))
 
 
-def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: Partial) -> None:
+def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: PartialAttention) -> None:
     if not len(segments):
         return
     heads, layer, planes = records.heads, code.layer, records.scratch.unbind(1)
@@ -149,9 +150,9 @@ def _expand(
     slab = arena + find_slab(table, tl.load(item + EXPAND.entry), first // D, D, BLOCK, PARTS)
     row, token = first + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
-    k = turn(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
-    tl.store(slab + d * PAGE + token, narrow(k, arena.dtype.element_ty))
-    tl.store(slab + (token + PAGE) * D + d, narrow(_restore(values + at, value_mean, row), arena.dtype.element_ty))
+    k = apply_rope(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)
+    tl.store(slab + d * PAGE + token, saturate(k, arena.dtype.element_ty))
+    tl.store(slab + (token + PAGE) * D + d, saturate(_restore(values + at, value_mean, row), arena.dtype.element_ty))
 
 
 def expand(records: Records, work: Worklist, code: LayerCode, target: ExactPages) -> None:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import Choice, Dispatch, Selector
+from aquaserve.kernels.layout import Dispatch, Selector, TopKOutput
 from aquaserve.kernels.triton.dense import row_tiles
 
 _TILE = 8192  # elements for a program of eight warps
@@ -17,7 +17,7 @@ def _select(
     E: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr, BY_NORM: tl.constexpr, RENORMALIZE: tl.constexpr,
     TOKENS: tl.constexpr, EXPERTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An expert's place is the number that beat it, so all K are found at once and not by K reductions in turn."""
+    """Top K and softmax. An expert's place is the number that beat it, so one pass finds all K."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     expert = tl.arange(0, EXPERTS)[None, :]
     live, run = (token < tokens) & (expert < E), x + token * stride + expert * RUN
@@ -44,9 +44,9 @@ def _select(
     tl.store(shares + token * K + place, weight / tl.sum(weight, 1)[:, None], chosen)
 
 
-def select(x: Tensor, selector: Selector) -> Choice:
+def select(x: Tensor, selector: Selector) -> TopKOutput:
     shape = len(x), selector.active
-    choice = Choice(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
+    choice = TopKOutput(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
     run, padded = x.shape[1] // selector.experts, triton.next_power_of_2(selector.experts)
     columns = min(triton.next_power_of_2(run), 128, _TILE // padded)
     together = max(1, _TILE // (padded * max(padded, columns)))
@@ -83,8 +83,8 @@ def _dispatch(
     tl.atomic_add(load + expert, (end - begin).to(tl.int64), sem="relaxed")
 
 
-def dispatch(choice: Choice, load: Tensor, rows: Tensor | None) -> Dispatch:
-    """With `rows`, int32 [1], only that many tokens go to experts. The rest are padding, which reads no weights."""
+def dispatch(choice: TopKOutput, load: Tensor, rows: Tensor | None) -> Dispatch:
+    """Groups pairs by expert. Tokens past `rows`, int32 [1], are padding: they go to none, and read no weights."""
     experts = choice.experts.contiguous()
     sent = Dispatch(torch.empty_like(experts), experts.new_empty(len(load) + 1))
     _dispatch[(len(load),)](experts, *sent, load, rows, experts.numel(), experts.shape[1], PAIRS=2048, num_warps=8)
@@ -107,7 +107,7 @@ def _combine(
     tl.store(out + token * WIDTH + column, total, live)
 
 
-def combine(x: Tensor, choice: Choice, residual: Tensor, scale: float) -> Tensor:
+def combine(x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
     out = residual.new_empty(residual.shape)
     grid, *tile = row_tiles(out)
     _combine[grid](

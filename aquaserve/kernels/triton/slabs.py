@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import QKV, ExactPages, Worklist
+from aquaserve.kernels.layout import QKV, ExactPages
 from aquaserve.kernels.triton.constants import PAGE, SEGMENT
+from aquaserve.kernels.worklist import Worklist
 
 
 @triton.jit
@@ -19,7 +20,7 @@ def find_slab(
 
 
 @triton.jit
-def _turn_halves(source: tl.tensor, angle: tl.tensor, live: tl.tensor, D: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _rope_halves(source: tl.tensor, angle: tl.tensor, live: tl.tensor, D: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """RoPE, given pointers to the first half of each head and to its cosines."""
     a, b = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + D // 2, live, 0.0).to(tl.float32)
     cos, sin = tl.load(angle, live, 0.0), tl.load(angle + D // 2 * PAGE, live, 0.0)
@@ -32,7 +33,7 @@ def _rotate_and_store(
     arena: tl.tensor, table: tl.tensor, segments: tl.tensor, q_stride: int, k_stride: int, v_stride: int, layer: int,
     H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one KV head of a segment, and its group of query heads."""
+    """Rotates and stores one KV head of a segment, and rotates its group of query heads."""
     GROUP: tl.constexpr = H // J
     segment, head = segments + tl.program_id(0) * SEGMENT.stride, tl.program_id(1)
     row, size = tl.load(segment + SEGMENT.row).to(tl.int64), tl.load(segment + SEGMENT.size)
@@ -45,14 +46,14 @@ def _rotate_and_store(
         token = start + tl.arange(0, ROWS)[:, None]
         live, place = token < size, position % PAGE + token
         values = tl.load(v + (row + token) * v_stride + head * D + d, live)
-        low, high = _turn_halves(k + (row + token) * k_stride + head * D + half, angles + token, live, D)
+        low, high = _rope_halves(k + (row + token) * k_stride + head * D + half, angles + token, live, D)
         tl.store(slab + half * PAGE + place, low, live)
         tl.store(slab + (half + D // 2) * PAGE + place, high, live)
         tl.store(slab + (place + PAGE) * D + d, values, live)
     for start in range(0, size * GROUP, ROWS):
         pair = start + tl.arange(0, ROWS)[:, None]
         token, column, live = pair // GROUP, (head * GROUP + pair % GROUP) * D + half, pair < size * GROUP
-        low, high = _turn_halves(q + (row + token) * q_stride + column, angles + token, live, D)
+        low, high = _rope_halves(q + (row + token) * q_stride + column, angles + token, live, D)
         tl.store(out + (row + token) * (H * D) + column, low, live)
         tl.store(out + (row + token) * (H * D) + column + D // 2, high, live)
 

@@ -19,21 +19,14 @@ import torch
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.hot import random_hot_code
-from aquaserve.kernels.layout import (
-    Code,
-    ExactPages,
-    Expand,
-    Heads,
-    Heat,
-    HotPages,
-    LayerCode,
-    Rebuild,
-    Records,
-    Seal,
+from aquaserve.kernels.layout import Code, ExactPages, ExpertInput, Heads, HotPages, LayerCode, Records, Selector
+from aquaserve.kernels.worklist import (
+    EncodeItem,
+    ExpandItem,
+    HotEncodeItem,
+    RebuildItem,
     SealedSegment,
     Segment,
-    Selector,
-    Source,
     Worklist,
 )
 
@@ -68,7 +61,7 @@ def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
     q = torch.empty_like(q, memory_format=torch.contiguous_format)
 
     arena = empty(40_000, 33 << 16, dtype=torch.uint8)
-    pages, into = ExactPages(heads, arena, empty(2048, 8, dtype=torch.int32)), backend.partial(q, heads)
+    pages, into = ExactPages(heads, arena, empty(2048, 8, dtype=torch.int32)), backend.empty_attention(q, heads)
     segments = work(Segment(0, 1, 100_000, 0, 0), Segment(1, PAGE, 64 * PAGE, 0, 1024))
     backend.rotate_and_store(qkv, rope, pages, segments, 1, q)
     backend.attend_exact(q, pages, segments, 1, into)
@@ -86,16 +79,16 @@ def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
             )
             for inputs in (width, 2 * width)
         )
-        code = backend.load(LayerCode(1, keys, values))
-        backend.encode(records, work(Seal(0, 0, 1, 0, 2)), code, pages, 1)
-        backend.rebuild(records, work(Rebuild(1, 0)), code)
+        code = backend.pack_code(LayerCode(1, keys, values))
+        backend.encode(records, work(EncodeItem(0, 0, 1, 0, 2)), code, pages, 1)
+        backend.rebuild(records, work(RebuildItem(1, 0)), code)
     segments = work(SealedSegment(0, 1, 781, 0, 2), SealedSegment(1, PAGE, 64, 800, 3))
     backend.attend_records(q, records, segments, code, into)
-    backend.expand(records, work(Expand(0, 0, 0)), code, pages)
+    backend.expand(records, work(ExpandItem(0, 0, 0)), code, pages)
 
     hot = HotPages(heads, arena, empty(2048, 3, dtype=torch.int32))
-    basis = backend.load_hot(random_hot_code(heads, 1, widths, torch.Generator()))
-    backend.encode_hot(hot, work(Heat(0, 0, 0, 2)), basis, pages, 1)
+    basis = backend.pack_hot_code(random_hot_code(heads, 1, widths, torch.Generator()))
+    backend.encode_hot(hot, work(HotEncodeItem(0, 0, 0, 2)), basis, pages, 1)
     backend.attend_hot(q, hot, segments, basis, into)
 
 
@@ -111,11 +104,11 @@ def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
         backend._rows = empty(1, dtype=torch.int32) if tokens == 1 else None  # as in a graph
         dispatch = backend.dispatch(choice, empty(experts, dtype=torch.int64))
         if selector.by_norm:
-            gate = backend.grouped_linear(scores, matrix(wide, low), dispatch, Source.EXPERT)
-            y = backend.grouped_linear(x, matrix(wide, hidden), dispatch, Source.TOKEN, gate)
+            gate = backend.grouped_linear(scores, matrix(wide, low), dispatch, ExpertInput.EXPERT)
+            y = backend.grouped_linear(x, matrix(wide, hidden), dispatch, ExpertInput.TOKEN, gate)
         else:
-            y = backend.grouped_linear(x, matrix(wide, hidden, gated=True), dispatch, Source.TOKEN)
-        backend.combine(backend.grouped_linear(y, matrix(hidden, wide), dispatch, Source.PAIR), choice, x, 1.0)
+            y = backend.grouped_linear(x, matrix(wide, hidden, gated=True), dispatch, ExpertInput.TOKEN)
+        backend.combine(backend.grouped_linear(y, matrix(hidden, wide), dispatch, ExpertInput.PAIR), choice, x, 1.0)
 
 
 def in_bf16(backend):

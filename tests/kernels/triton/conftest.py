@@ -19,8 +19,8 @@ def run():
 @pytest.fixture(scope="session")
 def passes(run):
     def check(function, *args):
-        findings = run(function, *args)
-        assert findings
-        assert [finding for finding in findings if not finding.passed] == []
+        results = run(function, *args)
+        assert results
+        assert [result for result in results if not result.passed] == []
 
     return check

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from aquaserve.kernels.layout import SealedSegment, Worklist
 from aquaserve.kernels.triton.attention import find_tile
 from aquaserve.kernels.triton.constants import SEALED_SEGMENT
+from aquaserve.kernels.worklist import SealedSegment, Worklist
 
 
 @triton.jit

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import Case, check_exact
-from aquaserve.kernels.layout import Heads, Segment, Worklist
+from aquaserve.kernels.check.cache import CacheCase, check_exact
+from aquaserve.kernels.layout import Heads
+from aquaserve.kernels.worklist import Segment, Worklist
 
 
 def heads(queries, kv, size, dtype):
@@ -23,13 +24,13 @@ def heads(queries, kv, size, dtype):
 )
 def test_prefill_and_decode_in_one_step_match_the_reference(passes, shape):
     spans = (0, 1), (0, PAGE + 5), (PAGE - 1, 1), (PAGE - 3, 40), (PAGE, 1), (2 * PAGE + 17, 2)
-    passes(check_exact, Case(heads(*shape), spans))
+    passes(check_exact, CacheCase(heads(*shape), spans))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_long_contexts_are_split_and_merged_beside_short_ones(passes, dtype):
     spans = (3, 1), (41 * PAGE + 9, 1), (9 * PAGE + 100, 50), (8 * PAGE, 1), (4 * PAGE + 1, 1)
-    passes(check_exact, Case(heads(3, 1, 64, dtype), spans, layers=1))
+    passes(check_exact, CacheCase(heads(3, 1, 64, dtype), spans, layers=1))
 
 
 def check_replayed(backend, case):
@@ -52,7 +53,7 @@ def check_replayed(backend, case):
 
 def test_a_captured_launch_stays_right_when_contexts_grow_and_requests_leave(passes):
     spans = (9 * PAGE + 3, 1), (7, 1), (5 * PAGE, 1)
-    passes(check_replayed, Case(heads(4, 1, 64, torch.float16), spans, layers=1))
+    passes(check_replayed, CacheCase(heads(4, 1, 64, torch.float16), spans, layers=1))
 
 
 def items(backend, lengths, spare):
@@ -75,10 +76,10 @@ def test_more_segments_than_a_launch_takes_are_all_served(run):
 
 
 def launched(backend, count):
-    from aquaserve.kernels.triton.attention import divide, tiles_for
+    from aquaserve.kernels.triton.attention import launch_splits, tiles_for
 
     shape, found = heads(4, 1, 64, torch.float16), []
     work = Worklist(Segment, count, backend.device).fill([Segment(row, 1, 5, 0, 0) for row in range(count)])
-    into = backend.partial(torch.empty(count, 256, device=backend.device), shape)
-    divide(lambda grid, tile, shared: found.append(shared[5:7]), tiles_for(4, 2), shape, work, into)
+    into = backend.empty_attention(torch.empty(count, 256, device=backend.device), shape)
+    launch_splits(lambda grid, tile, shared: found.append(shared[5:7]), tiles_for(4, 2), shape, work, into)
     return found

@@ -4,15 +4,12 @@ import torch
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import random_codes, random_rope
 from aquaserve.kernels.check.hot import random_hot_code
-from aquaserve.kernels.layout import (
-    ExactPages,
-    Expand,
-    Heads,
-    Heat,
-    HotPages,
-    Rebuild,
-    Records,
-    Seal,
+from aquaserve.kernels.layout import ExactPages, Heads, HotPages, Records
+from aquaserve.kernels.worklist import (
+    EncodeItem,
+    ExpandItem,
+    HotEncodeItem,
+    RebuildItem,
     SealedSegment,
     Segment,
     Worklist,
@@ -36,20 +33,20 @@ def bytes_written_for_no_work(backend):
     arena, scratch = zeros(2, 1 << 16, dtype=torch.uint8), backend.scratch(2, HEADS, backend.device).zero_()
     pages = ExactPages(HEADS, arena, zeros(2, 1, dtype=torch.int32))
     records = Records(HEADS, arena, scratch, random_rope(2, HEADS.size).to(backend.device))
-    code = backend.load(random_codes(1, HEADS.width, 1, torch.Generator())[0])
+    code = backend.pack_code(random_codes(1, HEADS.width, 1, torch.Generator())[0])
     q = zeros(2, 128, dtype=HEADS.dtype) + 1
-    into = backend.partial(q, HEADS)
+    into = backend.empty_attention(q, HEADS)
     for x in into:
         x.zero_()
     backend.rotate_and_store((q, q[:, :64], q[:, 64:]), records.rope, pages, nothing(Segment), 0, into.out)
     backend.attend_exact(q, pages, nothing(Segment), 0, into)
-    backend.encode(records, nothing(Seal), code, pages, 0)
-    backend.rebuild(records, nothing(Rebuild), code)
+    backend.encode(records, nothing(EncodeItem), code, pages, 0)
+    backend.rebuild(records, nothing(RebuildItem), code)
     backend.attend_records(q, records, nothing(SealedSegment), code, into)
-    backend.expand(records, nothing(Expand), code, pages)
+    backend.expand(records, nothing(ExpandItem), code, pages)
     hot = HotPages(HEADS, arena, zeros(2, 2, dtype=torch.int32))
-    basis = backend.load_hot(random_hot_code(HEADS, 0, (4, 4), torch.Generator()))
-    backend.encode_hot(hot, nothing(Heat), basis, pages, 0)
+    basis = backend.pack_hot_code(random_hot_code(HEADS, 0, (4, 4), torch.Generator()))
+    backend.encode_hot(hot, nothing(HotEncodeItem), basis, pages, 0)
     backend.attend_hot(q, hot, nothing(SealedSegment), basis, into)
     return sum(int(x.view(torch.uint8).count_nonzero()) for x in (arena, scratch, *into))
 

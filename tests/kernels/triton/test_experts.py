@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
-from aquaserve.kernels.check.finding import Finding
+from aquaserve.kernels.check.result import CheckResult
 from aquaserve.kernels.layout import Selector
 from aquaserve.kernels.reference import experts
 
@@ -30,7 +30,7 @@ def check_routing(backend, scores, selector):
     loads = torch.zeros(2, selector.experts, dtype=torch.int64, device=backend.device)
     sent, dispatch = backend.dispatch(got, loads[0]), experts.dispatch(want, loads[1])
     compared = {"experts": (got.experts, want.experts), "pairs": (sent.pairs, dispatch.pairs), "load": loads}
-    return [Finding(name, float((a != b).sum()), 0) for name, (a, b) in compared.items()]
+    return [CheckResult(name, float((a != b).sum()), 0) for name, (a, b) in compared.items()]
 
 
 def test_8192_tokens_are_routed_in_order(passes):

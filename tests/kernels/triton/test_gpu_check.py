@@ -11,7 +11,7 @@ import pytest
 from aquaserve.kernels.backend import Backend
 
 SCRIPT = Path(__file__).parents[3] / "benchmarks" / "gpu_check.py"
-NOT_KERNELS = {"activation_dtype", "pack", "embed", "linear", "load", "load_hot", "scratch", "state"}
+NOT_KERNELS = {"activation_dtype", "pack", "embed", "linear", "pack_code", "pack_hot_code", "scratch", "read_state"}
 
 
 def test_the_rehearsal_checks_and_times_everything(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import Case
+from aquaserve.kernels.check.cache import CacheCase
 from aquaserve.kernels.check.hot import check_expand, check_hot
 from aquaserve.kernels.layout import Heads
 
@@ -17,13 +17,15 @@ from aquaserve.kernels.layout import Heads
     ids=["8 and 4 bits", "4 and 2 bits", "2 and 8 bits"],
 )
 def test_hot_copies_match_the_reference(passes, heads, widths):
-    passes(check_hot, Case(heads), widths)
+    passes(check_hot, CacheCase(heads), widths)
 
 
 def test_long_hot_contexts_are_split_and_merged(passes):
-    passes(check_hot, Case(Heads(3, 1, 64, 0.125, torch.float16), ((9 * PAGE + 2, 1), (5 * PAGE + 9, 30)), layers=1))
+    passes(
+        check_hot, CacheCase(Heads(3, 1, 64, 0.125, torch.float16), ((9 * PAGE + 2, 1), (5 * PAGE + 9, 30)), layers=1)
+    )
 
 
 @pytest.mark.parametrize("heads", [Heads(3, 3, 64, 0.125, torch.float32), Heads(1, 1, 128, 0.1, torch.bfloat16)])
 def test_a_rebuilt_page_expands_as_in_the_reference(passes, heads):
-    passes(check_expand, Case(heads, ((2 * PAGE, 1),)))
+    passes(check_expand, CacheCase(heads, ((2 * PAGE, 1),)))

@@ -10,7 +10,7 @@ constexpr int QUERY_ROWS = 96;  // queries that share a pass over the keys
 constexpr int SPLIT_PAGES = 8;  // a lone token's context is cut into tasks of this many pages
 static_assert(MAX_HEAD <= RUN && PAGE == RUN);
 
-// Query row r of a segment and KV head is its token r / G with that head's r % G-th query head.
+// Some of a segment's queries of one KV head, on some pages. Row r is token r / G and query head r % G of the group.
 struct Task {
     int segment, head, first_row, rows, first_page, last_page;
     int splits;   // the number of tasks, from this one on, that share its rows; 0 if it isn't their first
@@ -47,7 +47,7 @@ INLINE Room& room_of_this_thread() { return *(Room*)workspace(Area::Private, siz
 //   add_page(segment, page, task, room, sums)
 //   end(segment, task, room, sums)           is called once, with the sums over all the pages, and the queries
 template <class S, class Form>
-void attend(Rows q, const Heads& heads, Worklist<S> work, Partial into, const Form& form) {
+void attend(Rows q, const Heads& heads, Worklist<S> work, PartialAttention into, const Form& form) {
     const int group = heads.queries / heads.kv, size = heads.size;
     int partials = 0;
     auto plan = [&](Task* tasks) {
@@ -59,7 +59,7 @@ void attend(Rows q, const Heads& heads, Worklist<S> work, Partial into, const Fo
                 const int pages = ceil_div(form.visible(segment) + Form::CAUSAL * ((row + rows - 1) / group), PAGE);
                 const int splits = segment.size == 1 ? ceil_div(pages, SPLIT_PAGES) : 1;
                 for (int head = 0; head < heads.kv; ++head)
-                    for (int i = 0; i<splits; ++i, ++count, partials += splits> 1 ? rows : 0)
+                    for (int i = 0; i < splits; ++i, ++count, partials += splits > 1 ? rows : 0)
                         if (tasks)
                             tasks[count] = {s,
                                             head,

@@ -16,11 +16,11 @@ INLINE T* slab_of(const ExactPages& pages, int entry, int layer, int head) {
 }
 
 // RoPE at one position.
-struct Turn {
+struct Rope {
     int half;
     alignas(64) float cos[MAX_HEAD / 2], sin[MAX_HEAD / 2];
 
-    Turn(const float* rope, int size, int position) : half(size / 2) {
+    Rope(const float* rope, int size, int position) : half(size / 2) {
         const float* column = rope + ptrdiff_t(position / PAGE) * size * PAGE + position % PAGE;
         for (int i = 0; i < half; ++i) cos[i] = column[i * PAGE], sin[i] = column[(half + i) * PAGE];
     }
@@ -48,9 +48,9 @@ void rotate_and_store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages
             for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at) {
                 const int row = segment.row + t;
                 alignas(64) float turned[MAX_HEAD];
-                const Turn turn(rope, size, segment.position + t);
-                turn.apply(q[row] + head * group * size, group, out[row] + head * group * size);
-                turn.apply(k[row] + head * size, 1, turned);
+                const Rope rotation(rope, size, segment.position + t);
+                rotation.apply(q[row] + head * group * size, group, out[row] + head * group * size);
+                rotation.apply(k[row] + head * size, 1, turned);
                 for (int i = 0; i < size; i += LANES) {
                     T key[LANES];
                     put(key, load(turned + i));
@@ -78,7 +78,7 @@ void keep_sinks(const Heads& heads, const T* slab, T* sinks) {
 }
 
 // Turns a row of scores, of which the first `seen` count, into weights, and rescales the sums so far to match.
-INLINE void soften(float* scores, int seen, int columns, Sums& sums, int size) {
+INLINE void softmax_step(float* scores, int seen, int columns, Sums& sums, int size) {
     Vec tops = splat(sums.top);
     for (int i = 0; i < columns; i += LANES) {
         if (i + LANES > seen) put(scores + i, lane_numbers() + i < seen ? load(scores + i) : splat(-INFINITY));
@@ -105,17 +105,17 @@ struct SlabForm {
     template <class S>
     void end(const S&, const Task&, Room&, Sums*) const {}
 
-    // Many rows share the cost of turning half of a slab into floats. `soon` is what will be read next.
+    // Many rows share the cost of turning half of a slab into floats. `ahead` is what will be read next.
     template <class T>
     static void times(Left a, int depth, const T* b, int stride, int columns, float* c, ptrdiff_t c_stride,
-                      bool accumulate, Soon soon, Room& room) {
+                      bool accumulate, Prefetch ahead, Room& room) {
         if (std::is_same_v<T, float> || a.rows <= 2 * TILE_ROWS)
-            return gemm(a, depth, b, stride, columns, c, c_stride, accumulate, soon);
+            return gemm(a, depth, b, stride, columns, c, c_stride, accumulate, ahead);
         for (int first = 0, wide; first < columns; first += wide) {
             wide = min(2 * PANEL, columns - first);
             for (int k = 0; k < depth; ++k)
                 for (int i = 0; i < wide; i += LANES) put(room.spare + k * wide + i, load(b + k * stride + first + i));
-            gemm(a, depth, room.spare, wide, wide, c + first, c_stride, accumulate, first ? Soon{} : soon);
+            gemm(a, depth, room.spare, wide, wide, c + first, c_stride, accumulate, first ? Prefetch{} : ahead);
         }
     }
 
@@ -127,7 +127,8 @@ struct SlabForm {
         const int bytes = sizeof(T) * size;  // of a token's values
         times({room.queries[0], rows}, size, slab, PAGE, columns, room.scores[0], PAGE, false, {values, keys * bytes},
               room);
-        for (int r = 0; r < rows; ++r) soften(room.scores[r], room.reach[r] - page * PAGE, columns, sums[r], size);
+        for (int r = 0; r < rows; ++r)
+            softmax_step(room.scores[r], room.reach[r] - page * PAGE, columns, sums[r], size);
         times({room.scores[0], rows}, keys, values, size, size, sums->out, sizeof(Sums) / sizeof(float), true,
               {next, next == slab ? 0 : PAGE * bytes}, room);
     }
@@ -147,7 +148,7 @@ struct ExactForm : SlabForm {
     }
 };
 
-void attend_exact(int, Rows q, ExactPages pages, Worklist<Segment> work, int layer, Partial into) {
+void attend_exact(int, Rows q, ExactPages pages, Worklist<Segment> work, int layer, PartialAttention into) {
     with_type(pages.heads.dtype,
               [&](auto type) { attend(q, pages.heads, work, into, ExactForm<decltype(type)>{{}, pages, layer}); });
 }

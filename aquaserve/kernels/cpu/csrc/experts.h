@@ -6,7 +6,7 @@
 namespace aquaserve {
 namespace {
 
-void select(int rows, Rows x, Selector selector, Choice out) {
+void select(int rows, Rows x, Selector selector, TopKOutput out) {
     const int experts = selector.experts, active = selector.active, run = x.width / experts;
     for_rows(rows, x.width + 4 * experts * active, [&](int row) {
         auto* scores = (float*)workspace(Area::Private, (sizeof(float) + sizeof(bool)) * experts);
@@ -31,7 +31,7 @@ void select(int rows, Rows x, Selector selector, Choice out) {
 }
 
 // A counting sort, filled from the back so that each expert's end turns into its start.
-void dispatch(int rows, Choice choice, int64_t* load, int experts, Dispatch out) {
+void dispatch(int rows, TopKOutput choice, int64_t* load, int experts, Dispatch out) {
     const int pairs = rows * choice.active;
     std::memset(out.starts, 0, sizeof(int32_t) * (experts + 1));
     for (int pair = 0; pair < pairs; ++pair) ++out.starts[choice.experts[pair]], ++load[choice.experts[pair]];
@@ -39,7 +39,7 @@ void dispatch(int rows, Choice choice, int64_t* load, int experts, Dispatch out)
     for (int pair = pairs - 1; pair >= 0; --pair) out.pairs[--out.starts[choice.experts[pair]]] = pair;
 }
 
-void combine(int rows, Rows x, Choice choice, Rows residual, float scale, Rows out) {
+void combine(int rows, Rows x, TopKOutput choice, Rows residual, float scale, Rows out) {
     for_rows(rows, x.width, [&](int row) {
         const float* shares = choice.shares + ptrdiff_t(row) * choice.active;
         for_vectors(out.width, [&](int i, int n) {

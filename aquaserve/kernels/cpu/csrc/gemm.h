@@ -15,11 +15,12 @@ struct Left {
 };
 
 // Memory that will be read next. A product fetches it bit by bit, so that waiting and computing overlap.
-struct Soon {
+struct Prefetch {
     const void* data = nullptr;
     int bytes = 0;
 };
 
+// One call of the innermost kernel: c = a · b for as many sums as the registers hold.
 struct Tile {
     const float* a;
     ptrdiff_t run_stride;
@@ -83,12 +84,12 @@ INLINE auto tile_of(int rows) {
 // `gemm`, in tiles of at most this size.
 template <class B, int VECTORS, int ROWS>
 void tiled(Left a, int depth, const B* b, ptrdiff_t b_stride, int columns, float* c, ptrdiff_t c_stride,
-           bool accumulate, Soon soon) {
+           bool accumulate, Prefetch ahead) {
     const int tiles = ceil_div(a.rows, ROWS), steps = depth / FIELDS<B>;
     if (!tiles) return;
-    const int step = ceil_div(soon.bytes, max(1, columns / (VECTORS * LANES) * tiles * steps));
+    const int step = ceil_div(ahead.bytes, max(1, columns / (VECTORS * LANES) * tiles * steps));
     const int least = a.rows / tiles, taller = a.rows % tiles;
-    const char* fetch = (const char*)(soon.bytes ? soon.data : b);
+    const char* fetch = (const char*)(ahead.bytes ? ahead.data : b);
     Tile t{nullptr, ptrdiff_t(a.rows) * RUN, depth, nullptr, b_stride, nullptr, c_stride, accumulate, fetch, step};
     for (int column = 0; column < columns; column += VECTORS * LANES)
         for (int i = 0, row = 0; i < tiles; row += least + (i++ < taller), t.fetch += step * steps) {
@@ -102,12 +103,12 @@ void tiled(Left a, int depth, const B* b, ptrdiff_t b_stride, int columns, float
 // No row's result depends on what the other rows are.
 template <class B>
 void gemm(Left a, int depth, const B* b, ptrdiff_t b_stride, int columns, float* c, ptrdiff_t c_stride,
-          bool accumulate = false, Soon soon = {}) {
+          bool accumulate = false, Prefetch ahead = {}) {
     // Few rows need a wide tile, to have enough sums in flight. Many need a tall one if b has to be unpacked.
     const bool wide = a.rows <= ACCUMULATORS / 4 || (PLAIN<B> && ACCUMULATORS / 4 == TILE_ROWS);
     (wide && columns % (4 * LANES) == 0
          ? tiled<B, 4, ACCUMULATORS / 4>
-         : tiled<B, 2, ACCUMULATORS / 2>)(a, depth, b, b_stride, columns, c, c_stride, accumulate, soon);
+         : tiled<B, 2, ACCUMULATORS / 2>)(a, depth, b, b_stride, columns, c, c_stride, accumulate, ahead);
 }
 
 }  // namespace

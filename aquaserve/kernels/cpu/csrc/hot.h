@@ -13,6 +13,7 @@ constexpr float INT16_LIMIT = 32767;  // times 255, 128 times over, it still fit
 
 constexpr float LN_2 = 0.69314718f;
 
+// The parts of one head's share of a hot copy. layout.HotCode describes them.
 struct HotSlab {
     Half *mean, *key_steps, *value_steps;
     uint32_t *keys, *values;
@@ -52,7 +53,7 @@ INLINE Vec keep_steps(Vec squares, int size, float factor, Half* steps) {
 
 template <class T>
 void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head, int size, int sinks) {
-    auto* x = (float(*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
+    auto* x = (float (*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
     auto* z = x + PAGE;
 
     for (int i = 0; i < size; ++i) {
@@ -86,17 +87,17 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
     pack_codes(z[0], PAGE, size, code.value_width, to.values);
 }
 
-void encode_hot(int, HotPages hot, Worklist<Heat> work, HotCode code, ExactPages source, int source_layer) {
+void encode_hot(int, HotPages hot, Worklist<HotEncodeItem> work, HotCode code, ExactPages source, int source_layer) {
     const Heads& heads = hot.heads;
     with_type(heads.dtype, [&](auto type) {
         using T = decltype(type);
         parallel(*work.count * heads.kv, [&](int task) {
-            const Heat& heat = work.rows[task / heads.kv];
+            const HotEncodeItem& item = work.rows[task / heads.kv];
             const int head = task % heads.kv;
-            const T* slab = slab_of<T>(source, heat.entry, source_layer, head);
-            if (!heat.page && heat.sinks >= 0)
-                keep_sinks(heads, slab, sinks_of<T>(heads, hot.arena, heat.sinks, code.layer, head));
-            encode_head(slab, hot_slab(hot, code, heat.target, head), code, head, heads.size, heat.page ? 0 : SINKS);
+            const T* slab = slab_of<T>(source, item.entry, source_layer, head);
+            if (!item.page && item.sinks >= 0)
+                keep_sinks(heads, slab, sinks_of<T>(heads, hot.arena, item.sinks, code.layer, head));
+            encode_head(slab, hot_slab(hot, code, item.target, head), code, head, heads.size, item.page ? 0 : SINKS);
         });
     });
 }
@@ -116,14 +117,14 @@ INLINE Vec load_int32(const float* from) { return __builtin_convertvector(Ints(l
 // a[rows][depth], of int16, times codes [depth][columns], as int32 in c[rows][RUN].
 INLINE void times_codes(const float* a, int rows, int depth, const uint32_t* codes, int width, int columns, float* c,
                         const uint32_t* next, float* spare) {
-    const Soon soon{next, next == codes ? 0 : depth * columns * width / 8};
+    const Prefetch ahead{next, next == codes ? 0 : depth * columns * width / 8};
     auto by = [&](auto* b) {
         constexpr int EACH = FIELDS<std::decay_t<decltype(*b)>>;
-        if (rows <= 2 * TILE_ROWS) return gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, soon);
+        if (rows <= 2 * TILE_ROWS) return gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, ahead);
         for (int k = 0; k < depth / 2; ++k)  // many rows share the cost of unpacking
             for (int i = 0; i < columns; i += LANES)
                 put(spare + k * columns + i, operand(b + k / EACH * columns + i, k % EACH));
-        gemm({a, rows}, depth / 2, (const Codes<16>*)spare, columns, columns, c, RUN, false, soon);
+        gemm({a, rows}, depth / 2, (const Codes<16>*)spare, columns, columns, c, RUN, false, ahead);
     };
     width == 2 ? by((const Codes<2>*)codes) : width == 4 ? by((const Codes<4>*)codes) : by((const Codes<8>*)codes);
 }
@@ -249,7 +250,7 @@ struct HotForm {
     }
 };
 
-void attend_hot(int, Rows q, HotPages hot, Worklist<SealedSegment> work, HotCode code, Partial into) {
+void attend_hot(int, Rows q, HotPages hot, Worklist<SealedSegment> work, HotCode code, PartialAttention into) {
     attend(q, hot.heads, work, into, HotForm{hot, code});
 }
 

@@ -1,4 +1,4 @@
-// The kernels' arguments. They mirror layout.py, and backend.py says what each kernel does.
+// The kernels' arguments. They mirror layout.py and worklist.py, and backend.py says what each kernel does.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ constexpr int PANEL = 32;      // columns of a matrix that lie together
 constexpr int RUN = 128;       // words of a row of a left operand that lie together
 
 enum class Dtype { Float32, Float16, BFloat16 };
-enum class Source { Token, Pair, Expert };
+enum class ExpertInput { Token, Pair, Expert };
 
 // Activations. Their number of rows comes with each call, so that a recorded step can be replayed on any.
 struct Rows {
@@ -28,8 +28,8 @@ struct Escape {
     float value;    // over its column's scale
 };
 
-// [experts][panels][inputs][PANEL], or, for bf16 dot products, [experts][panels][inputs / 2][PANEL][2], or, if it has
-// scales, narrow: [experts][panels][inputs / 8][3][PANEL] words.
+// A layer's weights: [experts][panels][inputs][PANEL], or, for bf16 dot products, […][inputs / 2][PANEL][2], or, if it
+// has scales, 12-bit: [experts][panels][inputs / 8][3][PANEL] words.
 // Half of each panel of a gated matrix is the gate's columns, and the other half the columns that they gate.
 struct Matrix {
     const char* data;
@@ -47,7 +47,7 @@ struct Selector {
     int experts, active;
     bool by_norm, renormalize;
 };
-struct Choice {
+struct TopKOutput {
     int32_t* experts;
     float* shares;
     int active;
@@ -58,7 +58,7 @@ struct Dispatch {
     int active;
 };
 
-// A row of a work list. It keeps its fields' names, so that a test can hold them to layout.py's tuple of that name.
+// A row of a work list. It keeps its fields' names, so that a test can hold them to its tuple in worklist.py.
 #define WORK_ROW(Name, ...)                                 \
     struct Name {                                           \
         int32_t __VA_ARGS__;                                \
@@ -66,10 +66,10 @@ struct Dispatch {
     }
 WORK_ROW(Segment, row, size, position, first, entry);
 WORK_ROW(SealedSegment, row, size, pages, start, sinks);
-WORK_ROW(Rebuild, block, slot);
-WORK_ROW(Seal, entry, page, block, slot, sinks);
-WORK_ROW(Heat, entry, page, target, sinks);
-WORK_ROW(Expand, slot, page, entry);
+WORK_ROW(RebuildItem, block, slot);
+WORK_ROW(EncodeItem, entry, page, block, slot, sinks);
+WORK_ROW(HotEncodeItem, entry, page, target, sinks);
+WORK_ROW(ExpandItem, slot, page, entry);
 
 template <class T>
 struct Worklist {
@@ -129,7 +129,7 @@ struct HotPages {
     int parts;
 };
 
-struct Partial {
+struct PartialAttention {
     Rows out, lse;
 };
 
@@ -139,23 +139,24 @@ struct Draw {
     int32_t top_k;
 };
 
+// One instruction set's kernels.
 struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
     void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
-    void (*select)(int rows, Rows x, Selector, Choice out);
-    void (*dispatch)(int rows, Choice, int64_t* load, int experts, Dispatch out);
-    void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, Source, Rows gate, Rows out);
-    void (*combine)(int rows, Rows x, Choice, Rows residual, float scale, Rows out);
+    void (*select)(int rows, Rows x, Selector, TopKOutput out);
+    void (*dispatch)(int rows, TopKOutput, int64_t* load, int experts, Dispatch out);
+    void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, ExpertInput, Rows gate, Rows out);
+    void (*combine)(int rows, Rows x, TopKOutput, Rows residual, float scale, Rows out);
     void (*rotate_and_store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>,
                              int layer, Rows out);
-    void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, Partial into);
-    void (*attend_records)(int rows, Rows q, Records, Worklist<SealedSegment>, LayerCode, Partial into);
-    void (*rebuild)(int rows, Records, Worklist<Rebuild>, LayerCode);
-    void (*encode)(int rows, Records, Worklist<Seal>, LayerCode, ExactPages source, int source_layer);
-    void (*expand)(int rows, Records, Worklist<Expand>, LayerCode, ExactPages target);
-    void (*encode_hot)(int rows, HotPages, Worklist<Heat>, HotCode, ExactPages source, int source_layer);
-    void (*attend_hot)(int rows, Rows q, HotPages, Worklist<SealedSegment>, HotCode, Partial into);
+    void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, PartialAttention into);
+    void (*attend_records)(int rows, Rows q, Records, Worklist<SealedSegment>, LayerCode, PartialAttention into);
+    void (*rebuild)(int rows, Records, Worklist<RebuildItem>, LayerCode);
+    void (*encode)(int rows, Records, Worklist<EncodeItem>, LayerCode, ExactPages source, int source_layer);
+    void (*expand)(int rows, Records, Worklist<ExpandItem>, LayerCode, ExactPages target);
+    void (*encode_hot)(int rows, HotPages, Worklist<HotEncodeItem>, HotCode, ExactPages source, int source_layer);
+    void (*attend_hot)(int rows, Rows q, HotPages, Worklist<SealedSegment>, HotCode, PartialAttention into);
     void (*draw)(int rows, Rows logits, const Draw*, int32_t* tokens);
 };
 

@@ -47,7 +47,7 @@ INLINE void pack_row(const float* x, int inputs, Norm norm, float* to, ptrdiff_t
         });
 #endif
     } else {
-        if (const int last = round_up(inputs, 8) - LANES; last >= inputs)  // a narrow matrix has whole eights
+        if (const int last = round_up(inputs, 8) - LANES; last >= inputs)  // a 12-bit matrix has whole eights
             put(to + last / RUN * run_stride + last % RUN, Vec{});
         for_vectors(inputs, [&](int i, int n) { put(to + i / RUN * run_stride + i % RUN, read(i, n)); });
     }
@@ -87,20 +87,19 @@ void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, 
         times_panels<B>({packed + ptrdiff_t(block.first) * words, block.rows}, m, panel, panels, sums);
         for (int p = 0; p < panels; ++p) {
             const int column = (first + p) * width;
-            for_vectors(
-                min(width, m.outputs - column), [&](int i, int n) __attribute__((always_inline)) {
-                    const int j = m.gated ? i + width : i;
-                    auto at = [&](const float* all, int k, float absent) {
-                        return all ? load(all + (panel + p) * PANEL + k) : splat(absent);
-                    };
-                    const Vec scale = at(m.scales, j, 1), bias = at(m.bias, j, 0);
-                    const Vec gate_scale = at(m.scales, i, 1), gate_bias = at(m.bias, i, 0);
-                    for (int r = 0; r < block.rows; ++r) {
-                        Vec y = load(sums[r] + p * PANEL + j) * scale + bias;
-                        if (m.gated) y *= silu(load(sums[r] + p * PANEL + i) * gate_scale + gate_bias);
-                        output(block.first + r, column + i, y, n);
-                    }
-                });
+            for_vectors(min(width, m.outputs - column), [&](int i, int n) __attribute__((always_inline)) {
+                const int j = m.gated ? i + width : i;
+                auto at = [&](const float* all, int k, float absent) {
+                    return all ? load(all + (panel + p) * PANEL + k) : splat(absent);
+                };
+                const Vec scale = at(m.scales, j, 1), bias = at(m.bias, j, 0);
+                const Vec gate_scale = at(m.scales, i, 1), gate_bias = at(m.bias, i, 0);
+                for (int r = 0; r < block.rows; ++r) {
+                    Vec y = load(sums[r] + p * PANEL + j) * scale + bias;
+                    if (m.gated) y *= silu(load(sums[r] + p * PANEL + i) * gate_scale + gate_bias);
+                    output(block.first + r, column + i, y, n);
+                }
+            });
         }
     });
 }
@@ -116,11 +115,11 @@ void linear(int rows, Rows x, const float* gain, float eps, Matrix m, Rows resid
     });
 }
 
-void grouped_linear(int, Rows x, Matrix m, Dispatch dispatch, Source source, Rows gate, Rows out) {
+void grouped_linear(int, Rows x, Matrix m, Dispatch dispatch, ExpertInput source, Rows gate, Rows out) {
     auto input = [&](int row) {
         const int pair = dispatch.pairs[row];
-        int run = source == Source::Pair ? pair % dispatch.active : 0;
-        if (source == Source::Expert)
+        int run = source == ExpertInput::Pair ? pair % dispatch.active : 0;
+        if (source == ExpertInput::Expert)
             while (dispatch.starts[run + 1] <= row) ++run;
         return x[pair / dispatch.active] + ptrdiff_t(run) * m.inputs;
     };

@@ -47,7 +47,7 @@ template <class T>
 T* read(handle h, As<T*>) {
     return h.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(h.attr("data_ptr")()));
 }
-Source read(handle h, As<Source>) { return Source(nb::cast<int>(nb::int_(h))); }
+ExpertInput read(handle h, As<ExpertInput>) { return ExpertInput(nb::cast<int>(nb::int_(h))); }
 Dtype read(handle h, As<Dtype>) {
     const std::string name = nb::str(h).c_str();
     if (name == "torch.float32") return Dtype::Float32;
@@ -73,9 +73,9 @@ Selector read(handle h, As<Selector>) {
     const Any s = any(h);
     return {s["experts"], s["active"], s["by_norm"], s["renormalize"]};
 }
-Choice read(handle h, As<Choice>) { return {any(h)["experts"], any(h)["shares"], any(h)["experts"].size(1)}; }
+TopKOutput read(handle h, As<TopKOutput>) { return {any(h)["experts"], any(h)["shares"], any(h)["experts"].size(1)}; }
 Dispatch read(handle h, As<Dispatch>) { return {any(h)["pairs"], any(h)["starts"], any(h)["pairs"].size(1)}; }
-Partial read(handle h, As<Partial>) { return {any(h)["out"], any(h)["lse"]}; }
+PartialAttention read(handle h, As<PartialAttention>) { return {any(h)["out"], any(h)["lse"]}; }
 template <class T>
 Worklist<T> read(handle h, As<Worklist<T>>) {
     return {any(h)["data"], reinterpret_cast<const int32_t*>(uintptr_t(any(h)["count"]["ctypes"]["data"]))};
@@ -150,7 +150,7 @@ NB_MODULE(_native, m) {
     m.attr("PANEL") = PANEL, m.attr("RUN") = RUN;
     nb::dict rows;
 #define ROW(Name) rows[#Name] = Name::FIELDS
-    ROW(Segment), ROW(SealedSegment), ROW(Rebuild), ROW(Seal), ROW(Heat), ROW(Expand);
+    ROW(Segment), ROW(SealedSegment), ROW(RebuildItem), ROW(EncodeItem), ROW(HotEncodeItem), ROW(ExpandItem);
     m.attr("WORK_ROWS") = rows;
     m.def("available", available);
     m.def("threads", threads);

@@ -19,8 +19,8 @@ struct Codes {
     uint32_t bits;
 };
 
-// A word of 12-bit weights: three rows of them, PANEL apart, hold four rows of pairs. narrow.py has the format.
-struct Narrow {
+// A word of 12-bit weights: three rows of them, PANEL apart, hold four rows of pairs. pack12.py has the format.
+struct Packed12 {
     uint32_t bits;
 };
 
@@ -32,7 +32,7 @@ constexpr bool BF16_DOTS = false;
 
 // Whether the left operand's words are pairs of bf16.
 template <class B>
-constexpr bool PAIRED = std::is_same_v<B, BFloatPair> || (BF16_DOTS && std::is_same_v<B, Narrow>);
+constexpr bool PAIRED = std::is_same_v<B, BFloatPair> || (BF16_DOTS && std::is_same_v<B, Packed12>);
 
 template <class B>
 constexpr bool INTEGER = false;
@@ -41,18 +41,18 @@ constexpr bool INTEGER<Codes<WIDTH>> = true;
 
 // A step of a product takes FIELDS of the left operand's words and STEP_ROWS of the right operand's rows.
 template <class B>
-constexpr int FIELDS = std::is_same_v<B, Narrow> ? (BF16_DOTS ? 4 : 8) : 1;
+constexpr int FIELDS = std::is_same_v<B, Packed12> ? (BF16_DOTS ? 4 : 8) : 1;
 template <int WIDTH>
 constexpr int FIELDS<Codes<WIDTH>> = 16 / WIDTH;
 template <class B>
-constexpr int STEP_ROWS = std::is_same_v<B, Narrow> ? 3 : 1;
+constexpr int STEP_ROWS = std::is_same_v<B, Packed12> ? 3 : 1;
 
 template <class B>
 constexpr bool PLAIN = sizeof(B) == 4 && FIELDS<B> == 1;  // it needs no unpacking
 
 // One of the four pairs of bf16 that three words hold. W is a word, or a vector of them.
 template <class W, class Read>
-INLINE W narrow_pair(int pair, Read&& word) {
+INLINE W unpack_pair(int pair, Read&& word) {
     constexpr uint32_t EXPONENT = 0x38003800;
     if (pair < 3) return (word(pair) & 0x87ff87ff) | EXPONENT;
     const W low = (word(0) >> 11 & 0x000f000f) | EXPONENT, middle = (word(1) >> 7 & 0x00f000f0) | low;
@@ -68,9 +68,9 @@ template <int WIDTH>
 INLINE Vec operand(const Codes<WIDTH>* b, int field) {
     return Vec(load_raw<Words>(b, LANES) >> field * WIDTH & ((1u << WIDTH) - 1) * 0x10001);
 }
-INLINE Vec operand(const Narrow* b, int field) {
+INLINE Vec operand(const Packed12* b, int field) {
     auto word = [&](int row) __attribute__((always_inline)) { return load_raw<Words>(b + row * PANEL, LANES); };
-    const Words pair = narrow_pair<Words>(BF16_DOTS ? field : field / 2, word);
+    const Words pair = unpack_pair<Words>(BF16_DOTS ? field : field / 2, word);
     return Vec(BF16_DOTS ? pair : field % 2 ? pair & 0xffff0000 : pair << 16);
 }
 

@@ -10,12 +10,12 @@ constexpr int WIDE = 2 * PANEL;
 constexpr int FEW_ROWS = ACCUMULATORS / 3;  // they leave the registers that unpacking needs
 constexpr int STREAM_AHEAD = 4096;          // bytes
 constexpr int SLICE = 64;                   // unpacked rows of two panels, which stay in the L1 cache
-constexpr float PLACEHOLDER = 0x1p-15f;     // what a narrow matrix holds in place of an escaped weight
+constexpr float PLACEHOLDER = 0x1p-15f;     // what a 12-bit matrix holds in place of an escaped weight
 
 // Calls f with a value of the type that the matrix is made of.
 template <class F>
 INLINE void with_weights(const Matrix& m, F&& f) {
-    if (m.scales) return f(Narrow{});
+    if (m.scales) return f(Packed12{});
     with_type(m.dtype, [&](auto type) {
         f(std::conditional_t < BF16_DOTS && std::is_same_v<decltype(type), BFloat>, BFloatPair, decltype(type) > {});
     });
@@ -34,8 +34,8 @@ void times_few(Left a, int depth, const B* b, int bytes, float* sums) {
     if constexpr (4 * LANES <= PANEL)
         if (a.rows <= FEW_ROWS / 2) product = tiled<B, 4, FEW_ROWS / 2>;
     const bool one_pass = a.rows * PANEL <= 2 * FEW_ROWS * LANES;
-    const Soon soon{(const char*)b + (one_pass ? STREAM_AHEAD : bytes), bytes};
-    product(a, depth, b, STEP_ROWS<B> * PANEL, PANEL, sums, WIDE, false, soon);
+    const Prefetch ahead{(const char*)b + (one_pass ? STREAM_AHEAD : bytes), bytes};
+    product(a, depth, b, STEP_ROWS<B> * PANEL, PANEL, sums, WIDE, false, ahead);
 }
 
 // Bound by arithmetic, so the weights are unpacked once for all the rows, a slice at a time.
@@ -97,11 +97,11 @@ template <class B>
 void read_output(const Matrix& m, int output, float scale, float* to) {
     const int panel = output / PANEL;
     const B* column = (const B*)(m.data + panel * m.panel_bytes) + output % PANEL;
-    if constexpr (std::is_same_v<B, Narrow>) {
+    if constexpr (std::is_same_v<B, Packed12>) {
         const float own = m.scales[output];
         for (int i = 0; i < m.inputs; ++i) {
             const auto pair =
-                narrow_pair<uint32_t>(i % 8 / 2, [&](int r) { return column[(i / 8 * 3 + r) * PANEL].bits; });
+                unpack_pair<uint32_t>(i % 8 / 2, [&](int r) { return column[(i / 8 * 3 + r) * PANEL].bits; });
             to[i] = load_one((const BFloat*)&pair + i % 2) * own * scale;
         }
         for (int e = m.escape_starts[panel]; e < m.escape_starts[panel + 1]; ++e)

@@ -101,10 +101,10 @@ void quantize(const Code& code, Line* z, uint8_t* record, int strip) {
     }
 }
 
-void rebuild(int, Records records, Worklist<Rebuild> work, LayerCode code) {
+void rebuild(int, Records records, Worklist<RebuildItem> work, LayerCode code) {
     const int width = width_of(records.heads);
     parallel(*work.count * STRIPS, [&](int task) {
-        const Rebuild& page = work.rows[task / STRIPS];
+        const RebuildItem& page = work.rows[task / STRIPS];
         const int strip = task % STRIPS;
         Line *guess = (Line*)workspace(Area::Private, sizeof(Line) * 2 * width), *points = guess + width;
         Line* state = state_of(records, page.slot, strip);
@@ -118,8 +118,8 @@ void rebuild(int, Records records, Worklist<Rebuild> work, LayerCode code) {
 
 // A strip's keys, with RoPE undone, and then its values, as x[2C]. Page 0's sinks are copied to their own block.
 template <class T>
-void gather(const Records& records, const Seal& seal, int strip, int layer, const ExactPages& source, int source_layer,
-            Line* x) {
+void gather(const Records& records, const EncodeItem& seal, int strip, int layer, const ExactPages& source,
+            int source_layer, Line* x) {
     const int size = records.heads.size, half = size / 2, width = width_of(records.heads), first = strip * PANEL;
     const float* rope = records.rope + ptrdiff_t(seal.page) * size * PAGE + first;
     for (int head = 0; head < records.heads.kv; ++head) {
@@ -143,10 +143,10 @@ void gather(const Records& records, const Seal& seal, int strip, int layer, cons
     }
 }
 
-void encode(int, Records records, Worklist<Seal> work, LayerCode code, ExactPages source, int source_layer) {
+void encode(int, Records records, Worklist<EncodeItem> work, LayerCode code, ExactPages source, int source_layer) {
     const int width = width_of(records.heads);
     parallel(*work.count * STRIPS, [&](int task) {
-        const Seal& seal = work.rows[task / STRIPS];
+        const EncodeItem& seal = work.rows[task / STRIPS];
         const int strip = task % STRIPS;
         Line* guess = (Line*)workspace(Area::Private, sizeof(Line) * 4 * width);
         Line *z = guess + width, *x = z + width, *state = state_of(records, seal.slot, strip);
@@ -196,11 +196,11 @@ void expand_head(const Records& records, const LayerCode& code, int slot, int pa
     }
 }
 
-void expand(int, Records records, Worklist<Expand> work, LayerCode code, ExactPages target) {
+void expand(int, Records records, Worklist<ExpandItem> work, LayerCode code, ExactPages target) {
     const int kv = records.heads.kv;
     with_type(records.heads.dtype, [&](auto type) {
         parallel(*work.count * kv, [&](int task) {
-            const Expand& page = work.rows[task / kv];
+            const ExpandItem& page = work.rows[task / kv];
             auto* slab = slab_of<decltype(type)>(target, page.entry, 0, task % kv);
             expand_head(records, code, page.slot, page.page, task % kv, slab);
         });
@@ -231,7 +231,7 @@ struct RecordForm : SlabForm {
     }
 };
 
-void attend_records(int, Rows q, Records records, Worklist<SealedSegment> work, LayerCode code, Partial into) {
+void attend_records(int, Rows q, Records records, Worklist<SealedSegment> work, LayerCode code, PartialAttention into) {
     attend(q, records.heads, work, into, RecordForm{{}, records, code});
 }
 

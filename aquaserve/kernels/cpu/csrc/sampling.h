@@ -16,12 +16,11 @@ constexpr int BUCKET = 256;  // tokens whose weights are summed together, so tha
 int likeliest(const float* x, int count) {
     Vec tops = splat(-INFINITY);
     Ints places{}, broken{};
-    for_vectors(
-        count, [&](int i, int n) __attribute__((always_inline)) {
-            const Vec v = lane_numbers() < n ? load(x + i, n) : splat(-INFINITY);
-            places = v > tops ? lane_numbers() + i : places;
-            tops = max(v, tops), broken |= v != v;
-        });
+    for_vectors(count, [&](int i, int n) __attribute__((always_inline)) {
+        const Vec v = lane_numbers() < n ? load(x + i, n) : splat(-INFINITY);
+        places = v > tops ? lane_numbers() + i : places;
+        tops = max(v, tops), broken |= v != v;
+    });
     const float top = max_of(tops);
     int first = count;
     for (int lane = 0; lane < LANES; ++lane) {
@@ -33,19 +32,18 @@ int likeliest(const float* x, int count) {
 
 float kth_largest(const float* x, int count, int k, float* heap) {
     for (int i = 0; i < k; ++i) heap[i] = -INFINITY;
-    for_vectors(
-        count, [&](int i, int n) __attribute__((always_inline)) {
-            if (n == LANES && max_of(load(x + i)) <= heap[0]) return;
-            for (int j = i; j < i + n; ++j) {
-                if (x[j] <= heap[0]) continue;
-                int at = 0;
-                for (int child; (child = 2 * at + 1) < k; heap[at] = heap[child], at = child) {
-                    child += child + 1 < k && heap[child + 1] < heap[child];
-                    if (heap[child] >= x[j]) break;
-                }
-                heap[at] = x[j];
+    for_vectors(count, [&](int i, int n) __attribute__((always_inline)) {
+        if (n == LANES && max_of(load(x + i)) <= heap[0]) return;
+        for (int j = i; j < i + n; ++j) {
+            if (x[j] <= heap[0]) continue;
+            int at = 0;
+            for (int child; (child = 2 * at + 1) < k; heap[at] = heap[child], at = child) {
+                child += child + 1 < k && heap[child + 1] < heap[child];
+                if (heap[child] >= x[j]) break;
             }
-        });
+            heap[at] = x[j];
+        }
+    });
     return heap[0];
 }
 
@@ -79,11 +77,10 @@ int draw_one(const float* x, int count, const Draw& settings) {
     const float top = x[best], coldness = 1 / settings.temperature;
     const float least = settings.top_k ? kth_largest(x, count, settings.top_k, weights) : -INFINITY;
     std::memset(sums - BUCKET, 0, sizeof(float) * BUCKET);
-    for_vectors(
-        count, [&](int i, int n) __attribute__((always_inline)) {
-            const Vec logit = load(x + i, n), weight = exp((logit - top) * coldness);
-            put(weights + i, (logit >= least) & (weight >= settings.min_p) ? weight : Vec{}, n);
-        });
+    for_vectors(count, [&](int i, int n) __attribute__((always_inline)) {
+        const Vec logit = load(x + i, n), weight = exp((logit - top) * coldness);
+        put(weights + i, (logit >= least) & (weight >= settings.min_p) ? weight : Vec{}, n);
+    });
 
     double total = sum_above(weights, buckets, 0, sums);
     const double nucleus = settings.top_p * total;

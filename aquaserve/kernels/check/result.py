@@ -7,7 +7,9 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
+    """A kernel's error in one comparison, and the most that it may be."""
+
     kernel: str
     error: float
     limit: float

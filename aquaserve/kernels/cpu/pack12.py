@@ -19,7 +19,9 @@ MOST_ESCAPES = 0.005  # of a matrix's weights. Past that, as in a pruned model, 
 _CHUNK = 1 << 18  # weights at a time, which stay in the CPU's cache
 
 
-class Narrow(NamedTuple):
+class Packed12(NamedTuple):
+    """A matrix in 12 bits a weight."""
+
     words: Tensor  # int32 [E, panels, inputs / 8 · 3, PANEL]
     scales: Tensor  # fp32 [E · panels, PANEL]; 0 for an output that has only zeros
     escape_starts: Tensor  # int32 [E · panels + 1]
@@ -27,7 +29,7 @@ class Narrow(NamedTuple):
 
 
 def _words(codes: np.ndarray) -> np.ndarray:
-    """[panels, PANEL, inputs] as [panels, inputs / 8, 3, PANEL]."""
+    """Packs 12-bit codes [panels, PANEL, inputs] into words [panels, inputs / 8, 3, PANEL]."""
     pairs = codes.view(np.uint32).transpose(0, 2, 1).copy().reshape(len(codes), -1, 4, codes.shape[1])
     last = pairs[:, :, 3]
     pairs[:, :, 0] |= (last & 0x000F000F) << 11
@@ -36,8 +38,8 @@ def _words(codes: np.ndarray) -> np.ndarray:
     return pairs[:, :, :3]
 
 
-def narrow(panels: Tensor) -> Narrow | None:
-    """Of bf16 [E, panels, PANEL, inputs]. None if it would not pay, or if a weight is not finite."""
+def pack12(panels: Tensor) -> Packed12 | None:
+    """Packs bf16 [E, panels, PANEL, inputs] into 12 bits. None if it would not pay, or if a weight is not finite."""
     width, inputs = panels.shape[2:]
     padded = F.pad(panels, (0, -inputs % 8)) if inputs % 8 else panels.contiguous()
     every = padded.flatten(0, 1).view(torch.int16).numpy()
@@ -65,4 +67,4 @@ def narrow(panels: Tensor) -> Narrow | None:
         escapes.append(np.stack([(row * width + column).astype(np.int32), values.view(np.int32)], 1))
         counts[1:][part] = np.bincount(panel, minlength=len(bits))
     shaped = words.view(np.int32).reshape(*panels.shape[:2], -1, width)
-    return Narrow(*map(torch.from_numpy, (shaped, scales, counts.cumsum(dtype=np.int32), np.concatenate(escapes))))
+    return Packed12(*map(torch.from_numpy, (shaped, scales, counts.cumsum(dtype=np.int32), np.concatenate(escapes))))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 
-class Tape:
-    """Collects operations, and lends them buffers.
+class OpRecorder:
+    """Collects a step's operations for replay, and lends them buffers.
 
     A buffer is lent again as soon as the step drops its last view of it. Operations replay in the order in which they
     were recorded, so that is as safe as freeing it, and all layers share a few buffers that stay in the CPU's caches.
