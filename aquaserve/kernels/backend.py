@@ -18,6 +18,7 @@ from aquaserve.kernels.layout import (
     ExactPages,
     ExpertInput,
     Heads,
+    HotBasis,
     HotCode,
     HotPages,
     LayerCode,
@@ -34,22 +35,29 @@ RecordedStep = Callable[[int], Tensor]  # a recorded step: from a number of toke
 Step = Callable[[], Tensor]
 
 
-class DenseOps(ABC):
-    """Embeddings, norms and linear layers."""
+class DeviceOps(ABC):
+    """What every interface has: where its kernels run, and which they are."""
 
     device: torch.device
+    description: str  # for start-up
 
-    @abstractmethod
+
+class DenseOps(DeviceOps):
+    """Embeddings, norms and linear layers. By default a Matrix holds its weights as they came."""
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         """The dtype of the activations of a model whose weights have this one."""
+        return weights
 
-    @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Moves `weight`, [outputs, inputs] or [E, outputs, inputs], to the device. Experts have no bias."""
+        bias = None if bias is None else bias.to(self.device)
+        return Matrix(weight.to(self.device), bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
 
-    @abstractmethod
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         """`scale` times the rows `ids` (int32 [T]) of the weight that `table` was packed from."""
+        rows = table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype))
+        return rows if scale == 1 else rows.mul_(scale)
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -86,7 +94,7 @@ class ExpertOps(DenseOps):
         """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares."""
 
 
-class ExactPageOps(ABC):
+class ExactPageOps(DeviceOps):
     """Paged attention on keys and values in the model's dtype."""
 
     @abstractmethod
@@ -105,12 +113,12 @@ class ExactPageOps(ABC):
         """Overwrites each Segment's rows of `into` with its causal attention over exact pages."""
 
 
-class RecordOps(ABC):
+class RecordOps(DeviceOps):
     """Compressing full pages into records, and decoding those layer by layer in scratch slots."""
 
-    @abstractmethod
     def pack_code(self, code: LayerCode) -> LayerCode:
         """Moves a layer's codes to the device, in the form that this back end's kernels take."""
+        return LayerCode(code.layer, code.keys.to(self.device), code.values.to(self.device))
 
     @abstractmethod
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
@@ -139,12 +147,17 @@ class RecordOps(ABC):
         """Merges attention over rebuilt pages and sinks into each SealedSegment's rows of `into`."""
 
 
-class HotCopyOps(ABC):
+class HotCopyOps(DeviceOps):
     """Quantizing full pages into hot copies, which attention reads without decoding them first."""
 
-    @abstractmethod
     def pack_hot_code(self, code: HotCode) -> HotCode:
         """Moves a layer's bases to the device, in the form that this back end's kernels take."""
+
+        def moved(*tensors: Tensor) -> list[Tensor]:
+            return [tensor.to(self.device).contiguous() for tensor in tensors]
+
+        keys, values = (HotBasis(b.width, *moved(b.analyse, b.synthesize)) for b in (code.keys, code.values))
+        return HotCode(code.layer, keys, values, *moved(code.mean, code.places))
 
     @abstractmethod
     def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
@@ -155,7 +168,7 @@ class HotCopyOps(ABC):
         """Merges attention over hot copies and sinks into each SealedSegment's rows of `into`."""
 
 
-class SamplingOps:
+class SamplingOps(DeviceOps):
     """From logits to tokens."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -167,23 +180,23 @@ class SamplingOps:
         return sampling.sample(logits, draws)
 
 
-class StepOps:
+class StepOps(DeviceOps):
     """Running a step, and allocating the memory that it works in."""
-
-    device: torch.device
 
     def arena(self, blocks: int, block_bytes: int) -> Tensor:
         """Allocates the KV cache's memory, uint8 [blocks, block_bytes]."""
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
 
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def empty_like(self, x: Tensor) -> Tensor:
         """Allocates a contiguous activation of x's shape. Unlike torch's, it may be called in a recorded step."""
-        return x.new_empty(x.shape)
+        return self._empty(*x.shape, dtype=x.dtype)
 
     def empty_attention(self, q: Tensor, heads: Heads) -> PartialAttention:
         """Allocates the result of attention for queries `q`."""
-        out = q.new_empty(q.shape, dtype=torch.float32)
-        return PartialAttention(out, out.new_empty(len(q), heads.queries))
+        return PartialAttention(self._empty(*q.shape), self._empty(len(q), heads.queries))
 
     def record_step(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> RecordedStep:
         """Makes a function of n that gives `step(ids[:n])`, valid until its next call.
@@ -200,8 +213,6 @@ class StepOps:
 
 class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, SamplingOps, StepOps):
     """A whole set of kernels for one device. Code that needs only one job's asks for that interface."""
-
-    description: str  # for start-up: which kernels these are
 
 
 @runtime_checkable

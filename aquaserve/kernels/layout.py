@@ -170,12 +170,6 @@ class HotCode:
         size = self.keys.analyse.shape[1]
         return 2 * size + 2 * SCALE_BYTES + (self.keys.width + self.values.width) * size * PAGE // 8
 
-    def to(self, device: torch.device) -> "HotCode":
-        keys, values = (
-            HotBasis(b.width, b.analyse.to(device), b.synthesize.to(device)) for b in (self.keys, self.values)
-        )
-        return HotCode(self.layer, keys, values, self.mean.to(device), self.places.to(device))
-
 
 @dataclass(frozen=True)
 class HotPages:

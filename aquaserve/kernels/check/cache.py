@@ -1,5 +1,6 @@
 """Checks of the cache's kernels. Every byte that one must not read holds NaN, and pages lie in shuffled blocks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,15 @@ from aquaserve.kernels.check.result import CheckResult, relative_error, rounding
 from aquaserve.kernels.layout import MAX_WIDTH, Code, ExactPages, Heads, LayerCode, PartialAttention, Records
 from aquaserve.kernels.reference import dense, exact
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.kernels.worklist import EncodeItem, RebuildItem, SealedSegment, Segment, Worklist
+from aquaserve.kernels.worklist import (
+    EncodeItem,
+    ExpandItem,
+    HotEncodeItem,
+    RebuildItem,
+    SealedSegment,
+    Segment,
+    Worklist,
+)
 
 DRIFT_LIMIT = 0.05  # how far two decodings of a record may differ, as a share of its quantization error
 
@@ -54,10 +63,10 @@ def random_codes(layers: int, width: int, group: int, rng: torch.Generator) -> l
 
 
 class CacheFixture:
-    """An arena of NaN with room for a case's pages, and random activations to put in them."""
+    """An arena that holds a case's exact pages, full of random keys and values, and NaN everywhere else."""
 
     def __init__(self, backend: Backend, case: CacheCase, least_block_bytes: int = 0) -> None:
-        self.backend, self.case, self.device = backend, case, backend.device
+        self.case, self.device = case, backend.device
         self.reference = ReferenceBackend(self.device)
         self.rng = torch.Generator().manual_seed(0)
         heads = case.heads
@@ -74,15 +83,19 @@ class CacheFixture:
         self.spare = order[entries * parts :].tolist()
         self.rope = random_rope(max(self.page_counts), heads.size).to(self.device)
         self.dtype = backend.activation_dtype(heads.dtype)
+        self.fill()
 
     def random(self, rows: int, width: int) -> Tensor:
         """A column slice, as the decoder's activations are."""
         return torch.randn(rows, width + 64, generator=self.rng).to(self.device, self.dtype)[:, 32:-32]
 
-    def work(self, kind: type[tuple[int, ...]], rows: list) -> Worklist:
-        return Worklist(kind, len(rows) + 1, self.device).fill(rows)
+    def queries(self) -> Tensor:
+        return self.random(sum(new for _, new in self.case.spans), self.case.heads.queries * self.case.heads.size)
 
-    def segments(self, spans: list[tuple[int, int]]) -> list[Segment]:
+    def work(self, rows: list) -> Worklist:
+        return Worklist(type(rows[0]), len(rows) + 1, self.device).fill(rows)
+
+    def segments(self, spans: Sequence[tuple[int, int]]) -> list[Segment]:
         found, row = [], 0
         for entry, (start, count) in zip(self.entries, spans, strict=True):
             for page in range(start // PAGE, pages_for(start + count)):
@@ -95,7 +108,7 @@ class CacheFixture:
         """Stores every token of every layer. A `backend` gets a RoPE that turns nothing, so that no bit may differ."""
         self.rng.manual_seed(1)
         spans = [(0, past + new) for past, new in self.case.spans]
-        work, rows = self.work(Segment, self.segments(spans)), sum(count for _, count in spans)
+        work, rows = self.work(self.segments(spans)), sum(count for _, count in spans)
         heads, still = self.case.heads, self.rope[:1, :, :1].expand_as(self.rope).contiguous()  # as at position 0
         for layer in range(self.case.layers):
             k, v = (self.random(rows, heads.width) for _ in "kv")
@@ -105,116 +118,115 @@ class CacheFixture:
             else:
                 exact.store(k, v, self.pages, work, layer)
 
-    def compare(self, kernel: str, got: PartialAttention, want: PartialAttention, limit: float) -> list[CheckResult]:
-        return [
-            CheckResult(kernel, relative_error(got.out, want.out), limit),
-            CheckResult(f"{kernel}: log-sum-exp", float((got.lse - want.lse).abs().max()), 4 * limit),
-        ]
+    def full_pages(self) -> list[tuple[int, int, int]]:
+        """The entry and index of each full page, and a block for its sequence's sinks that is new at each call."""
+        found = []
+        for entry, (past, new) in zip(self.entries, self.case.spans, strict=True):
+            sinks = self.spare.pop()
+            found += [(entry + page, page, sinks) for page in range((past + new) // PAGE)]
+        return found
+
+    def sealed_segments(self, items: Sequence[EncodeItem | HotEncodeItem]) -> Worklist:
+        """The new tokens' attention to the full pages before their own."""
+        sinks = {item.entry: item.sinks for item in items}
+        later = [s for s in self.segments(self.case.spans) if s.position >= PAGE]
+        rows = [SealedSegment(s.row, s.size, s.position // PAGE, s.entry, sinks[s.entry]) for s in later]
+        return Worklist(SealedSegment, len(rows) + 1, self.device).fill(rows)
+
+    def compare_sinks(self, kernel: str, ours: list, theirs: list) -> CheckResult:
+        blocks = {(a.sinks, b.sinks) for a, b in zip(ours, theirs, strict=True)}
+        return CheckResult(f"{kernel}: sinks", sum(float((self.arena[a] != self.arena[b]).sum()) for a, b in blocks), 0)
+
+
+def compare_attention(kernel: str, got: PartialAttention, want: PartialAttention, limit: float) -> list[CheckResult]:
+    return [
+        CheckResult(kernel, relative_error(got.out, want.out), limit),
+        CheckResult(f"{kernel}: log-sum-exp", float((got.lse - want.lse).abs().max()), 4 * limit),
+    ]
 
 
 def check_exact(backend: Backend, case: CacheCase) -> list[CheckResult]:
     """Checks `rotate_and_store` and `attend_exact`."""
-    cache, heads = CacheFixture(backend, case), case.heads
-    cache.fill(cache.reference)
-    want_bytes = cache.used.clone()
+    cache, heads, layer = CacheFixture(backend, case), case.heads, case.layers - 1
+    filled, limit = cache.used.clone(), rounding_limit(cache.dtype)
     cache.used.fill_(255)
     cache.fill(backend)
-    results = [CheckResult("rotate_and_store: bytes", float((cache.used != want_bytes).sum()), 0)]
+    results = [CheckResult("rotate_and_store: bytes", float((cache.used != filled).sum()), 0)]
 
-    whole = cache.segments(list(case.spans))
+    q, whole = cache.queries(), cache.segments(case.spans)
     own_page = [s._replace(first=s.position // PAGE, entry=s.entry + s.position // PAGE) for s in whole]
-    q = cache.random(sum(new for _, new in case.spans), heads.queries * heads.size)
     for name, segments in (("attend_exact", whole), ("attend_exact, own page", own_page)):
-        work = cache.work(Segment, segments)
-        got, want = backend.empty_attention(q, heads), cache.reference.empty_attention(q, heads)
-        backend.attend_exact(q, cache.pages, work, case.layers - 1, got)
-        cache.reference.attend_exact(q, cache.pages, work, case.layers - 1, want)
-        results += cache.compare(name, got, want, rounding_limit(cache.dtype))
-    return results + _check_fused(cache, backend)
+        got, want = (by.empty_attention(q, heads) for by in (backend, cache.reference))
+        backend.attend_exact(q, cache.pages, cache.work(segments), layer, got)
+        cache.reference.attend_exact(q, cache.pages, cache.work(segments), layer, want)
+        results += compare_attention(name, got, want, limit)
 
+    qkv = cache.queries(), cache.random(len(q), heads.width), cache.random(len(q), heads.width)
 
-def _check_fused(cache: CacheFixture, backend: Backend) -> list[CheckResult]:
-    """On a filled cache, since the bytes beside a segment's must stay as they are."""
-    heads, spans, layer = cache.case.heads, list(cache.case.spans), cache.case.layers - 1
-    positions = torch.cat([torch.arange(past, past + new) for past, new in spans]).to(cache.device, torch.int32)
-    q, k, v = (cache.random(len(positions), width) for width in (heads.queries * heads.size, heads.width, heads.width))
-    work, before, turned = cache.work(Segment, cache.segments(spans)), cache.used.clone(), q.new_empty(q.shape)
-    exact.store(dense.rotate(k, positions, cache.rope), v, cache.pages, work, layer)
-    want = cache.used.clone()
-    cache.used.copy_(before)
-    backend.rotate_and_store((q, k, v), cache.rope, cache.pages, work, layer, turned)
-    got, want, before = (x.view(heads.dtype).nan_to_num(-9.0) for x in (cache.used, want, before))
-    stored = float((got.float() - want.float()).norm() / want[want != before].float().norm())
-    errors = {"queries": relative_error(turned, dense.rotate(q, positions, cache.rope)), "pages": stored}
-    return [
-        CheckResult(f"rotate_and_store: {name}", error, rounding_limit(cache.dtype)) for name, error in errors.items()
-    ]
+    def overwrite(by: Backend) -> tuple[Tensor, Tensor]:
+        """Stores into full pages, since the bytes beside a segment's must stay as they are."""
+        cache.used.copy_(filled)
+        by.rotate_and_store(qkv, cache.rope, cache.pages, cache.work(whole), layer, turned := q.new_empty(q.shape))
+        return turned, cache.used.view(heads.dtype).nan_to_num(-9.0).float()
+
+    (turned, stored), (want_turned, want_stored) = overwrite(backend), overwrite(cache.reference)
+    written = want_stored[want_stored != filled.view(heads.dtype).nan_to_num(-9.0)]
+    results.append(CheckResult("rotate_and_store: queries", relative_error(turned, want_turned), limit))
+    results.append(CheckResult("rotate_and_store: pages", float((stored - want_stored).norm() / written.norm()), limit))
+    return results
 
 
 def check_records(backend: Backend, case: CacheCase, codes: list[LayerCode] | None = None) -> list[CheckResult]:
-    """Checks `encode`, `rebuild` and `attend_records`, on the pages that each sequence has filled."""
+    """Checks `encode`, `rebuild`, `attend_records` and `expand`, on the pages that each sequence has filled."""
     heads = case.heads
     codes = codes or random_codes(case.layers, heads.width, case.group, torch.Generator().manual_seed(0))
     last = codes[-1].values
     cache = CacheFixture(backend, case, max(last.offset + last.nbytes, case.layers * heads.sink_bytes))
-    reference = cache.reference
-    cache.fill()
+    reference, slots = cache.reference, sum(cache.page_counts)
 
-    def seals() -> list[EncodeItem]:
-        found = []
-        for entry, (past, new) in zip(cache.entries, case.spans, strict=True):
-            sinks = cache.spare.pop()
-            found += [
-                EncodeItem(entry + p, p, cache.spare.pop(), entry + p, sinks) for p in range((past + new) // PAGE)
-            ]
-        return found
-
-    def run(by: Backend, sealed: list[EncodeItem], *, encode: bool) -> tuple[Records, LayerCode, Tensor]:
-        scratch = by.scratch(sum(cache.page_counts), heads, cache.device)
-        scratch.view(torch.uint8).fill_(255)
-        records = Records(heads, cache.arena, scratch, cache.rope)
-        work = (
-            cache.work(EncodeItem, sealed)
-            if encode
-            else cache.work(RebuildItem, [(s.block, s.slot) for s in sealed[::-1]])
-        )
+    def run(by: Backend, items: list[EncodeItem], *, encode: bool) -> tuple[Records, LayerCode, Tensor]:
+        records = Records(heads, cache.arena, by.scratch(slots, heads, cache.device), cache.rope)
+        records.scratch.view(torch.uint8).fill_(255)
+        work = cache.work(items if encode else [RebuildItem(item.block, item.slot) for item in items[::-1]])
         for code in map(by.pack_code, codes):
             if encode:
                 by.encode(records, work, code, cache.pages, code.layer)
             else:
                 by.rebuild(records, work, code)
-        return records, code, torch.stack([by.read_state(records, s.slot, code.layer)[SINKS:] for s in sealed])
+        return records, code, torch.stack([by.read_state(records, item.slot, code.layer)[SINKS:] for item in items])
 
-    def truth(seal: EncodeItem) -> Tensor:
-        k, v = exact.read(cache.pages, seal.entry, case.layers - 1)
-        k = dense.rotate(k, seal.page * PAGE + torch.arange(PAGE, device=k.device), cache.rope, inverse=True)
+    def truth(item: EncodeItem) -> Tensor:
+        k, v = exact.read(cache.pages, item.entry, case.layers - 1)
+        k = dense.rotate(k, item.page * PAGE + torch.arange(PAGE, device=k.device), cache.rope, inverse=True)
         return (torch.cat([k, v], 1) - torch.cat([codes[-1].keys.mean, last.mean]).to(k.device))[SINKS:]
 
-    ours, theirs = seals(), seals()
+    ours, theirs = ([EncodeItem(e, p, cache.spare.pop(), e, s) for e, p, s in cache.full_pages()] for _ in range(2))
     _, _, best = run(reference, theirs, encode=True)
     _, _, encoded = run(backend, ours, encode=True)
     records, code, rebuilt = run(backend, ours, encode=False)
     want_records, want_code, want = run(reference, ours, encode=False)
-    x = torch.stack([truth(seal) for seal in ours])
+    x = torch.stack([truth(item) for item in ours])
     loss = float((best - x).norm())
-    sinks = [(a.sinks, b.sinks) for a, b in zip(ours, theirs, strict=True) if a.page == 0]
     results = [
         CheckResult("encode: loss over the reference's", float((want - x).norm()) / loss - 1, 0.01),
         CheckResult("encode: drift", float((encoded - want).norm()) / loss, DRIFT_LIMIT),
-        CheckResult("encode: sinks", sum(float((cache.arena[a] != cache.arena[b]).sum()) for a, b in sinks), 0),
+        cache.compare_sinks("encode", ours, theirs),
         CheckResult("rebuild: drift", float((rebuilt - want).norm()) / loss, DRIFT_LIMIT),
     ]
 
-    sink_blocks = {seal.entry: seal.sinks for seal in ours if seal.page == 0}
-    segments = [
-        SealedSegment(s.row, s.size, s.position // PAGE, s.entry, sink_blocks[s.entry])
-        for s in cache.segments(list(case.spans))
-        if s.position >= PAGE
-    ]
-    q = cache.random(sum(new for _, new in case.spans), heads.queries * heads.size)
-    before = PartialAttention(q.float() / 8, 5 + cache.random(len(q), heads.queries).float())
-    got, merged = (PartialAttention(before.out.clone(), before.lse.clone()) for _ in range(2))
-    backend.attend_records(q, records, cache.work(SealedSegment, segments), code, got)
-    reference.attend_records(q, want_records, cache.work(SealedSegment, segments), want_code, merged)
-    limit = max(rounding_limit(cache.dtype), rounding_limit(records.scratch.dtype))
-    return results + cache.compare("attend_records", got, merged, limit)
+    q, segments, scratch_limit = cache.queries(), cache.sealed_segments(ours), rounding_limit(records.scratch.dtype)
+    lse = 5 + cache.random(len(q), heads.queries).float()
+    got, merged = (PartialAttention(q.float() / 8, lse.clone()) for _ in range(2))
+    backend.attend_records(q, records, segments, code, got)
+    reference.attend_records(q, want_records, segments, want_code, merged)
+    results += compare_attention("attend_records", got, merged, max(rounding_limit(cache.dtype), scratch_limit))
+
+    # Both expand the back end's own state, so that its drift is not counted again.
+    want_records.scratch.copy_(torch.stack([backend.read_state(records, slot, code.layer) for slot in range(slots)]))
+    work = cache.work([ExpandItem(item.slot, item.page, i) for i, item in enumerate(ours)])
+    table = torch.arange(len(ours), dtype=torch.int32, device=cache.device).flip(0)[:, None]
+    arenas = [cache.arena.new_full((len(ours), heads.kv * heads.slab_bytes), 255) for _ in range(2)]
+    backend.expand(records, work, code, ExactPages(heads, arenas[0], table))
+    reference.expand(want_records, work, want_code, ExactPages(heads, arenas[1], table))
+    error = relative_error(*(arena.view(heads.dtype) for arena in arenas))
+    return [*results, CheckResult("expand", error, max(rounding_limit(heads.dtype), scratch_limit))]

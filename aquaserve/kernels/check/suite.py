@@ -9,15 +9,15 @@ from aquaserve.kernels.backend import Backend, SamplingOps
 from aquaserve.kernels.check.cache import CacheCase, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
-from aquaserve.kernels.check.hot import check_expand, check_hot
+from aquaserve.kernels.check.hot import check_hot
 from aquaserve.kernels.check.result import CheckResult
 from aquaserve.kernels.layout import HOT_STEPS, Draw, Heads, Selector
 
 
-def _check_sampling(ops: SamplingOps, device: torch.device) -> list[CheckResult]:
+def _check_sampling(ops: SamplingOps) -> list[CheckResult]:
     """Checks `sample` where the token is certain: greedy, under each filter at its tightest, and for NaN."""
     filters = [(0.0, 1.0, 0.0, 0), (1.0, 1e-6, 0.0, 0), (1.0, 1.0, 0.9, 0), (1.0, 1.0, 0.0, 1), (1.0, 1.0, 0.0, 0)]
-    logits = torch.eye(5, 1003, device=device)
+    logits = torch.eye(5, 1003, device=ops.device)
     logits[4, 500] = torch.nan
     tokens = ops.sample(logits, [Draw(1 << 63, *settings) for settings in filters])
     return [CheckResult("sample", float((tokens.cpu() != torch.tensor([0, 1, 2, 3, -1])).sum()), 0)]
@@ -40,8 +40,8 @@ def kernel_checks(
         "exact pages": partial(check_exact, ops, case),
     }
     if sealed:
-        checks["records"] = lambda: check_records(ops, case) + check_expand(ops, case)
+        checks["records"] = partial(check_records, ops, case)
         checks["hot copies"] = lambda: [result for pair in widths for result in check_hot(ops, case, pair)]
     if experts := expert_case or (selector and ExpertCase(selector, heads.dtype)):
         checks["experts"] = partial(check_experts, ops, experts)
-    return checks | {"sampling": partial(_check_sampling, ops, ops.device)}
+    return checks | {"sampling": partial(_check_sampling, ops)}

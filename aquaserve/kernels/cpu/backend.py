@@ -12,7 +12,7 @@ from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend, RecordedStep
 from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.memory import BumpAllocator, allocate
-from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, pack_hot_code, pack_matrix
+from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, add_cpu_operands, pack_matrix
 from aquaserve.kernels.cpu.recorder import OpRecorder
 from aquaserve.kernels.layout import (
     QKV,
@@ -140,12 +140,6 @@ class CpuBackend(Backend):
     ) -> None:
         self._run(self._kernels.rotate_and_store(*qkv, rope, pages, segments, layer, out))
 
-    def empty_like(self, x: Tensor) -> Tensor:
-        return self._empty(*x.shape)
-
-    def empty_attention(self, q: Tensor, heads: Heads) -> PartialAttention:
-        return PartialAttention(self._empty(*q.shape), self._empty(len(q), heads.queries))
-
     def attend_exact(
         self, q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention
     ) -> None:
@@ -177,7 +171,8 @@ class CpuBackend(Backend):
         self._kernels.draw(logits, packed, tokens)(len(draws))
         return tokens
 
-    pack_hot_code = staticmethod(pack_hot_code)
+    def pack_hot_code(self, code: HotCode) -> HotCode:
+        return add_cpu_operands(super().pack_hot_code(code))
 
     def pack_code(self, code: LayerCode) -> LayerCode:
         return PackedLayerCode(code.layer, code.keys, code.values, PackedCode(code.keys), PackedCode(code.values))

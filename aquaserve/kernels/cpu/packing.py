@@ -9,7 +9,7 @@ from torch import Tensor
 from aquaserve.kernels.cpu._native import PANEL, RUN
 from aquaserve.kernels.cpu.memory import BumpAllocator
 from aquaserve.kernels.cpu.pack12 import pack12
-from aquaserve.kernels.layout import HOT_STEPS, Code, HotBasis, HotCode, LayerCode, Matrix
+from aquaserve.kernels.layout import HOT_STEPS, Code, HotCode, LayerCode, Matrix
 
 
 def _pad_rows(x: Tensor, multiple: int) -> Tensor:
@@ -80,16 +80,7 @@ class PackedHotCode(HotCode):
     from_queries: Tensor
 
 
-def pack_hot_code(code: HotCode) -> PackedHotCode:
-    keys, values = code.keys, code.values
-    return PackedHotCode(
-        code.layer,
-        keys,
-        HotBasis(values.width, values.analyse.contiguous(), values.synthesize.contiguous()),
-        code.mean.contiguous(),
-        code.places.contiguous(),
-        HOT_STEPS[keys.width],
-        HOT_STEPS[values.width],
-        _pad_rows(keys.analyse.float(), RUN).mT.contiguous(),
-        keys.synthesize.mT.contiguous(),
-    )
+def add_cpu_operands(code: HotCode) -> PackedHotCode:
+    keys, steps = code.keys, (HOT_STEPS[code.keys.width], HOT_STEPS[code.values.width])
+    from_keys, from_queries = _pad_rows(keys.analyse.float(), RUN).mT.contiguous(), keys.synthesize.mT.contiguous()
+    return PackedHotCode(code.layer, keys, code.values, code.mean, code.places, *steps, from_keys, from_queries)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Heads, HotCode, LayerCode, Matrix, Records
+from aquaserve.kernels.layout import Heads, Records
 from aquaserve.kernels.reference import dense, exact, experts, hot, records
 
 
@@ -35,19 +35,6 @@ class ReferenceBackend(Backend):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Without instructions for them, torch multiplies 16-bit matrices on a CPU about 8 times slower than fp32.
         return self.activations or (torch.float32 if self.device.type == "cpu" else weights)
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        bias = None if bias is None else bias.to(self.device)
-        return Matrix(weight.to(self.device), bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
-
-    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        return table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype)) * scale
-
-    def pack_code(self, code: LayerCode) -> LayerCode:
-        return LayerCode(code.layer, code.keys.to(self.device), code.values.to(self.device))
-
-    def pack_hot_code(self, code: HotCode) -> HotCode:
-        return code.to(self.device)
 
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE, 2 * heads.width, device=device)

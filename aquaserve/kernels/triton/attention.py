@@ -210,16 +210,6 @@ def tiles_for(group: int, itemsize: int) -> tuple[Tile, Tile]:
     return Tile(1, short, least, 64, 4, 1024), Tile(short + 1, paging.PAGE, 128, 64, 8, 256)
 
 
-class KeysAndValues(NamedTuple):
-    """Where a head's keys, [D, PAGE], and values, [PAGE, D], are: at one offset from `keys` and from `values`."""
-
-    heads: Heads
-    keys: Tensor  # [blocks or slots, …]
-    values: Tensor
-    table: Tensor | None = None  # as in ExactPages. With none, the segments are SealedSegments and heads are adjacent.
-    layer: int = 0
-
-
 def launch_splits(
     launch: Callable[[tuple[int, int, int], Tile, tuple], None],
     tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: PartialAttention,
@@ -250,8 +240,14 @@ def launch_splits(
                 _merge[grid](*shared, SPLITS=64 // pairs, PAIRS=pairs, num_warps=8)
 
 
-def attend(q: Tensor, source: KeysAndValues, segments: Worklist, into: PartialAttention) -> None:
-    heads, keys, values, table, layer = source
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, heads: Heads, segments: Worklist, into: PartialAttention,
+    table: Tensor | None = None, layer: int = 0,
+) -> None:  # fmt: skip
+    """Attends to heads whose keys, [D, PAGE], and values, [PAGE, D], lie at one offset from `keys` and from `values`.
+
+    `table` is as in ExactPages. With none, the segments are SealedSegments, and a slot's heads are adjacent.
+    """
 
     def launch(grid: tuple[int, int, int], tile: Tile, shared: tuple) -> None:
         _attend[grid](
@@ -267,4 +263,4 @@ def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, i
     if not len(segments):
         return
     heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
-    attend(q, KeysAndValues(heads, arena, arena[:, heads.size * paging.PAGE :], pages.table, layer), segments, into)
+    attend(q, arena, arena[:, heads.size * paging.PAGE :], heads, segments, into, pages.table, layer)

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 import triton
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Step
-from aquaserve.kernels.layout import Dispatch, HotCode, LayerCode, Matrix, TopKOutput
+from aquaserve.kernels.layout import Dispatch, LayerCode, Matrix, TopKOutput
 from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, hot_encode, planes, rebuild, routing, slabs
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.graphs import CudaGraphs
@@ -49,17 +50,9 @@ class TritonBackend(Backend):
     scratch = staticmethod(planes.scratch)
     read_state = staticmethod(planes.read_state)
 
-    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return weights
-
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        data, bias = weight.to(self.device), None if bias is None else bias.to(self.device, weight.dtype)
-        data = grouped.align(data) if weight.dim() == 3 else data
-        return Matrix(data, bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
-
-    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        rows = table.data.index_select(0, ids)
-        return rows if scale == 1 else rows.mul_(scale)
+        matrix = super().pack(weight, None if bias is None else bias.to(weight.dtype), gated=gated)
+        return replace(matrix, data=grouped.align(matrix.data)) if weight.dim() == 3 else matrix
 
     def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
         return routing.dispatch(choice, load, self._rows)
@@ -76,6 +69,3 @@ class TritonBackend(Backend):
 
     def pack_code(self, code: LayerCode) -> LayerCode:
         return planes.pack_code(code, self.device)
-
-    def pack_hot_code(self, code: HotCode) -> HotCode:
-        return hot_encode.load(code, self.device)

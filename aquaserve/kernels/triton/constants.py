@@ -20,7 +20,7 @@ class Offsets(tl.constexpr):
     def __init__(self, fields: tuple[str, ...]) -> None:
         offsets = {name: i for i, name in enumerate(fields)} | {"stride": len(fields)}
         super().__init__(SimpleNamespace(**offsets))  # for the compiler, and for the key of its cache
-        vars(self).update(offsets)  # for the interpreter, which does not unwrap a constexpr
+        self.__dict__.update(offsets)  # for the interpreter, which does not unwrap a constexpr
 
 
 SEGMENT, SEALED_SEGMENT = Offsets(worklist.Segment._fields), Offsets(worklist.SealedSegment._fields)

@@ -1,24 +1,13 @@
 """Makes hot copies. `layout.HotCode` has the maths and the layout."""
 
-from dataclasses import replace
-
-import torch
 import triton
 import triton.language as tl
 
-from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages
+from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotCode, HotPages
 from aquaserve.kernels.triton.arithmetic import dot, saturate
 from aquaserve.kernels.triton.constants import HOT_ENCODE, PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import Worklist
-
-
-def load(code: HotCode, device: torch.device) -> HotCode:
-    code = code.to(device)
-    keys, values = (
-        HotBasis(b.width, b.analyse.contiguous(), b.synthesize.contiguous()) for b in (code.keys, code.values)
-    )
-    return replace(code, keys=keys, values=values, places=code.places.contiguous())
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
 from aquaserve.kernels.triton.arithmetic import apply_rope, saturate
-from aquaserve.kernels.triton.attention import KeysAndValues, attend
+from aquaserve.kernels.triton.attention import attend
 from aquaserve.kernels.triton.constants import EXPAND, PAGE, REBUILD, SEALED_SEGMENT, SINKS, STRIP
 from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
 from aquaserve.kernels.triton.slabs import find_slab
@@ -60,10 +60,7 @@ def _advance(
 
 
 def advance(records: Records, work: Worklist, stage: Stage) -> None:
-    """Computes a stage's target plane from the grid points in its spare one.
-
-    `work` is of any kind whose rows hold a RebuildItem's fields side by side.
-    """
+    """Computes a stage's target plane from its spare one, for rows that hold a RebuildItem's fields side by side."""
     width, fields = records.heads.width, work.kind._fields
     rows = tile_rows(width)
     _advance[(len(work) * width // rows,)](
@@ -136,7 +133,7 @@ def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerC
         planes[keys_plane(layer)], planes[values_plane(layer)], *(stage.mean for stage in stages_of(code)),
         records.rope, keys, values, arena, segments.data, layer, heads.width, heads.size, arena.stride(0), num_warps=8,
     )  # fmt: skip
-    attend(q, KeysAndValues(heads, keys, values), segments, into)
+    attend(q, keys, values, heads, segments, into)
 
 
 @triton.jit

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import CacheCase
-from aquaserve.kernels.check.hot import check_expand, check_hot
+from aquaserve.kernels.check.cache import CacheCase, check_records
+from aquaserve.kernels.check.hot import check_hot
 from aquaserve.kernels.layout import Heads
 
 
@@ -28,4 +28,4 @@ def test_long_hot_contexts_are_split_and_merged(passes):
 
 @pytest.mark.parametrize("heads", [Heads(3, 3, 64, 0.125, torch.float32), Heads(1, 1, 128, 0.1, torch.bfloat16)])
 def test_a_rebuilt_page_expands_as_in_the_reference(passes, heads):
-    passes(check_expand, CacheCase(heads, ((2 * PAGE, 1),)))
+    passes(check_records, CacheCase(heads, ((2 * PAGE, 1),)))

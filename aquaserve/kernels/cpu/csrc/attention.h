@@ -59,16 +59,12 @@ void attend(Rows q, const Heads& heads, Worklist<S> work, PartialAttention into,
                 const int pages = ceil_div(form.visible(segment) + Form::CAUSAL * ((row + rows - 1) / group), PAGE);
                 const int splits = segment.size == 1 ? ceil_div(pages, SPLIT_PAGES) : 1;
                 for (int head = 0; head < heads.kv; ++head)
-                    for (int i = 0; i < splits; ++i, ++count, partials += splits > 1 ? rows : 0)
-                        if (tasks)
-                            tasks[count] = {s,
-                                            head,
-                                            row,
-                                            rows,
-                                            pages * i / splits,
-                                            pages * (i + 1) / splits,
-                                            i ? 0 : splits,
-                                            splits > 1 ? partials : -1};
+                    for (int i = 0; i < splits; ++i, ++count) {
+                        const int first = pages * i / splits, last = pages * (i + 1) / splits;
+                        const int partial = splits > 1 ? partials : -1;
+                        if (tasks) tasks[count] = {s, head, row, rows, first, last, i ? 0 : splits, partial};
+                        if (splits > 1) partials += rows;
+                    }
             }
         }
         return count;

@@ -15,29 +15,9 @@ INLINE T* slab_of(const ExactPages& pages, int entry, int layer, int head) {
     return (T*)pages.arena[block] + ptrdiff_t(slab % pages.slabs_per_block) * 2 * PAGE * pages.heads.size;
 }
 
-// RoPE at one position.
-struct Rope {
-    int half;
-    alignas(64) float cos[MAX_HEAD / 2], sin[MAX_HEAD / 2];
-
-    Rope(const float* rope, int size, int position) : half(size / 2) {
-        const float* column = rope + ptrdiff_t(position / PAGE) * size * PAGE + position % PAGE;
-        for (int i = 0; i < half; ++i) cos[i] = column[i * PAGE], sin[i] = column[(half + i) * PAGE];
-    }
-
-    void apply(const float* x, int heads, float* to) const {
-        for (int head = 0; head < heads; ++head, x += 2 * half, to += 2 * half)
-            for (int i = 0; i < half; i += LANES) {
-                const Vec a = load(x + i), b = load(x + half + i);
-                put(to + i, a * load(cos + i) - b * load(sin + i));
-                put(to + half + i, b * load(cos + i) + a * load(sin + i));
-            }
-    }
-};
-
 void rotate_and_store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages pages, Worklist<Segment> work,
                       int layer, Rows out) {
-    const int kv = pages.heads.kv, size = pages.heads.size, group = pages.heads.queries / kv;
+    const int kv = pages.heads.kv, size = pages.heads.size, half = size / 2, group = pages.heads.queries / kv;
     with_type(pages.heads.dtype, [&](auto type) {
         using T = decltype(type);
         // The tasks are attention's, so a slab is mostly written by the thread that will read it.
@@ -47,10 +27,18 @@ void rotate_and_store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages
             T* slab = slab_of<T>(pages, segment.entry + segment.position / PAGE - segment.first, layer, head);
             for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at) {
                 const int row = segment.row + t;
-                alignas(64) float turned[MAX_HEAD];
-                const Rope rotation(rope, size, segment.position + t);
-                rotation.apply(q[row] + head * group * size, group, out[row] + head * group * size);
-                rotation.apply(k[row] + head * size, 1, turned);
+                const float* angles = rope + ptrdiff_t(segment.position / PAGE) * size * PAGE + at;
+                alignas(64) float cos[MAX_HEAD / 2], sin[MAX_HEAD / 2], turned[MAX_HEAD];
+                for (int i = 0; i < half; ++i) cos[i] = angles[i * PAGE], sin[i] = angles[(half + i) * PAGE];
+                auto rotate = [&](const float* x, float* to) __attribute__((always_inline)) {
+                    for (int i = 0; i < half; i += LANES) {
+                        const Vec a = load(x + i), b = load(x + half + i);
+                        put(to + i, a * load(cos + i) - b * load(sin + i));
+                        put(to + half + i, b * load(cos + i) + a * load(sin + i));
+                    }
+                };
+                for (int h = head * group; h < (head + 1) * group; ++h) rotate(q[row] + h * size, out[row] + h * size);
+                rotate(k[row] + head * size, turned);
                 for (int i = 0; i < size; i += LANES) {
                     T key[LANES];
                     put(key, load(turned + i));

@@ -10,7 +10,6 @@ namespace aquaserve {
 namespace {
 
 constexpr float INT16_LIMIT = 32767;  // times 255, 128 times over, it still fits an int32
-
 constexpr float LN_2 = 0.69314718f;
 
 // The parts of one head's share of a hot copy. layout.HotCode describes them.
