@@ -6,7 +6,7 @@ ARGS ?=
 # pip reads the constraints for a build's own environment from one variable or the other, by its version.
 PIP = PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(VENV)/bin/python -m pip
 
-.PHONY: serve test lint install
+.PHONY: serve test lint docs install
 
 serve: install
 	$(VENV)/bin/aquaserve serve "$(MODEL)" $(ARGS)
@@ -19,6 +19,9 @@ lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: install
+	$(VENV)/bin/python docs/write_flags.py
 
 install: $(VENV)/.installed
 

@@ -6,7 +6,8 @@ Every other module is private.
 
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from aquaserve.system.version import __version__ as __version__
+
 __all__ = ["LLM"]
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """`LLM` takes seconds to import, which the command and the engine's process must not pay."""
+        """Imports `LLM` on first use. That takes seconds, which the command and the engine's process must not pay."""
         if name != "LLM":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from aquaserve.llm import LLM

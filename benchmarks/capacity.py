@@ -12,7 +12,7 @@ from pathlib import Path
 
 from workload import bundle_path, make_parser, prompt, timed, verdict
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import load_model, open_bundle
@@ -28,11 +28,11 @@ def resident() -> int:
 
 def fill(config: ModelConfig, bundle: Path, form: str) -> tuple[int, int, int, int]:
     """The tokens that it says fit, the longest request, the most that it held, and the memory that they took."""
-    settings = EngineConfig(form=form, cache_bytes=BUDGET, max_model_len=8192)
+    settings = EngineConfig(kv_cache=form, kv_cache_memory_bytes=BUDGET, max_model_len=8192)
     engine = Engine(load_model(config), settings, open_bundle(bundle, config))
     engine.runner.forward(len(engine.runner.ids))  # with no work for the cache, this touches only the activations
-    info, before, pages = engine.info, resident(), []
-    engine.runner.observer = lambda *_: pages.append(engine.roster.pool.pages)
+    info, before, pages, launch = engine.info, resident(), [], engine.runner.launch
+    engine.runner.launch = lambda *step: pages.extend(engine.scheduler.cache.pool.pages) or launch(*step)
     fits = info.num_blocks * info.block_size
     for seed in range(-(-fits // info.max_model_len)):
         timed(engine, prompt(info.max_model_len - 1, seed), 1)

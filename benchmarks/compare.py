@@ -23,7 +23,7 @@ import uvloop
 from token_calls import check, exactly, random_ids
 
 from aquaserve.bench.client import Call, Client, Reply, connect
-from aquaserve.cli.options import number
+from aquaserve.config.values import number
 from aquaserve.system.errors import UserError
 
 Sample = tuple[float, list[Reply]]

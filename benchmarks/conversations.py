@@ -12,14 +12,14 @@ from statistics import median
 
 from workload import bundle_of, make_parser, prompt, timed, verdict
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import Model, load_model
 from aquaserve.worker.request import Request, SamplingParams
 
-SMALL = EngineConfig(cache_bytes=128 << 20)
+SMALL = EngineConfig(kv_cache_memory_bytes=128 << 20)
 
 
 def drop_from_page_cache(folder: Path) -> None:
@@ -33,7 +33,7 @@ def first_token(model: Model, bundle: Bundle, length: int, rounds: int) -> None:
     times: dict[str, list[float]] = {"cold": [], "records in memory": [], "records on disk": []}
     for turn in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
-            config, ids = replace(SMALL, cache_dir=Path(folder)), prompt(length, turn)
+            config, ids = replace(SMALL, kv_cache_dir=Path(folder)), prompt(length, turn)
             engine = Engine(model, config, bundle)
             times["cold"].append(timed(engine, ids, 1).first_token)
             for other in range(3):  # these take the room of its hot copies
@@ -57,7 +57,7 @@ def first_token(model: Model, bundle: Bundle, length: int, rounds: int) -> None:
 def turns(model: Model, bundle: Bundle, conversations: int, length: int, later_turns: int) -> None:
     means = {}
     for form in ("exact", "adaptive"):
-        engine, later = Engine(model, replace(SMALL, form=form), bundle), []
+        engine, later = Engine(model, replace(SMALL, kv_cache=form), bundle), []
         texts = [prompt(length - 64, seed) for seed in range(conversations)]
         for turn in range(1 + later_turns):
             for number, text in enumerate(texts):
@@ -72,9 +72,9 @@ def turns(model: Model, bundle: Bundle, conversations: int, length: int, later_t
 
 
 def beside_a_long_context(model: Model, bundle: Bundle) -> None:
-    engine = Engine(model, EngineConfig(cache_bytes=64 << 20), bundle)
+    engine = Engine(model, EngineConfig(kv_cache_memory_bytes=64 << 20), bundle)
     alone = timed(engine, prompt(32), 400).total
-    long = tuple(prompt(engine.roster.geometry.hot_length + 1))
+    long = tuple(prompt(engine.scheduler.cache.layout.hot_length + 1))
     engine.add(Request(1, long, SamplingParams(engine.info.max_model_len - len(long), ignore_eos=True)))
     while not engine.step():
         pass

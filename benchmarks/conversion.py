@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aquaserve.calibration.loss import Reader
 from aquaserve.calibration.text import file_rows
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import ModelConfig
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import Model, load_model
 

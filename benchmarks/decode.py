@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from workload import make_parser, prompt, timed, verdict
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Matrix
@@ -41,7 +41,9 @@ def generate_rate(model: PreTrainedModel, ids: list[int]) -> float:
 def bytes_per_token(decoder: Decoder, context: int) -> float:
     """The weights that a token reads, as they are packed, and the cache."""
     spec = decoder.spec
-    total = float(decoder.head.data.nbytes + 2 * spec.layers * spec.heads.width * context * spec.heads.dtype.itemsize)
+    total = float(
+        decoder.head.data.nbytes + 2 * len(spec.layers) * spec.heads.width * context * spec.heads.dtype.itemsize
+    )
     for layer in decoder.layers:
         for name, matrix in (*vars(layer).items(), *vars(layer.feed_forward).items()):
             if isinstance(matrix, Matrix):
@@ -69,7 +71,10 @@ def main() -> None:
     args = parser.parse_args()
     folder, ids = locate(args.model), prompt(args.context)
     folders = {"aquaserve": folder} | ({"aquaserve, AoE": locate(args.converted)} if args.converted else {})
-    engines = {name: Engine.load(ModelConfig(path), EngineConfig(cache_bytes=2**28)) for name, path in folders.items()}
+    engines = {
+        name: Engine.load(ModelConfig(path), EngineConfig(kv_cache_memory_bytes=2**28))
+        for name, path in folders.items()
+    }
     ops = engines["aquaserve"].decoder.ops
     print(ops.description)
 

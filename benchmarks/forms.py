@@ -9,7 +9,7 @@ from statistics import median
 
 from workload import bundle_of, make_parser, prompt, timed, verdict
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import load_model
@@ -28,7 +28,8 @@ def main() -> None:
     config = ModelConfig(locate(args.model))
     model, bundle = load_model(config), bundle_of(args, config)
     engines = {
-        form: Engine(model, EngineConfig(form=form, cache_bytes=2**30), bundle) for form in ("exact", *args.forms)
+        form: Engine(model, EngineConfig(kv_cache=form, kv_cache_memory_bytes=2**30), bundle)
+        for form in ("exact", *args.forms)
     }
     print(model.decoder.ops.description)
 

@@ -15,7 +15,7 @@ from aquaserve.calibration.capture import capture
 from aquaserve.calibration.fit import fit_fisher, fit_paper
 from aquaserve.calibration.loss import Reader, score
 from aquaserve.calibration.text import CONTEXT, file_rows, sample_tokens
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import ModelConfig
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import load_model
 

@@ -74,7 +74,7 @@ async def gap(client: Client, args: argparse.Namespace) -> None:
 def cost(args: argparse.Namespace) -> None:
     from workload import bundle_of, timed
 
-    from aquaserve.engine.config import EngineConfig, ModelConfig
+    from aquaserve.config.settings import EngineConfig, ModelConfig
     from aquaserve.engine.engine import Engine
     from aquaserve.models.loading.hub import locate
     from aquaserve.models.loading.model import load_model
@@ -86,7 +86,7 @@ def cost(args: argparse.Namespace) -> None:
 
     def loaded(cached: int, waiting: int) -> Engine:
         # One stream runs, so that no batch hides the bookkeeping.
-        engine = Engine(model, EngineConfig(cache_bytes=args.cache_mib << 20, max_num_seqs=1), bundle)
+        engine = Engine(model, EngineConfig(kv_cache_memory_bytes=args.cache_mib << 20, max_num_seqs=1), bundle)
         prompts = [random_ids(PAGE + 1, rng) for _ in range(cached)]
         for prompt in prompts:
             timed(engine, prompt, 1)

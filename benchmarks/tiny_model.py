@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from aquaserve.calibration.calibrate import calibrate_on
-from aquaserve.calibration.settings import Settings
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import save_bundle
 
 TEMPLATE = "{% for message in messages %}<s>{{ message.role }}: {{ message.content }}</s>{% endfor %}<s>assistant: "
@@ -36,7 +35,7 @@ def write(folder: Path) -> list[str]:
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     rows, bundle = torch.randint(len(tokens), (7, 512)).int(), folder / "tiny.bundle"
-    save_bundle(calibrate_on(ModelConfig(folder), "tiny", rows, Settings("fisher", 4.0)), bundle)
+    save_bundle(calibrate_on(ModelConfig(folder), rows, CalibrationConfig("fisher", 4.0)), bundle)
     return [str(folder), "--kv-bundle", str(bundle)]
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aquaserve.calibration.bundles import cached_path
-from aquaserve.calibration.settings import Settings
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.loading.model import open_bundle
@@ -23,7 +22,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def bundle_path(args: argparse.Namespace, model: ModelConfig) -> Path:
-    return args.kv_bundle or cached_path(model, Settings())
+    return args.kv_bundle or cached_path(model, CalibrationConfig())
 
 
 def bundle_of(args: argparse.Namespace, model: ModelConfig) -> Bundle:

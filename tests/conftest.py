@@ -4,8 +4,7 @@ import torch
 import transformers
 
 from aquaserve.calibration.calibrate import calibrate_on
-from aquaserve.calibration.settings import Settings
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.models.loading.hub import locate
 from tests.tokenizer import tiny_tokenizers
 
@@ -74,7 +73,7 @@ def calibrate_tiny():
 
     def calibrate(folder, method="fisher", bits=4.0):
         rows = torch.randint(TINY["vocab_size"], (7, 512), generator=torch.Generator().manual_seed(0))
-        return calibrate_on(ModelConfig(folder), "tiny", rows.int(), Settings(method, bits))
+        return calibrate_on(ModelConfig("tiny", folder=folder), rows.int(), CalibrationConfig(method, bits))
 
     return calibrate
 

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import aquaserve
+from aquaserve.config.settings import EngineConfig
 from aquaserve.kv_cache.bundle import save_bundle
 from tests.server.live_server import eventually
 from tests.server.scripted_engine import FAILS, SLOW, STUCK, ScriptedEngine, refuse_to_load
@@ -112,7 +113,7 @@ def test_bad_input_names_its_cause_and_leaves_the_object_usable(llm):
 
 
 def test_bad_options_are_refused_before_an_engine_starts(tiny, monkeypatch):
-    monkeypatch.setattr("aquaserve.llm.EmbeddedEngine", None)
+    monkeypatch.setattr("aquaserve.llm.BlockingFrontend", None)
     for options, message in (
         ({"kv_cache": "fp8"}, "adaptive"),
         ({"kv_cache_memory_bytes": -1}, "not a size"),
@@ -123,6 +124,26 @@ def test_bad_options_are_refused_before_an_engine_starts(tiny, monkeypatch):
             aquaserve.LLM(tiny[0], **options)
     with pytest.raises(ValueError, match="is a file"):
         aquaserve.LLM(tiny[0] / "config.json")
+
+
+def test_every_setting_of_the_engine_is_a_keyword_and_those_of_the_server_are_not(tiny, monkeypatch):
+    def keep(load, config):
+        raise LookupError(config)
+
+    monkeypatch.setattr("aquaserve.llm.BlockingFrontend", keep)
+    settings = {"max_num_seqs": 3, "max_num_batched_tokens": "1K", "enable_prefix_caching": False, "kv_cache": "exact"}
+    with pytest.raises(LookupError) as caught:
+        aquaserve.LLM(tiny[0], revision=None, dtype="half", **settings)
+    (config,) = caught.value.args
+    assert (config.engine, config.model.dtype) == (
+        EngineConfig(**settings | {"max_num_batched_tokens": 1024}),
+        "float16",
+    )
+    for name, advice in (("port", "option.$"), ("max_num_seq", "Did you mean max_num_seqs")):
+        with pytest.raises(TypeError, match=advice):
+            aquaserve.LLM(tiny[0], **{name: 1})
+    with pytest.raises(ValueError, match="enforce_eager: 'no' is neither"):
+        aquaserve.LLM(tiny[0], enforce_eager="no")
 
 
 def test_an_engine_that_cannot_start_says_why_and_leaves_no_thread(tiny, monkeypatch):
@@ -140,7 +161,7 @@ def test_ctrl_c_and_a_failed_request_leave_nothing_in_the_engine(scripted):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with scripted() as llm:
-        engine = llm._engine.process
+        engine = llm._runner.client
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             llm.generate(["a", "b"], seed=STUCK)
@@ -154,7 +175,7 @@ def test_ctrl_c_and_a_failed_request_leave_nothing_in_the_engine(scripted):
 
 def test_closing_ends_the_engine_and_the_calls_of_other_threads(scripted):
     llm = scripted()
-    engine = llm._engine.process
+    engine = llm._runner.client
     with ThreadPoolExecutor(2) as pool:
         calls = [pool.submit(llm.generate, "a", seed=SLOW, ignore_eos=True, max_tokens=100_000) for _ in range(2)]
         eventually(lambda: engine.stats.running == 2)
@@ -168,12 +189,12 @@ def test_closing_ends_the_engine_and_the_calls_of_other_threads(scripted):
 
 def test_a_killed_engine_is_an_error_and_a_dropped_object_ends_its_engine(scripted):
     llm = scripted()
-    os.kill(llm._engine.process.pid, signal.SIGKILL)
+    os.kill(llm._runner.client.pid, signal.SIGKILL)
     with pytest.raises(RuntimeError, match="was killed"):
         llm.generate("a")
     llm.close()
 
-    pid = scripted()._engine.process.pid
+    pid = scripted()._runner.client.pid
     gc.collect()
     assert is_gone(pid)
 
@@ -185,7 +206,7 @@ import logging, sys, aquaserve
 print("torch" in sys.modules)
 logging.basicConfig(level="INFO")
 llm = aquaserve.LLM({str(tiny[0])!r}, kv_bundle="bundle", kv_cache_memory_bytes=1 << 24)
-print(llm.generate("x" * 300, max_tokens=5, ignore_eos=True)[0].completion_tokens, llm._engine.process.pid)
+print(llm.generate("x" * 300, max_tokens=5, ignore_eos=True)[0].completion_tokens, llm._runner.client.pid)
 """)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     heavy, tokens, pid = done.stdout.split()

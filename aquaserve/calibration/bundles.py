@@ -1,17 +1,20 @@
-"""Finds the bundle that a command should use, calibrating first if there is none."""
+"""Finds the files that an engine needs: the model's, and a bundle, which is made if there is none."""
 
-import argparse
-import json
 import logging
+import pickle
 import signal
 import subprocess
-import tempfile
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from aquaserve.calibration.guard import excessive
-from aquaserve.calibration.settings import Settings
-from aquaserve.cli import options
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, Config, ModelConfig
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.hub import locate_model
+from aquaserve.models.loading.model import check_weights_fit, open_bundle
+from aquaserve.models.loading.overrides import overrides_digest
 from aquaserve.system.cache_folder import cache_folder
 from aquaserve.system.children import start_child
 from aquaserve.system.errors import UserError
@@ -19,35 +22,56 @@ from aquaserve.system.errors import UserError
 log = logging.getLogger("aquaserve")
 
 
-def cached_path(model: ModelConfig, settings: Settings) -> Path:
-    from aquaserve.models.loading.checkpoint import Checkpoint
-    from aquaserve.models.loading.overrides import overrides_digest
+def locate_files(config: Config, *, runs_here: bool = True) -> Config:
+    """Downloads the model if need be, and refuses what can't work before anything slower is begun."""
+    model = locate_model(config.model)
+    read_spec(model.path).longest_sequence(config.engine.max_model_len)
+    if runs_here:
+        check_weights_fit(model)
+    return replace(config, model=model)
 
+
+def cached_path(model: ModelConfig, settings: CalibrationConfig) -> Path:
+    """Where the bundle for this model and these settings is kept."""
     goal = f"bits{settings.bits:g}" if settings.bits else f"loss{settings.max_loss:g}"
     # A fingerprint knows only the weights, but the fit and its measured loss depend on the config too.
     parts = Checkpoint(model.path).fingerprint()[:24], overrides_digest(model.path), settings.method, goal
     return cache_folder() / "bundles" / f"{'-'.join(filter(None, parts))}.safetensors"
 
 
-def check_writable(path: Path) -> None:
-    """So that minutes of calibration aren't lost at the end."""
-    if path.is_dir():
-        raise UserError(f"Can't write the bundle to {path}: it is a folder.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"Can't write the bundle to {path}: {error.strerror}.") from None
+def with_bundle(config: Config) -> Config:
+    """Names the bundle that the engine is to use, if its mode needs one. It calibrates first if there is none."""
+    if config.engine.cache_mode == "exact":
+        return config
+    if config.engine.kv_bundle:
+        _check_settings(config.engine.kv_bundle, config.model, config.calibration)
+        return config
+    if not (path := cached_path(config.model, config.calibration)).exists():
+        log.info("No calibration is cached for this model. Making one takes a few minutes, once.")
+        _calibrate_apart(config, path)
+    return replace(config, engine=replace(config.engine, kv_bundle=path))
 
 
-def _calibrate_apart(args: argparse.Namespace, path: Path) -> None:
-    """In a process of its own, whose end returns all of its memory before the cache is sized."""
-    flags = {name: getattr(args, name) for name in ("dtype", "kernels", "kv_method", "kv_bits", "kv_max_loss")}
-    flags["revision"] = getattr(args, "revision", None)
-    flags["hf_overrides"] = json.dumps(getattr(args, "hf_overrides", None) or {})
-    given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
-    arguments = ["calibrate", *given, f"--out={path}", "--", args.model]
-    with start_child("aquaserve.cli.main", arguments, stdout=subprocess.DEVNULL) as child:
+def _check_settings(path: Path, model: ModelConfig, settings: CalibrationConfig) -> None:
+    """Refuses a bundle that contradicts the settings for calibration that were given with it."""
+    if settings == CalibrationConfig():
+        return
+    bundle = open_bundle(path, model)
+    asked = replace(settings, kv_method=settings.kv_method or bundle.method)
+    if asked.method != bundle.method or asked.bits not in (None, bundle.bits):
+        raise UserError(
+            f"{path} was made with --kv-method {bundle.method} and has {bundle.bits:g} bits. "
+            "Leave --kv-method and --kv-bits out, or calibrate again."
+        )
+    kl = {name: loss.kl for name, loss in bundle.losses.items()}
+    if asked.kv_max_loss and not asked.bits and (failing := excessive(kl, asked.max_loss)):
+        raise UserError(f"{path} loses more than --kv-max-loss allows ({failing[0]}). Calibrate again.")
+
+
+def _calibrate_apart(config: Config, path: Path) -> None:
+    """Calibrates in a process of its own, whose end returns all of its memory before the cache is sized."""
+    job = pickle.dumps((config.model, config.calibration, path)).hex()
+    with start_child(__name__, [job], stdout=subprocess.DEVNULL) as child:
         try:
             status = child.wait()
         finally:
@@ -58,25 +82,8 @@ def _calibrate_apart(args: argparse.Namespace, path: Path) -> None:
         raise UserError("Calibration failed. `--kv-cache exact` needs none.")
 
 
-def find_bundle(args: argparse.Namespace, model: ModelConfig) -> Path:
-    if not args.kv_bundle:
-        path = cached_path(model, options.settings(args))
-        if not path.exists():
-            check_writable(path)
-            log.info("No calibration is cached for this model. Making one takes a few minutes, once.")
-            _calibrate_apart(args, path)
-        return path
+def main() -> None:
+    from aquaserve.calibration.calibrate import write_bundle
 
-    if args.kv_method or args.kv_bits or args.kv_max_loss:
-        from aquaserve.models.loading.model import open_bundle
-
-        bundle = open_bundle(args.kv_bundle, model)
-        asked, kl = options.settings(args, bundle.method), {path: loss.kl for path, loss in bundle.losses.items()}
-        if asked.method != bundle.method or asked.bits not in (None, bundle.bits):
-            raise UserError(
-                f"{args.kv_bundle} was made with --kv-method {bundle.method} and has {bundle.bits:g} bits. "
-                "Leave --kv-method and --kv-bits out, or calibrate again."
-            )
-        if args.kv_max_loss and not asked.bits and (failing := excessive(kl, asked.max_loss)):
-            raise UserError(f"{args.kv_bundle} loses more than --kv-max-loss allows ({failing[0]}). Calibrate again.")
-    return args.kv_bundle
+    logging.basicConfig(level=logging.INFO)
+    write_bundle(*pickle.loads(bytes.fromhex(sys.argv[1])))

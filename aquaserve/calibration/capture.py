@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,11 +22,10 @@ from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.kernels.reference.dense import rotate
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families.registry import read_spec
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
 
@@ -70,29 +68,21 @@ class Capture:
         return tuple(x.to(torch.float32, memory_format=torch.contiguous_format) for x in both.unbind(1))
 
 
-class _Tapped(CachelessAttention):
+class _TappedAttention(CachelessAttention):
     """Attention in which earlier pages are read through `taps`, whose gradients are then those of the cache."""
 
     taps: tuple[Tensor, Tensor]
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         self.taps = torch.zeros_like(k, requires_grad=True), torch.zeros_like(v, requires_grad=True)
-        positions = torch.arange(len(q), device=q.device)
-
-        def pages(x: Tensor, *, turn: bool) -> tuple[Tensor, ...]:
-            x = rotate(x, positions, self.rope) if turn else x
-            return x.unflatten(1, (-1, self.heads.size)).transpose(0, 1)[None].split(PAGE, 2)
-
-        exact = pages(k, turn=True), pages(v, turn=False)
-        cached = pages(k + self.taps[0], turn=True), pages(v + self.taps[1], turn=False)
+        queries, *exact = (x.split(PAGE, 2) for x in self.split_heads(layer, q, k, v))
+        _, *cached = (x.split(PAGE, 2) for x in self.split_heads(layer, q, k + self.taps[0], v + self.taps[1]))
         out = []
-        for i, queries in enumerate(pages(q, turn=True)):
+        for i, page in enumerate(queries):
             keys, values = (torch.cat([*old[:i], new[i]], 2) for old, new in zip(cached, exact, strict=True))
-            mask = positions[: keys.shape[2]] <= positions[i * PAGE : (i + 1) * PAGE, None]
-            out.append(
-                F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.heads.scale, enable_gqa=True)
-            )
-        return torch.cat(out, 2)[0].transpose(0, 1).flatten(1)
+            mask = self.positions[: keys.shape[2]] <= self.positions[i * PAGE : (i + 1) * PAGE, None]
+            out.append(self.attend(layer, page, keys, values, mask))
+        return torch.cat(out)
 
 
 def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
@@ -109,8 +99,8 @@ def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
 
 
 def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
-    setting = decoder.spec, rows.shape[1], found.device
-    whole, tapped = CachelessAttention(*setting), _Tapped(*setting)
+    setting = decoder.spec, torch.arange(rows.shape[1], device=found.device)
+    whole, tapped = CachelessAttention(*setting), _TappedAttention(*setting)
     rng = torch.Generator().manual_seed(0)
     with tqdm(desc="Measuring sensitivity", total=len(rows) * found.layers, unit=" layers") as progress:
         for row, ids in enumerate(rows.to(found.device)):
@@ -138,7 +128,7 @@ def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
 
 def check_room(spec: ModelSpec, tokens: int) -> None:
     """For the temporary file, before the text is written."""
-    size = tokens * spec.layers * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
+    size = tokens * len(spec.layers) * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
     folder = tempfile.gettempdir()
     if size > (free := shutil.disk_usage(folder).free):
         raise UserError(f"Calibration needs {size >> 20} MiB in {folder}, which has {free >> 20}. TMPDIR can move it.")
@@ -151,7 +141,7 @@ def capture(folder: Path, rows: Tensor) -> Iterator[Capture]:
     dtype = fastest_dtype(device)
     spec = read_spec(folder, "bfloat16" if dtype == torch.bfloat16 else "auto")
     with tempfile.TemporaryFile() as file:
-        found = Capture(file, spec.heads, spec.layers, rows, device)
+        found = Capture(file, spec.heads, len(spec.layers), rows, device)
         with torch.enable_grad():
             _fill(found, Decoder(spec, Checkpoint(folder), ReferenceBackend(device, dtype)), rows)
         yield found

@@ -7,8 +7,7 @@ from aquaserve.calibration.fit import token_bits
 from aquaserve.calibration.fit_hot import allocate_widths, code_width
 from aquaserve.calibration.guard import HOT_BITS
 from aquaserve.config.paging import pages_for
-from aquaserve.engine.config import EngineConfig
-from aquaserve.engine.startup import longest_sequence
+from aquaserve.config.settings import EngineConfig
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Code, HotBasis, LayerCode
 from aquaserve.kv_cache.budget import CacheRequirements, find_budget, plan_memory
@@ -23,8 +22,8 @@ def _shape(*sizes: int) -> Tensor:
 
 
 def sketch_bundle(spec: ModelSpec, bits: float) -> Bundle:
-    """As large as calibration's first attempt at `bits` a value, but with the bits spread evenly over the layers."""
-    heads, parts, width = spec.heads, 2 * spec.layers, spec.heads.width
+    """A bundle of shapes alone: as large as calibration's first attempt, with its bits spread evenly."""
+    heads, parts, width = spec.heads, 2 * len(spec.layers), spec.heads.width
     even, extra = divmod(token_bits(bits, parts, width), parts)
 
     def code(part: int) -> Code:
@@ -33,8 +32,8 @@ def sketch_bundle(spec: ModelSpec, bits: float) -> Bundle:
 
     turn = _shape(heads.kv, heads.size, heads.size)
     bases = [HotBasis(w, turn, turn) for w in allocate_widths([1] * parts, code_width(HOT_BITS[0], heads.size))]
-    codes = tuple(LayerCode(i, code(2 * i), code(2 * i + 1)) for i in range(spec.layers))
-    hot = tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], _shape(width)) for i in range(spec.layers))
+    codes = tuple(LayerCode(i, code(2 * i), code(2 * i + 1)) for i in range(parts // 2))
+    hot = tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], _shape(width)) for i in range(parts // 2))
     return Bundle("", "", "fisher", bits, codes, hot, ())
 
 
@@ -43,26 +42,25 @@ def forecast(ops: Backend, spec: ModelSpec, config: EngineConfig, bundle: Bundle
 
     With none given, a GPU's engine gets less, by the memory that it measures a step to need.
     """
-    placement = place(config.form, spec.heads, spec.layers, bundle)
-    length, tokens = longest_sequence(spec, config.max_model_len), config.step_tokens(ops.device.type)
-    demand = CacheRequirements(config.cache_bytes, length, tokens, None, config.gpu_memory_utilization)
-    total = config.cache_bytes or find_budget(ops.device, placement, demand, weight_bytes)
-    return plan_memory(config.form, ops, spec.heads, spec.layers, placement, demand, total)
+    placement, budget = place(config.cache_mode, spec.cache_groups, bundle), config.kv_cache_memory_bytes
+    length, tokens = spec.longest_sequence(config.max_model_len), config.step_tokens(ops.device.type)
+    needs = CacheRequirements(budget, length, tokens, None, config.gpu_memory_utilization)
+    return plan_memory(ops, placement, needs, budget or find_budget(ops.device, placement, needs, weight_bytes))
 
 
-def _blocks(geometry: CacheLayout, context: int) -> tuple[int, int]:
-    """Those that a sequence keeps, and those that it adds while it runs."""
-    pages, hot = pages_for(context), context <= geometry.hot_length
-    return pages * geometry.kept_blocks + geometry.seals, geometry.tail_blocks + hot * pages * geometry.copy_blocks
+def _blocks(layout: CacheLayout, context: int) -> tuple[int, int]:
+    """The blocks that a sequence keeps, and those that it adds while it runs."""
+    pages, page = pages_for(context), layout.page
+    return pages * page.kept + page.sinks, page.tail + (pages * page.copy if context <= layout.hot_length else 0)
 
 
-def running_users(geometry: CacheLayout, context: int) -> int:
-    """How many requests of this length, with no prefix in common, the roster admits together."""
-    headroom = geometry.kept_blocks + geometry.copy_blocks  # to open another page. One that is alone needs none.
-    return max(1, geometry.blocks // (sum(_blocks(geometry, context)) + headroom)) * (context <= geometry.max_length)
+def running_users(layout: CacheLayout, context: int) -> int:
+    """How many requests of this length, with no prefix in common, are admitted together."""
+    each = sum(_blocks(layout, context)) + layout.page.running  # with room to open another page, unless it is alone
+    return max(1, layout.blocks // each) if context <= layout.max_length else 0
 
 
-def idle_users(geometry: CacheLayout, context: int) -> int:
+def idle_users(layout: CacheLayout, context: int) -> int:
     """How many conversations of this length stay cached, if they take their turns one at a time."""
-    kept, added = _blocks(geometry, context)
-    return (geometry.blocks - added) // kept if context <= geometry.max_length else 0
+    kept, added = _blocks(layout, context)
+    return (layout.blocks - added) // kept if context <= layout.max_length else 0

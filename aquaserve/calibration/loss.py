@@ -1,28 +1,31 @@
 """What each way of reading the cache costs in quality, measured through the engine that serves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from aquaserve.engine.config import PATHS, EngineConfig
+from aquaserve.config.settings import PATHS, EngineConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kv_cache.bundle import Bundle, Loss
-from aquaserve.kv_cache.placement import bits_per_value, place
+from aquaserve.kv_cache.placement import place
 from aquaserve.models.loading.model import Model
-from aquaserve.scheduler.scheduler import Chunk
+from aquaserve.system.errors import UserError
 from aquaserve.worker.request import Request, SamplingParams
 
 LOGIT_ROWS = 128
 STEP_TOKENS = 8192  # records are rebuilt once a step, so few steps are quickest
-_FORMS = {"exact": "exact", "record": "aqua", "hot": "direct", "rebuilt": "adaptive"}
+READING = SamplingParams(max_tokens=0, hidden_states=True)
+_MODES = {"exact": "exact", "record": "aqua", "hot": "direct", "rebuilt": "adaptive"}
 
 
 @dataclass(frozen=True)
 class Score:
+    """How one way of reading the cache does on a text."""
+
     bits: float  # a value, from the bytes that a page really takes
     perplexity: float
     loss: Loss
@@ -33,37 +36,31 @@ class Reader:
 
     def __init__(self, model: Model, bundle: Bundle | None, path: str, context: int) -> None:
         config = EngineConfig(
-            form=_FORMS[path],
+            kv_cache=_MODES[path],
             max_model_len=context,
             max_num_batched_tokens=min(context, STEP_TOKENS),
             max_num_seqs=1,
-            prefix_caching=False,
+            enable_prefix_caching=False,
             via_records=path == "rebuilt",
         )
         self.engine = Engine(model, config, bundle)
         # Blocks are padded most where records and hot copies share them, so that is what is reported.
-        spec = model.decoder.spec
-        shared = place("exact" if path == "exact" else "adaptive", spec.heads, spec.layers, bundle)
-        blocks = {"exact": 1, "record": shared.record_blocks}.get(path, shared.hot_blocks)
-        self.bits = bits_per_value(blocks * shared.block_bytes, spec.heads, spec.layers)
+        shared = place("exact" if path == "exact" else "adaptive", model.decoder.spec.cache_groups, bundle)
+        self.bits = shared.bits_per_value("hot" if path == "rebuilt" else path)
 
     def states(self, row: Sequence[int]) -> Tensor:
-        """The last residual stream at each position. It is far smaller than the logits that it gives."""
-        parts: list[Tensor] = []
-
-        def keep(chunk: Chunk, states: Tensor) -> None:
-            parts.append(states.clone())
-
-        self.engine.runner.observer = keep
-        list(self.engine.run([Request(0, tuple(row), SamplingParams(max_tokens=0))]))
-        return torch.cat(parts)
+        """The last layer's output at each position. It is far smaller than the logits that it gives."""
+        (output,) = self.engine.run([Request(0, tuple(row), READING)])
+        if output.error:
+            raise UserError(output.error)
+        return torch.cat(output.hidden_states)
 
 
 def readers(model: Model, bundle: Bundle, context: int) -> dict[str, Reader]:
     return {path: Reader(model, bundle, path, context) for path in ("exact", *PATHS["adaptive"])}
 
 
-def score(readers: dict[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:
+def score(readers: Mapping[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:
     """Scores every token but the first of each row. The reader named "exact" is the baseline."""
     decoder = readers["exact"].engine.decoder
     surprise, divergence = dict.fromkeys(readers, 0.0), dict.fromkeys(readers, 0.0)

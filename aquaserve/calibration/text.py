@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from aquaserve.calibration.writing import ESSAYS, Style, write
-from aquaserve.engine.config import ModelConfig
-from aquaserve.models.families.registry import read_spec
+from aquaserve.config.settings import ModelConfig
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.system.errors import UserError
 from aquaserve.system.user_files import read_corpus
 from aquaserve.tokenizer.loading import load_tokenizer

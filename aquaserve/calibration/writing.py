@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
@@ -95,7 +95,7 @@ def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) 
     """int32 [rows, context]."""
     piece = min(style.piece, context)
     openings = style.openings(load_tokenizer(model.path), rows * -(-context // piece))
-    engine = Engine(load_model(model), EngineConfig(max_model_len=piece, prefix_caching=False))
+    engine = Engine(load_model(model), EngineConfig(max_model_len=piece, enable_prefix_caching=False))
     texts = [opening[-(piece // 2) :] or [0] for opening in openings]
     requests = []
     for i, text in enumerate(texts):

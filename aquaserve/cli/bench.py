@@ -12,10 +12,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from aquaserve import __version__
 from aquaserve.bench.workloads import SHAPES, Shape, Users, invented, repeated
-from aquaserve.cli import options
+from aquaserve.config.values import number, share
 from aquaserve.system.errors import UserError
+from aquaserve.system.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _LENGTHS = ("input_tokens", "output_tokens", "prefix_tokens", "turns")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, seconds = options.number(int, 1, 10**7), options.number(float, 0.001, 10**6)
+    count, seconds = number(int, 1, 10**7), number(float, 0.001, 10**6)
     add = parser.add_argument_group("the server").add_argument
     add("--url", default="http://127.0.0.1:8000", help="its address, or a client's base URL (default: %(default)s)")
     add("--model", metavar="NAME", help="(default: the one that it serves)")
@@ -39,15 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--input-tokens", type=count, metavar="N", help="new in each turn (default, here and below: the workload's)")
     add("--output-tokens", type=count, metavar="N", help="in each reply")
-    add("--prefix-tokens", type=options.number(int, 0, 10**7), metavar="N", help="of a system prompt that all share")
-    add("--turns", type=options.number(int, 1, 1000), metavar="N", help="in a conversation")
-    add("--spread", type=options.share, metavar="SHARE", help="lengths vary by up to this, such as 50%% (default: 0)")
+    add("--prefix-tokens", type=number(int, 0, 10**7), metavar="N", help="of a system prompt that all share")
+    add("--turns", type=number(int, 1, 1000), metavar="N", help="in a conversation")
+    add("--spread", type=share, metavar="SHARE", help="lengths vary by up to this, such as 50%% (default: 0)")
     add("--tokenizer", metavar="NAME", help="a hub name or folder, to cut prompts exactly (default: estimate)")
     add("--seed", type=int, metavar="N", help="repeats prompts and arrivals (default: new ones, which no cache holds)")
 
     group = parser.add_argument_group("the load, with a stage for each value")
     add = group.add_mutually_exclusive_group().add_argument
-    users, rate = options.number(int, 1, 2**16), options.number(float, 0.001, 10**5)
+    users, rate = number(int, 1, 2**16), number(float, 0.001, 10**5)
     add("--concurrency", type=users, nargs="+", metavar="N", help="users who each wait for a reply (default: 1 8)")
     add("--rate", type=rate, nargs="+", metavar="R", help="Poisson arrivals, in requests a second")
     add("--sweep", action="store_true", help="find the highest throughput, then try rates below it")

@@ -1,21 +1,15 @@
 """The first half of `doctor`: what this machine has, and whether its kernels agree with the reference."""
 
 import platform
-from collections.abc import Callable
-from functools import partial
 
 import torch
 
-from aquaserve import __version__
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.check.cache import Case, check_exact, check_records
-from aquaserve.kernels.check.dense import check_dense
-from aquaserve.kernels.check.experts import ExpertCase, check_experts
-from aquaserve.kernels.check.finding import Finding
-from aquaserve.kernels.check.hot import check_expand, check_hot
-from aquaserve.kernels.layout import HOT_STEPS, Heads, Selector
+from aquaserve.kernels.check.suite import kernel_checks
+from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.system.machine import available_memory, usable_cores
+from aquaserve.system.version import __version__
 
 
 def print_machine() -> None:
@@ -31,33 +25,21 @@ def print_machine() -> None:
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:,.1f} GiB{used}")
 
 
-def usual_shapes(dtype: torch.dtype | None) -> tuple[Heads, Selector]:
-    """To check at when no model is named."""
-    return Heads(4, 2, 128, 128**-0.5, dtype or torch.bfloat16), Selector(8, 2, by_norm=True, renormalize=True)
+def usual_shapes(dtype: str) -> tuple[Heads, Selector]:
+    """The shapes to check the kernels at when no model is named."""
+    heads = Heads(4, 2, 128, 128**-0.5, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype))
+    return heads, Selector(8, 2, by_norm=True, renormalize=True)
 
 
-def _checks(ops: Backend, heads: Heads, selector: Selector | None) -> dict[str, Callable[[], list[Finding]]]:
-    case = Case(heads)
-    checks: dict[str, Callable[[], list[Finding]]] = {
-        "dense layers": partial(check_dense, ops, heads.dtype),
-        "exact pages": partial(check_exact, ops, case),
-        "records": lambda: check_records(ops, case) + check_expand(ops, case),
-        "hot copies": lambda: [finding for width in HOT_STEPS for finding in check_hot(ops, case, (width, width))],
-    }
-    if selector:
-        checks["experts"] = partial(check_experts, ops, ExpertCase(selector, heads.dtype))
-    return checks
-
-
-def print_checks(ops: Backend, asked: str, heads: Heads, selector: Selector | None) -> bool:
-    """Whether all is well. `asked` is the value of --kernels."""
+def print_checks(ops: Backend, kernels_flag: str, heads: Heads, selector: Selector | None) -> bool:
+    """Prints how each kind of kernel compares with the reference, and returns whether all agree."""
     print(f"Kernels: {ops.description}", flush=True)
     if type(ops) is ReferenceBackend:
-        wanted = asked == "reference"
+        wanted = kernels_flag == "reference"
         print("  They are the reference, so there is nothing to check." if wanted else "  FAILED: no fast ones load.")
         return wanted
     sound = True
-    for name, check in _checks(ops, heads, selector).items():
+    for name, check in kernel_checks(ops, heads, selector).items():
         try:
             findings = check()
         except Exception as error:  # such as Triton's, when it finds no C compiler

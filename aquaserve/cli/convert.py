@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from aquaserve.cli import options
+from aquaserve.config.values import number
 
 log = logging.getLogger("aquaserve")
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, metavar="FILE", help="text to distil on (default: the model writes it)")
     parser.add_argument(
         "--tokens",
-        type=options.number(int, 256, 1 << 24),
+        type=number(int, 256, 1 << 24),
         default=DEFAULT_TOKENS,
         metavar="N",
         help=f"how much text to use, an eighth of it held out for the report (default: {DEFAULT_TOKENS})",

@@ -7,11 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from aquaserve.calibration import bundles
-from aquaserve.cli import options
+from aquaserve.cli.parser import add_settings
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import PATHS
-from aquaserve.models.loading.memory import check_weights_fit
+from aquaserve.config.settings import PATHS, CalibrationConfig, Config, EngineConfig, ModelConfig
+from aquaserve.config.values import number
 from aquaserve.system.errors import UserError
 
 DEFAULT_CONTEXT = 2048
@@ -19,16 +18,15 @@ _NAMES = {"record": "record (aqua)", "hot": "hot (direct)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = options.number(int, 2, 2**31)
-    options.add_model(parser)
-    options.add_coding(parser, bundle=True)
+    count = number(int, 2, 2**31)
+    add_settings(parser, ModelConfig)
+    add_settings(parser, CalibrationConfig)
+    add_settings(parser, EngineConfig, "kv_bundle")
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", required=True, help="the text to score, plain or as JSON Lines")
     add("--context", type=count, metavar="N", help=f"tokens in each piece of it (default: {DEFAULT_CONTEXT})")
     add("--tokens", type=count, default=8192, metavar="N", help="how much of it to score (default: %(default)s)")
-    add(
-        "--facts", type=options.number(int, 0, 10**6), default=40, metavar="N", help="to plant and recall (default: 40)"
-    )
+    add("--facts", type=number(int, 0, 10**6), default=40, metavar="N", help="to plant and recall (default: 40)")
     add("--compare", type=Path, action="append", default=[], metavar="PATH", help="another bundle to score; repeatable")
     add("--plot", type=Path, metavar="FILE", help="draw loss against bits, as a .png, .svg or .pdf")
     add("--json", action="store_true", help="print JSON rather than a table")
@@ -45,17 +43,18 @@ def _print_table(label: str, paths: dict[str, dict[str, Any]]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from aquaserve.calibration.loss import Reader, score
+    from aquaserve.calibration.bundles import locate_files, with_bundle
+    from aquaserve.calibration.loss import score
     from aquaserve.calibration.text import file_rows
+    from aquaserve.evaluation.reader import FrontendReader
     from aquaserve.evaluation.recall import plant, recall
-    from aquaserve.models.families.registry import read_spec
+    from aquaserve.models.loading.configs import read_spec
     from aquaserve.models.loading.model import load_model, open_bundle
-    from aquaserve.tokenizer.loading import load_tokenizer
+    from aquaserve.tokenizer.tokenizer import Tokenizer
 
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise UserError("--plot needs matplotlib, which the `plot` extra installs.")
-    model = options.model_config(args)
-    check_weights_fit(model)
+    model = (config := locate_files(Config.from_settings(vars(args)))).model
     longest = read_spec(model.path).max_length
     context = args.context or min(DEFAULT_CONTEXT, longest)
     if context > longest:
@@ -67,16 +66,17 @@ def run(args: argparse.Namespace) -> int:
             "is nothing to compare. Use a longer text, --context or --tokens."
         )
     facts = args.facts if length >= 4 * PAGE else 0  # they need room to lie in sealed pages
-    stacks = plant(load_tokenizer(model.path), [row for row in rows if len(row) == length], length, facts)
+    tokenizer = Tokenizer.load(model.path)
+    stacks = plant(tokenizer.pretrained, [row for row in rows if len(row) == length], length, facts)
 
     opened = [open_bundle(path, model) for path in args.compare]
-    opened.insert(0, open_bundle(bundles.find_bundle(args, model), model))
+    opened.insert(0, open_bundle(with_bundle(config).engine.kv_bundle or Path(), model))
     labels = [f"{bundle.method} {bundle.bits:g}" for bundle in opened]
     labels = [f"{label} #{i + 1}" if labels.count(label) > 1 else label for i, label in enumerate(labels)]
     loaded, paths = load_model(model), PATHS["adaptive"]
-    readers = {"exact": Reader(loaded, opened[0], "exact", length)}
+    readers = {"exact": FrontendReader(loaded, opened[0], "exact", length, tokenizer)}
     for label, bundle in zip(labels, opened, strict=True):
-        readers |= {f"{label} {path}": Reader(loaded, bundle, path, length) for path in paths}
+        readers |= {f"{label} {path}": FrontendReader(loaded, bundle, path, length, tokenizer) for path in paths}
     scores, recalled = score(readers, rows), recall(readers, stacks)
 
     names = {label: {"exact": "exact"} | {path: f"{label} {path}" for path in paths} for label in labels}

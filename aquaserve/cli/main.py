@@ -6,10 +6,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from aquaserve import __version__
 from aquaserve.cli import bench, calibrate, convert, doctor, evaluate, serve
 from aquaserve.cli.parser import CommandParser
 from aquaserve.system.errors import UserError
+from aquaserve.system.version import __version__
 
 COMMANDS = {
     "serve": serve,

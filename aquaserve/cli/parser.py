@@ -1,4 +1,4 @@
-"""A command's parser: flags take dashes or underscores, as vLLM's do, and each has an environment variable."""
+"""Turns settings into flags. These take dashes or underscores, as vLLM's do, and each has an environment variable."""
 
 import argparse
 import difflib
@@ -6,13 +6,37 @@ import os
 import re
 from typing import Any, NoReturn
 
+from aquaserve.config.option import flag_of, options_of
+from aquaserve.config.settings import ModelConfig
+
 _SECOND_NAMES = {"AQUASERVE_API_KEY": "VLLM_API_KEY"}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 # Kubernetes gives every pod a NAME_PORT of this form for each Service, so also for one that is named aquaserve.
 _SERVICE_LINK = re.compile("(tcp|udp|sctp)://")
 
 
+def add_settings(parser: argparse.ArgumentParser, section: type, *only: str) -> None:
+    """Adds a flag for each setting of a section, or for those that are named."""
+    if section is ModelConfig:  # with a default, the absence of MODEL would erase --model
+        about = "a name on the Hugging Face hub, or a folder"
+        parser.add_argument("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help=about)
+    add, options = parser.add_argument_group(description=section.__doc__).add_argument, options_of(section)
+    for name in only or options:
+        option, flag = options[name], flag_of(name)
+        switch = isinstance(option.default, bool)
+        default = ("on" if option.default else "off") if switch else option.unset or option.default or "none"
+        text = f"{option.meaning} (default: {default})".replace("%", "%%")
+        if switch:
+            add(flag, action=argparse.BooleanOptionalAction, default=option.default, help=text)
+        elif option.repeated:
+            add(flag, type=option.parse, nargs="+", action="extend", default=[], help=text)
+        else:
+            add(flag, type=option.parse, choices=option.choices, default=option.default, help=text)
+
+
 class CommandParser(argparse.ArgumentParser):
+    """One command's parser, which also reads the variable of each flag that is not given."""
+
     def __init__(self, **settings: Any) -> None:
         epilog = "Each flag has a variable, which the flag overrides: --kv-bits has AQUASERVE_KV_BITS."
         super().__init__(**settings, allow_abbrev=False, epilog=epilog)
@@ -41,7 +65,7 @@ class CommandParser(argparse.ArgumentParser):
         return parsed, rest
 
     def error(self, message: str) -> NoReturn:
-        """One line: the usage would be dozens."""
+        """Exits with the message alone, since the usage would take dozens of lines."""
         for flag, variable in self._variables.items():
             message = message.replace(f"argument {flag}:", f"{variable}:")
         self.exit(2, f"{self.prog}: error: {message}\n")

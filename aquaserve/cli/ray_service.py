@@ -7,13 +7,16 @@ import shlex
 from pydantic import BaseModel, PositiveFloat
 from ray.serve import Application
 
-from aquaserve.cli import options, serve
+from aquaserve.calibration.bundles import locate_files, with_bundle
 from aquaserve.cli.main import make_parser
+from aquaserve.config.settings import Config
 from aquaserve.replicas.application import bind_service
 from aquaserve.system.errors import UserError
 
 
 class Arguments(BaseModel, extra="forbid"):
+    """The `args` of the application in Ray Serve's config."""
+
     flags: str = ""
     cpus: PositiveFloat | None = None  # for each replica, which otherwise has a GPU
 
@@ -24,7 +27,5 @@ def build(arguments: Arguments) -> Application:
             args = make_parser().parse_args(["serve", *shlex.split(arguments.flags)])
         except SystemExit:  # which Ray would report as a crash, with no cause
             raise UserError(complaint.getvalue().strip()) from None
-    serve.refuse_idle_flags(args)
-    server, model = serve.server_config(args), options.model_config(args)
-    engine = serve.engine_config(args, model, here=False)
-    return bind_service(model, engine, server, args.replicas or 1, arguments.cpus)
+    config = locate_files(Config.from_settings(vars(args)), runs_here=False)
+    return bind_service(with_bundle(config), arguments.cpus)

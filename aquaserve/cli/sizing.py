@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from aquaserve.calibration.forecast import forecast, idle_users, running_users, sketch_bundle
 from aquaserve.calibration.guard import HOT_BITS
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import CACHE_FORMS, EngineConfig
+from aquaserve.config.settings import CACHE_MODES, EngineConfig
 from aquaserve.kernels.backend import Backend
 from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.kv_cache.placement import bits_per_value
+from aquaserve.kv_cache.placement import place
 from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
@@ -28,13 +28,12 @@ def _bytes(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 10 << 30 else f"{count / 2**20:,.0f} MiB"
 
 
-def _row(spec: ModelSpec, geometry: CacheLayout, context: int) -> str:
-    bits = bits_per_value(geometry.kept_blocks * geometry.block_bytes, spec.heads, spec.layers)
-    counts = geometry.pages * PAGE, running_users(geometry, context), idle_users(geometry, context)
+def _row(bits: float, layout: CacheLayout, context: int) -> str:
+    counts = layout.pages * PAGE, running_users(layout, context), idle_users(layout, context)
     row = f"{bits:>13.2f}" + "".join(f"{count:>15,}" for count in counts)
-    if context > geometry.max_length:
-        return f"{row}  (a sequence has room for {geometry.max_length:,})"
-    if geometry.copy_blocks and context > geometry.hot_length:
+    if context > layout.max_length:
+        return f"{row}  (a sequence has room for {layout.max_length:,})"
+    if layout.page.copy and context > layout.hot_length:
         return f"{row}  (too long to be hot, so slow)"
     return row
 
@@ -42,24 +41,24 @@ def _row(spec: ModelSpec, geometry: CacheLayout, context: int) -> str:
 def print_sizes(
     ops: Backend, model: PreTrainedConfig, spec: ModelSpec, engine: EngineConfig, bits: float, context: int
 ) -> None:
-    dtype, bundle = spec.heads.dtype, sketch_bundle(spec, bits)
+    dtype, bundle = spec.dtype, sketch_bundle(spec, bits)
     weights = _parameters(model) * dtype.itemsize
-    rows, memory = [], engine.cache_bytes or 0
-    for form in CACHE_FORMS:
+    rows, memory = [], engine.kv_cache_memory_bytes or 0
+    for mode in CACHE_MODES:
         try:
-            geometry = forecast(ops, spec, replace(engine, form=form), bundle, weights)
+            layout = forecast(ops, spec, replace(engine, kv_cache=mode), bundle, weights)
         except UserError as error:
-            rows.append(f"{form:<10}{error}")
+            rows.append(f"{mode:<10}{error}")
         else:
-            rows.append(f"{form:<10}{_row(spec, geometry, context)}")
-            memory = max(memory, geometry.nbytes)
-    print(
-        f"Model: {spec.family}, {spec.layers} layers, {_bytes(weights)} of {str(dtype).removeprefix('torch.')} weights"
-    )
+            kept = place(mode, spec.cache_groups, bundle).bits_per_value("kept")
+            rows.append(f"{mode:<10}{_row(kept, layout, context)}")
+            memory = max(memory, layout.nbytes)
+    kind = f"{_bytes(weights)} of {str(dtype).removeprefix('torch.')} weights"
+    print(f"Model: {spec.family}, {len(spec.layers)} layers, {kind}")
     if not memory:
         raise UserError("The weights leave no room for a cache here. --kv-cache-memory-bytes sizes one for elsewhere.")
-    source = "" if engine.cache_bytes else ", as `serve` would take here"
-    if not engine.cache_bytes and ops.device.type == "cuda":
+    source = "" if engine.kv_cache_memory_bytes else ", as `serve` would take here"
+    if not engine.kv_cache_memory_bytes and ops.device.type == "cuda":
         source += " before it sets a step's activations aside"
     print(f"KV cache: {_bytes(memory)} beside the weights{source}, for users of {context:,} tokens each\n")
     print(

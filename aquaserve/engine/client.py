@@ -8,21 +8,22 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
-from aquaserve.engine.loop import LENGTH, PING, Loader, Order, Report, frame
+from aquaserve.engine.info import EngineInfo, EngineStats
+from aquaserve.engine.loop import LENGTH, PING, EngineCommand, Loader, StepReport, frame
 from aquaserve.system.children import start_child
 from aquaserve.system.errors import UserError
-from aquaserve.worker.request import EngineInfo, EngineOutput, EngineStats, Request, SamplingParams
+from aquaserve.worker.grammar import GrammarVocabulary
+from aquaserve.worker.request import EngineOutput, Request, SamplingParams
 
-if TYPE_CHECKING:
-    from aquaserve.worker.grammar import GrammarVocabulary
-
-MAX_BACKLOG = 16384  # outputs that may arrive for a job while its reader waits on a client
+MAX_BACKLOG = 16384  # outputs that may arrive for a batch while its reader waits on a client
 FROZEN_SECONDS = 5  # without an answer to a ping, or a thread that is trying to run
 _WATCHDOG_TICKS = 10
+
+Work = Sequence[tuple[tuple[int, ...], SamplingParams]]  # prompts, each with its parameters
 
 
 class EngineUnavailable(Exception):
@@ -30,13 +31,13 @@ class EngineUnavailable(Exception):
 
 
 class ClientTooSlow(Exception):
-    """A job's client fell more than MAX_BACKLOG outputs behind."""
+    """A batch's client fell more than MAX_BACKLOG outputs behind."""
 
 
 class RequestBatch:
     """Requests that were submitted together and are read together. Their ids are `ids`, in order."""
 
-    def __init__(self, engine: "EngineClient", ids: range) -> None:
+    def __init__(self, engine: "EngineConnection", ids: range) -> None:
         self.ids = ids
         self._engine = engine
         self._unread: list[tuple[float, EngineOutput]] = []
@@ -45,7 +46,7 @@ class RequestBatch:
         self._news = asyncio.Event()
 
     async def read(self) -> list[tuple[float, EngineOutput]]:
-        """Waits for outputs, and gives each with its time of arrival. A failed job raises once they run out."""
+        """Waits for outputs, and gives each with its time of arrival. A failed batch raises once they run out."""
         while not self._unread:
             if self._error:
                 raise self._error
@@ -56,7 +57,7 @@ class RequestBatch:
 
     @contextlib.contextmanager
     def waiting_on_client(self) -> Iterator[None]:
-        """Bounds the backlog. Only here, so that a client isn't blamed for the time that its reader takes."""
+        """Bounds the backlog while it lasts, so that a client is blamed for its own delay and not for its reader's."""
         self._room = MAX_BACKLOG
         try:
             yield
@@ -69,7 +70,7 @@ class RequestBatch:
         self._engine.abort(self.ids)
         self._news.set()
 
-    def _deliver(self, arrival: float, output: EngineOutput) -> None:
+    def deliver(self, arrival: float, output: EngineOutput) -> None:
         self._unread.append((arrival, output))
         self._news.set()
         self._room -= 1
@@ -78,8 +79,33 @@ class RequestBatch:
             self.fail(ClientTooSlow(f"The client fell more than {MAX_BACKLOG} tokens behind in reading."))
 
 
+class EngineConnection(Protocol):
+    """What the generation path needs of an engine, wherever that runs."""
+
+    info: EngineInfo
+
+    def submit(self, work: Work) -> RequestBatch: ...
+    def abort(self, ids: Sequence[int]) -> None: ...
+
+
+class InProcessClient:
+    """An engine in the caller's own thread, for measurements. Each batch runs to its end as it is submitted."""
+
+    def __init__(self, info: EngineInfo, run: Callable[[list[Request]], Iterable[EngineOutput]]) -> None:
+        self.info, self._run = info, run
+
+    def submit(self, work: Work) -> RequestBatch:
+        batch = RequestBatch(self, range(len(work)))
+        for output in self._run([Request(id, *item) for id, item in enumerate(work)]):
+            batch.deliver(time.monotonic(), output)
+        return batch
+
+    def abort(self, ids: Sequence[int]) -> None:
+        """Does nothing, since every request has already ended."""
+
+
 class EngineClient(asyncio.Protocol):
-    """Starts the child at once, so that it loads while the caller does other work; `connect` waits for it.
+    """An engine in a child process. That starts at once, and loads while the caller does other work.
 
     On Linux the child is killed when the thread that made this object ends, however it ends.
     """
@@ -89,15 +115,16 @@ class EngineClient(asyncio.Protocol):
         self.failure: str | None = None  # why the engine is gone
         self.stopped = asyncio.Event()
         self._stall_seconds = stall_seconds
-        self._jobs: dict[int, RequestBatch] = {}  # by the id of each unfinished request
+        self._batches: dict[int, RequestBatch] = {}  # by the id of each unfinished request
         self._next_id = 0
-        self._orders = 0
-        self._lexicon: GrammarVocabulary | None = None
-        self._idle = True  # the engine has taken every order and has nothing to do, so silence is no fault
+        self._commands = 0
+        self._vocabulary: GrammarVocabulary | None = None
+        self._idle = True  # the engine has taken every command and has nothing to do, so silence is no fault
         self._silent_ticks = 0  # without a step
         self._lifeless_ticks = 0  # without any sign of life
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
+        self._loaded: asyncio.Future[EngineInfo] | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._child = start_child(
@@ -123,43 +150,43 @@ class EngineClient(asyncio.Protocol):
 
     @property
     def unfinished(self) -> int:
-        return len(self._jobs)
+        return len(self._batches)
 
     async def connect(self) -> EngineInfo:
         """Waits until the engine has loaded. Raises UserError if it doesn't."""
         loop = asyncio.get_running_loop()
-        self._loaded: asyncio.Future[EngineInfo] = loop.create_future()
+        self._loaded = loop.create_future()
         await loop.create_unix_connection(lambda: self, sock=self._socket)
-        info = await self._loaded
+        self.info = await self._loaded
         self._watch()
         self._ping()
-        return info
+        return self.info
 
-    def share(self, lexicon: "GrammarVocabulary | None") -> None:
-        """Sends it unless the engine has it. Doing so before any request spares the first grammar's the wait."""
-        if lexicon and lexicon is not self._lexicon:
-            self._lexicon = lexicon
-            self._send(Order(lexicon=lexicon))
+    def share(self, vocabulary: GrammarVocabulary | None) -> None:
+        """Sends the vocabulary for grammars, unless the engine has it. Doing so early spares a request the wait."""
+        if vocabulary and vocabulary is not self._vocabulary:
+            self._vocabulary = vocabulary
+            self._send(EngineCommand(vocabulary=vocabulary))
 
-    def submit(self, work: Sequence[tuple[tuple[int, ...], SamplingParams]]) -> RequestBatch:
-        """Queues prompts with their parameters. The caller reads the job to its end, or aborts its ids."""
+    def submit(self, work: Work) -> RequestBatch:
+        """Queues prompts with their parameters. The caller reads the batch to its end, or aborts its ids."""
         if self.failure:
             raise EngineUnavailable(self.failure)
         for _, params in work:
-            self.share(params.grammar.lexicon if params.grammar else None)
-        job = RequestBatch(self, range(self._next_id, self._next_id + len(work)))
-        self._next_id = job.ids.stop
-        self._jobs.update(dict.fromkeys(job.ids, job))
-        self._send(Order(add=tuple(Request(id, *item) for id, item in zip(job.ids, work, strict=True))))
-        return job
+            self.share(params.grammar.vocabulary if params.grammar else None)
+        batch = RequestBatch(self, range(self._next_id, self._next_id + len(work)))
+        self._next_id = batch.ids.stop
+        self._batches.update(dict.fromkeys(batch.ids, batch))
+        self._send(EngineCommand(add=tuple(Request(id, *item) for id, item in zip(batch.ids, work, strict=True))))
+        return batch
 
     def abort(self, ids: Sequence[int]) -> None:
-        """No further output is delivered for these requests. Finished ones are ignored."""
-        if unfinished := tuple(id for id in ids if self._jobs.pop(id, None)):
-            self._send(Order(abort=unfinished))
+        """Ends these requests, of which no further output is delivered. Finished ones are ignored."""
+        if unfinished := tuple(id for id in ids if self._batches.pop(id, None)):
+            self._send(EngineCommand(abort=unfinished))
 
     def stop(self, reason: str) -> None:
-        """Kills the engine and fails every unfinished job. The first reason stands."""
+        """Kills the engine and fails every unfinished batch. The first reason stands."""
         if self.failure:
             return
         self.failure = reason
@@ -167,10 +194,10 @@ class EngineClient(asyncio.Protocol):
         self._child.kill()
         if self._transport:
             self._transport.abort()
-        jobs, self._jobs = self._jobs, {}
-        for job in set(jobs.values()):
-            job.fail(EngineUnavailable(reason))
-        if not self._loaded.done():
+        batches, self._batches = self._batches, {}
+        for batch in set(batches.values()):
+            batch.fail(EngineUnavailable(reason))
+        if self._loaded and not self._loaded.done():
             self._loaded.set_exception(UserError(reason))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -183,11 +210,11 @@ class EngineClient(asyncio.Protocol):
         while len(received) >= LENGTH.size and len(received) >= (end := LENGTH.size + LENGTH.unpack_from(received)[0]):
             message = pickle.loads(received[LENGTH.size : end])
             del received[:end]
-            if isinstance(message, Report):
+            if isinstance(message, StepReport):
                 self._take(message)
             elif isinstance(message, UserError):
                 self.stop(str(message))
-            elif not self._loaded.done():
+            elif self._loaded and not self._loaded.done():
                 self._loaded.set_result(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -205,24 +232,24 @@ class EngineClient(asyncio.Protocol):
         else:
             self.stop(f"The engine exited with status {status}.")
 
-    def _send(self, order: Order) -> None:
+    def _send(self, command: EngineCommand) -> None:
         assert self._transport, "connect() comes first"
-        self._orders += 1
+        self._commands += 1
         self._idle = False
-        if not self._transport.is_closing():  # otherwise connection_lost is on its way, and fails the job
-            self._transport.write(frame(order))  # buffers what the socket doesn't take
+        if not self._transport.is_closing():  # otherwise connection_lost is on its way, and fails the batch
+            self._transport.write(frame(command))  # buffers what the socket doesn't take
 
-    def _take(self, report: Report) -> None:
+    def _take(self, report: StepReport) -> None:
         arrival = time.monotonic()
         self._silent_ticks = 0
-        self._idle = report.orders == self._orders and not report.busy
+        self._idle = report.commands == self._commands and not report.busy
         self.stats = report.stats or self.stats
         for id, error in report.refused.items():
-            if job := self._jobs.get(id):
-                job.fail(error)
+            if batch := self._batches.get(id):
+                batch.fail(error)
         for output in report.outputs:
-            if job := (self._jobs.pop if output.finish else self._jobs.get)(output.id, None):
-                job._deliver(arrival, output)
+            if batch := (self._batches.pop if output.finish else self._batches.get)(output.id, None):
+                batch.deliver(arrival, output)
 
     def _watch(self) -> None:
         # Ticks are counted instead of seconds, so that a pause of this process isn't blamed on the engine.
@@ -248,7 +275,7 @@ class EngineClient(asyncio.Protocol):
 
 
 def _may_be_working(pid: int) -> bool:
-    """A process can't answer while it holds the GIL, is starved of CPU time or waits for a disk. Only Linux tells."""
+    """Whether a silent process may be holding the GIL, starved of CPU time or waiting for a disk. Only Linux tells."""
     try:
         states = {path.read_bytes().rpartition(b") ")[2][:1] for path in Path(f"/proc/{pid}/task").glob("*/stat")}
     except OSError:  # a thread has just ended

@@ -1,7 +1,7 @@
-"""The engine's side of the process boundary: a loop that takes orders, steps, and reports once a step.
+"""The engine's side of the process boundary: a loop that takes commands, steps, and reports once a step.
 
 Messages are pickles behind their length, on a socket pair that only the two processes hold. The parent sends the
-function that loads the engine, then `Order`s. The child answers with `EngineInfo` or `UserError`, then `Report`s.
+function that loads the engine, then commands. The child answers with `EngineInfo` or `UserError`, then reports.
 An empty message is a ping, which a thread answers with `None` even in the middle of a step.
 """
 
@@ -21,14 +21,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.system.errors import UserError
-from aquaserve.worker.request import EngineInfo, EngineOutput, EngineStats, InvalidRequest, Request
-
-if TYPE_CHECKING:
-    from aquaserve.worker.grammar import Grammar, GrammarVocabulary
+from aquaserve.config.settings import EngineConfig, ModelConfig
+from aquaserve.engine.info import EngineInfo, EngineStats
+from aquaserve.system.errors import InvalidRequest, UserError
+from aquaserve.worker.grammar import Grammar, GrammarVocabulary
+from aquaserve.worker.request import EngineOutput, Request
 
 logger = logging.getLogger("aquaserve")
 
@@ -54,18 +53,22 @@ Loader = Callable[[], EngineInterface]  # runs in the child, so it must pickle
 
 
 @dataclass(frozen=True)
-class Order:
+class EngineCommand:
+    """What the parent asks of the engine."""
+
     add: tuple[Request, ...] = ()
     abort: tuple[int, ...] = ()
-    lexicon: "GrammarVocabulary | None" = None  # for the grammars of this order and later ones
+    vocabulary: GrammarVocabulary | None = None  # for the grammars of this command and later ones
 
 
 @dataclass(frozen=True)
-class Report:
+class StepReport:
+    """What the engine tells the parent after each step."""
+
     outputs: list[EngineOutput]
     refused: dict[int, InvalidRequest]
     stats: EngineStats | None
-    orders: int  # how many the engine has taken since start-up
+    commands: int  # how many the engine has taken since start-up
     busy: bool
 
 
@@ -80,7 +83,7 @@ def load_engine(model: ModelConfig, config: EngineConfig) -> EngineInterface:
     return Engine.load(model, config)
 
 
-class _Parent:
+class _ParentSocket:
     """The socket to the parent. Threads do all the waiting on it, so a step never does."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -118,42 +121,42 @@ class _Parent:
             os._exit(1)  # the parent is gone
 
 
-class _Lobby:
+class _GrammarQueue:
     """Where a request waits while a thread compiles its grammar, so that no step does."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self.lexicon: GrammarVocabulary | None = None
-        self.waiting: dict[int, tuple[Request, Future[Grammar]]] = {}  # in the order of compiling
+        self.vocabulary: GrammarVocabulary | None = None
+        self.waiting: dict[int, tuple[Request, Future[Grammar]]] = {}  # as they are compiled
         self._wake = wake
         self._compiler = ThreadPoolExecutor(1)
 
     def add(self, request: Request, source: str) -> None:
-        assert self.lexicon, "it comes with the first grammar, or before"
-        compiling = self._compiler.submit(self.lexicon.compile, source)
-        self.waiting[request.id] = request, compiling
-        compiling.add_done_callback(lambda _: self._wake())
+        assert self.vocabulary, "it comes with the first grammar, or before"
+        future = self._compiler.submit(self.vocabulary.compile, source)
+        self.waiting[request.id] = request, future
+        future.add_done_callback(lambda _: self._wake())
 
     def abort(self, id: int) -> None:
         if id in self.waiting:
             self.waiting.pop(id)[1].cancel()
 
-    def ready(self) -> "list[tuple[Request, Future[Grammar]]]":
+    def ready(self) -> list[tuple[Request, Future[Grammar]]]:
         return [self.waiting.pop(id) for id in list(takewhile(lambda id: self.waiting[id][1].done(), self.waiting))]
 
 
-def _serve(engine: EngineInterface, parent: _Parent) -> NoReturn:
-    orders = 0
+def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
+    commands = 0
     stats_due = 0.0
-    lobby = _Lobby(lambda: parent.inbox.put(b""))
+    compiling = _GrammarQueue(lambda: parent.inbox.put(b""))
     outputs: list[EngineOutput]
     refused: dict[int, InvalidRequest]
 
-    def add(request: Request, compiled: "Future[Grammar] | None" = None) -> None:
+    def add(request: Request, compiled: Future[Grammar] | None = None) -> None:
         try:
             if compiled:
                 engine.add(replace(request, params=replace(request.params, grammar=compiled.result())))
             elif request.params.grammar:
-                lobby.add(request, request.params.grammar.source)
+                compiling.add(request, request.params.grammar.source)
             else:
                 engine.add(request)
         except InvalidRequest as error:
@@ -164,23 +167,23 @@ def _serve(engine: EngineInterface, parent: _Parent) -> NoReturn:
 
     while True:
         outputs, refused = [], {}
-        # An idle engine sleeps on its next order. Counting first keeps a flood of orders from starving the steps.
+        # An idle engine sleeps on its next command. Counting first keeps a flood of commands from starving the steps.
         taken = parent.inbox.qsize() or int(not engine.busy)
         for _ in range(taken):
-            order: Order | None = parent.receive()
-            if order is None:
+            command: EngineCommand | None = parent.receive()
+            if command is None:
                 continue
-            orders += 1
-            if order.lexicon:
-                lobby.lexicon = order.lexicon
-                order.lexicon.index()
-            for request in order.add:
+            commands += 1
+            if command.vocabulary:
+                compiling.vocabulary = command.vocabulary
+                command.vocabulary.index()
+            for request in command.add:
                 add(request)
-            for id in order.abort:
-                lobby.abort(id)
+            for id in command.abort:
+                compiling.abort(id)
                 engine.abort(id)
-        if lobby.waiting:
-            for request, compiled in lobby.ready():
+        if compiling.waiting:
+            for request, compiled in compiling.ready():
                 add(request, compiled)
         if engine.busy:
             outputs += engine.step()
@@ -188,7 +191,7 @@ def _serve(engine: EngineInterface, parent: _Parent) -> NoReturn:
         now = time.monotonic()
         if taken or now >= stats_due or not engine.busy or any(output.finish for output in outputs):
             stats, stats_due = engine.stats(), now + _STATS_SECONDS
-        parent.send(Report(outputs, refused, stats, orders, engine.busy or bool(lobby.waiting)))
+        parent.send(StepReport(outputs, refused, stats, commands, engine.busy or bool(compiling.waiting)))
 
 
 def main() -> NoReturn:
@@ -198,7 +201,7 @@ def main() -> NoReturn:
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s engine: %(message)s")
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    parent = _Parent(connection)
+    parent = _ParentSocket(connection)
     try:
         try:
             load: Loader = parent.receive()

@@ -5,7 +5,7 @@ counts as recalled if greedy decoding would finish it with the whole code. Perpl
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -101,7 +101,7 @@ def plant(
     return stacks
 
 
-def recall(readers: dict[str, Reader], stacks: Sequence[Haystack]) -> dict[str, int]:
+def recall(readers: Mapping[str, Reader], stacks: Sequence[Haystack]) -> dict[str, int]:
     """How many facts each reader recalls."""
     found = dict.fromkeys(readers, 0)
     for tokens, answers in tqdm(stacks, desc="Measuring recall", unit=" texts") if stacks else ():

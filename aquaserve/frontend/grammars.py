@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from aquaserve.frontend.json_limits import excess
-from aquaserve.server.openai.requests import Function, StructuredOutputs
+from aquaserve.frontend.request import OutputFormat, ToolSpec
+from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.reasoning import CLOSE, GAP, OPEN, Thinking
 from aquaserve.tokenizer.tool_calls import ToolFormat
-from aquaserve.worker.request import InvalidRequest
 
 MAX_GRAMMAR_LENGTH = 1 << 18
 MAX_REGEX_LENGTH = 1 << 13
@@ -22,9 +22,11 @@ _ANY_TEXT = "/(?s:.*)/"
 
 
 @dataclass(frozen=True)
-class Calls:
+class AllowedCalls:
+    """The tool calls that a reply may make."""
+
     format: ToolFormat
-    functions: list[Function]
+    functions: list[ToolSpec]
     required: bool
     parallel: bool
 
@@ -34,16 +36,16 @@ class Constraint:
     """An answer of some shape, tool calls, or a choice of the two."""
 
     param: str  # the field to blame
-    answer: StructuredOutputs | None = None
-    calls: Calls | None = None
+    answer: OutputFormat | None = None
+    calls: AllowedCalls | None = None
     thinking: Thinking = Thinking.NO
 
     def source(self, tag_ids: Mapping[str, int]) -> str:
-        """Tags are tokens if they are in `tag_ids`, and otherwise text. Raises InvalidRequest."""
+        """The grammar, in which tags are tokens if they are in `tag_ids`, and otherwise text. Raises InvalidRequest."""
         calls, rules, replies = self.calls, {}, []
         if self.answer and not (calls and calls.required):
             # In capitals it is one lexeme, which is much cheaper than a rule with an item for each choice.
-            replies.append("ANSWER" if self.answer.choice else "answer")
+            replies.append("ANSWER" if self.answer.choices else "answer")
             rules[replies[0]] = self._answer(self.answer)
         if calls:
             rules |= self._calls(calls, tag_ids)
@@ -63,7 +65,7 @@ class Constraint:
         return source
 
     def refusal(self, fault: str) -> InvalidRequest:
-        """llguidance's faults start with a place in the grammar and go on to quote it."""
+        """The error for a fault in the grammar, without the place and the quotation that llguidance adds to one."""
         lines = re.split(r"\n +\d+ \| |\n<non-verbose/>", fault)[0].splitlines()
         cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?| Enable 'coerce_one_of'.*", "", lines[0])
         if cause.startswith("invalid regex"):
@@ -71,18 +73,18 @@ class Constraint:
         cause = "no text matches it" if cause.startswith("NoExtension") else cause[:200].rstrip(".")
         return InvalidRequest(f"Cannot enforce {self.param}: {cause}.", self.param)
 
-    def _answer(self, answer: StructuredOutputs) -> str:
+    def _answer(self, answer: OutputFormat) -> str:
         from llguidance import regex_to_lark
 
-        if answer.choice is not None:
-            return " | ".join(map(_json, answer.choice))
+        if answer.choices is not None:
+            return " | ".join(map(_json, answer.choices))
         if answer.regex is not None:
             if len(answer.regex) > MAX_REGEX_LENGTH:
                 raise self.refusal(f"its regex is longer than {MAX_REGEX_LENGTH} characters")
             return f"/{regex_to_lark(answer.regex, 'dw')}/" if answer.regex else '""'
-        return _json_rule({"type": "object"} if answer.json_ is None else self._checked(answer.json_))
+        return _json_rule(self._checked(answer.json_schema or {}))
 
-    def _calls(self, calls: Calls, tag_ids: Mapping[str, int]) -> dict[str, str]:
+    def _calls(self, calls: AllowedCalls, tag_ids: Mapping[str, int]) -> dict[str, str]:
         """The rule `calls`, and `rest`, which is what follows its first tag."""
         format = calls.format
         schema: dict[str, Any] = {"anyOf": [self._call(calls, number) for number in range(len(calls.functions))]}
@@ -96,7 +98,7 @@ class Constraint:
             opener = f"{opener}?" if format.openers[0] in tag_ids else ""
         return {"call": _json_rule(schema), "rest": rest, "calls": f"{opener} rest"}
 
-    def _call(self, calls: Calls, number: int) -> dict[str, Any]:
+    def _call(self, calls: AllowedCalls, number: int) -> dict[str, Any]:
         function = calls.functions[number]
         parameters = self._checked(function.parameters or _NO_PARAMETERS)
         if not (calls.required or function.strict):

@@ -1,64 +1,60 @@
 """One choice of a reply: the engine's outputs become text, scores and a reason to finish."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
-from aquaserve.frontend.input_processor import Plan
+from aquaserve.frontend.input_processor import PreparedRequest
+from aquaserve.frontend.request import Chat, ChoiceOutput, TokenScore
 from aquaserve.frontend.stop_strings import StopStrings
 from aquaserve.tokenizer.detokenizer import Detokenizer, Vocabulary
 from aquaserve.tokenizer.reasoning import CLOSE, GAP, OPEN, Thinking
-from aquaserve.tokenizer.tool_calls import CallDelta, CallReader
-from aquaserve.worker.request import EngineOutput, Logprob
+from aquaserve.tokenizer.tool_calls import CallDelta, CallReader, join_calls
+from aquaserve.worker.request import EngineOutput
 
 _UTF8_TAIL = 4  # tokens that cover any character left open at a prompt's end
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
-    token: int
-    logprob: Logprob | None  # None for a prompt's first token
-    offset: int  # where the token's text starts in the choice's
+def join_outputs(outputs: Sequence[ChoiceOutput]) -> ChoiceOutput:
+    """A whole choice. It is its stream, joined, so the two can't differ."""
+    return outputs[-1]._replace(
+        first=True,
+        num_tokens=sum(output.num_tokens for output in outputs),
+        text="".join(output.text for output in outputs),
+        scores=None if outputs[0].scores is None else [score for output in outputs for score in output.scores or ()],
+        reasoning="".join(output.reasoning for output in outputs),
+        calls=join_calls([call for output in outputs for call in output.calls]),
+        hidden_states=[part for output in outputs for part in output.hidden_states],
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
-    index: int
-    first: bool
-    generated: int  # tokens
-    text: str
-    scores: list[Score] | None  # None unless logprobs were asked for
-    finish: str | None
-    reasoning: str = ""
-    calls: Sequence[CallDelta] = ()
+class OutputProcessor:
+    """Follows one choice: detokenizes its tokens, stops it, and splits off reasoning and tool calls."""
 
-
-class Choice:
-    def __init__(self, plan: Plan, index: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, prepared: PreparedRequest, own: int, index: int, vocabulary: Vocabulary) -> None:
+        """`own` is the choice's number in its request, and `index` its number in the generation."""
         self.tokens = 0  # generated
         self.finish: str | None = None
-        self._plan = plan
-        self._index = index
-        self._prompt, self._params = plan.choices[index]
-        self._hidden = vocabulary.special if plan.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(vocabulary, verbatim=bool(plan.constraint))
-        self._stops = StopStrings(plan.stops)
+        self.prepared, self._index, self._request = prepared, index, prepared.request
+        self.prompt, self._params = prepared.choices[own]
+        self._hidden = vocabulary.special if self._request.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(vocabulary, verbatim=bool(prepared.constraint))
+        self._stops = StopStrings(self._request.stop)
         self._offset = 0
-        self._thinking = plan.thinking
+        self._thinking = prepared.thinking
         self._gap = 0  # how many newlines may yet be dropped, after a tag
         self._blank = True  # the text so far is only white space
-        self._calls = CallReader(plan.calling) if plan.calling else None
-        self._tags = {} if plan.thinking is Thinking.NO else {vocabulary.added[tag]: tag for tag in (OPEN, CLOSE)}
-        if plan.calling:  # the reader needs them, special or not
-            format = plan.calling.format
+        self._calls = CallReader(prepared.calling) if prepared.calling else None
+        self._tags = {} if prepared.thinking is Thinking.NO else {vocabulary.added[tag]: tag for tag in (OPEN, CLOSE)}
+        if prepared.calling:  # the reader needs them, special or not
+            format = prepared.calling.format
             self._hidden -= {vocabulary.added.get(tag) for tag in (*format.openers, format.closer)}
 
     @property
-    def held(self) -> int:
+    def num_cached_tokens(self) -> int:
         """How many tokens it is known to have had in the cache. The last one drawn is never computed."""
-        return len(self._prompt.tokens) + max(self.tokens - 1, 0) if self.tokens or self.finish else 0
+        return len(self.prompt.tokens) + max(self.tokens - 1, 0) if self.tokens or self.finish else 0
 
-    def push(self, output: EngineOutput) -> Delta:
+    def push(self, output: EngineOutput, arrival: float = 0) -> ChoiceOutput:
         """Takes each of the request's outputs in turn, until `finish` is set."""
         first = self.tokens == 0
         echo, scores = self._begin(output) if first else ("", [])
@@ -66,7 +62,7 @@ class Choice:
         tag = "" if output.finish == "stop" else self._tag(output.token)
         if output.token is not None:
             self.tokens += 1
-            scores.append(Score(output.token, output.logprob, self._offset))
+            scores.append(TokenScore(output.token, output.logprob, self._offset))
             # The engine finishes with "stop" on an EOS or stop token, which is counted and scored but not shown.
             if output.finish != "stop" and (tag or output.token not in self._hidden):
                 piece = self._detokenizer.push(output.token)
@@ -81,7 +77,8 @@ class Choice:
         text, calls = self._read_calls(self._calls, text) if self._calls else (text, [])
         scored = None if self._params.logprobs is None else scores
         generated = int(output.token is not None)
-        return Delta(self._index, first, generated, echo + text, scored, self.finish, reasoning, calls)
+        text, hidden = echo + text, output.hidden_states
+        return ChoiceOutput(self._index, first, generated, text, scored, self.finish, reasoning, calls, hidden, arrival)
 
     def _tag(self, token: int | None) -> str:
         """The tag that this token is, if it opens or closes the thought here."""
@@ -89,14 +86,14 @@ class Choice:
         return tag if (self._blank if tag == OPEN else self._thinking is Thinking.YES) else ""
 
     def _split(self, text: str, tag: str) -> tuple[str, str]:
-        """The text as reasoning or as content. The tag, if there is one, came after it."""
+        """Divides text into reasoning and content. The tag, if there is one, came after it."""
         while self._gap and text:
             text, self._gap = (text[1:], self._gap - 1) if text[0] == "\n" else (text, 0)
         self._blank = self._blank and not text.strip()
         thought = self._thinking is Thinking.YES
         if tag:
             self._thinking, self._gap = (Thinking.YES, 1) if tag == OPEN else (Thinking.NO, len(GAP))
-        return (text if self._plan.include_reasoning else "", "") if thought else ("", text)
+        return (text if self.prepared.include_reasoning else "", "") if thought else ("", text)
 
     def _read_calls(self, reader: CallReader, text: str) -> tuple[str, list[CallDelta]]:
         content, calls = reader.push(text)
@@ -106,11 +103,11 @@ class Choice:
             self.finish = "length" if cut else "tool_calls" if reader.calls else self.finish
         return content, calls
 
-    def _begin(self, output: EngineOutput) -> tuple[str, list[Score]]:
+    def _begin(self, output: EngineOutput) -> tuple[str, list[TokenScore]]:
         """The prompt's echo and its scores. A completion's text goes on from its prompt's, and a chat's starts anew."""
-        prompt = self._prompt
-        if not self._plan.echo:
-            if not self._plan.chat:
+        prompt = self.prompt
+        if not self._request.echo:
+            if not isinstance(self._request.prompts, Chat):
                 for token in prompt.tokens[-_UTF8_TAIL:]:
                     self._detokenizer.push(token)
             return "", []
@@ -122,6 +119,6 @@ class Choice:
         logprobs = (None, *(output.prompt_logprobs or ()))
         offsets = accumulate(map(len, pieces[:-1]), initial=0)
         return text, [
-            Score(token, logprob, min(offset, len(text)))
+            TokenScore(token, logprob, min(offset, len(text)))
             for token, logprob, offset in zip(prompt.tokens, logprobs, offsets, strict=True)
         ]

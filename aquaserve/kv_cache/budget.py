@@ -7,7 +7,6 @@ import torch
 
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Heads
 from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import Placement
 from aquaserve.system.errors import UserError
@@ -21,6 +20,8 @@ AMPLE_SCRATCH = 512  # pages. Rebuilding more in one step no longer hides the co
 
 @dataclass(frozen=True)
 class CacheRequirements:
+    """What the cache is sized for."""
+
     budget: int | None  # bytes, or None for what the machine can spare
     max_length: int
     step_tokens: int
@@ -29,46 +30,42 @@ class CacheRequirements:
     step_bytes: int = 0  # and how much of that a step needs
 
 
-def _room(device: torch.device, code_bytes: int, demand: CacheRequirements, unloaded: int) -> tuple[int, int]:
+def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloaded: int) -> tuple[int, int]:
     """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
         free = max(available_memory() - unloaded - 2 * code_bytes, 0)  # the codes in fp32
         return free, default_cache_bytes(free)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(demand.utilization * total) - torch.cuda.memory_reserved(device)
-    if demand.budget is None and allowed - GPU_RESERVE > free:
+    allowed = int(needs.utilization * total) - torch.cuda.memory_reserved(device)
+    if needs.budget is None and allowed - GPU_RESERVE > free:
         log.warning(
             "Other processes hold much of the GPU, so this one gets %d MiB less than --gpu-memory-utilization allows.",
             (allowed - free) >> 20,
         )
     coming = unloaded + code_bytes
-    return max(free - coming, 0), min(allowed, free) - coming - demand.step_bytes - GPU_RESERVE
+    return max(free - coming, 0), min(allowed, free) - coming - needs.step_bytes - GPU_RESERVE
 
 
-def find_budget(device: torch.device, placement: Placement, demand: CacheRequirements, unloaded: int = 0) -> int:
+def find_budget(device: torch.device, placement: Placement, needs: CacheRequirements, unloaded: int = 0) -> int:
     """The cache's bytes on this machine. `unloaded` are those of any weights that are not in memory yet."""
-    (most, default), budget = _room(device, placement.code_bytes, demand, unloaded), demand.budget
+    (most, default), budget = _room(device, placement.code_bytes, needs, unloaded), needs.budget
     if budget is not None and budget > most:
         raise UserError(f"--kv-cache-memory-bytes asks for {budget >> 20} MiB, but only {most >> 20} MiB are free.")
     return default if budget is None else budget
 
 
-def plan_memory(
-    form: str, ops: Backend, heads: Heads, layers: int, placement: Placement, demand: CacheRequirements, total: int
-) -> CacheLayout:
-    """Divides `total` bytes. If no sequence of the length demanded fits, the result has the longest that does."""
-    budget, longest = demand.budget, pages_for(demand.max_length)
-    block, records, hot = placement.block_bytes, placement.record_blocks, placement.hot_blocks
-    tail = -(-layers * heads.kv // (block // heads.slab_bytes)) if records or hot else 0
-    shape = CacheLayout(form, block, 0, 0, records, hot, tail)  # with no memory yet
-    staging = max(1, min(demand.step_tokens // PAGE, longest * (demand.sequences or 1 << 20))) if shape.seals else 0
-    slot = ops.scratch(1, heads, torch.device("meta")).nbytes if records else 0
-    running = shape.kept_blocks + shape.copy_blocks  # the blocks of a running request's page
-    kept, staging_bytes = shape.kept_blocks * block, staging * heads.kv * heads.slab_bytes
-    spare = total - staging_bytes - shape.fixed_blocks * block
+def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, total: int) -> CacheLayout:
+    """Divides `total` bytes. If no sequence of the length wanted fits, the result has the longest that does."""
+    budget, longest, block = needs.budget, pages_for(needs.max_length), placement.block_bytes
+    shape = CacheLayout(placement.mode, block, 0, 0, tuple(one.blocks for one in placement.groups))  # no memory yet
+    page, shapes = shape.page, [one.group.attention.heads for one in placement.groups]
+    staging = max(1, min(needs.step_tokens // PAGE, longest * (needs.sequences or 1 << 20))) if shape.seals else 0
+    slot = sum(ops.scratch(1, heads, torch.device("meta")).nbytes for heads in shapes) if page.record else 0
+    kept, staging_bytes = page.kept * block, staging * sum(heads.kv * heads.slab_bytes for heads in shapes)
+    spare = total - staging_bytes - page.fixed * block
 
-    if shape.copy_blocks and staging * slot + longest * running * block <= spare:
+    if page.copy and staging * slot + longest * page.running * block <= spare:
         scratch = staging  # every sequence can be hot, so none ever attends to records
     else:
         longest = min(longest, spare // (kept + slot))
@@ -79,13 +76,13 @@ def plan_memory(
                 f"The KV cache needs at least {total - spare + kept + slot:,} bytes, and has {max(total, 0):,}. "
                 + (advice if budget is None else "Raise --kv-cache-memory-bytes.")
             )
-        ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not hot else 0
+        ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not page.hot else 0
         scratch = max(longest, ample) if slot else 0
 
-    blocks = shape.fixed_blocks + (spare - scratch * slot) // block
-    if budget is None and demand.sequences:  # no more than could ever be used
-        blocks = min(blocks, demand.sequences * (shape.fixed_blocks + (longest + 1) * running))
-        scratch = min(scratch, demand.sequences * longest)
-    sized = replace(shape, blocks=blocks, max_length=min(demand.max_length, longest * PAGE))
+    blocks = page.fixed + (spare - scratch * slot) // block
+    if budget is None and needs.sequences:  # no more than could ever be used
+        blocks = min(blocks, needs.sequences * (page.fixed + (longest + 1) * page.running))
+        scratch = min(scratch, needs.sequences * longest)
+    sized = replace(shape, blocks=blocks, max_length=min(needs.max_length, longest * PAGE))
     hot_length, side = min(sized.max_length, sized.hot_pages * PAGE), scratch * slot + staging_bytes
     return replace(sized, hot_length=hot_length, scratch_pages=scratch, staging_pages=staging, side_bytes=side)

@@ -65,8 +65,8 @@ class DiskStore:
     """Safe to call from several threads. After start-up, a fault costs a miss and a warning, and nothing raises."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._path = folder.absolute() / SUBFOLDER
-        self._max_bytes = max_bytes
+        self.path = folder.absolute() / SUBFOLDER
+        self.max_bytes = max_bytes
         self._damaged: set[bytes] = set()  # keys whose files look whole but failed their checksum
         self._warned: dict[tuple[str, str], float] = {}
         self._last_use = 0
@@ -79,7 +79,7 @@ class DiskStore:
                 self._make_room(directory, 0)
         except (OSError, _Fault) as error:
             if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT):
-                raise UserError(f"Cannot keep the KV cache in {self._path}: {_cause(error)}.") from None
+                raise UserError(f"Cannot keep the KV cache in {self.path}: {_cause(error)}.") from None
             self._warn("count its pages", error)  # these pass, and meanwhile pages can be read
 
     def get(self, key: bytes) -> bytearray | None:
@@ -101,7 +101,7 @@ class DiskStore:
                 return
             header = _header(key, data)
             size = len(header) + memoryview(data).nbytes
-            if size > self._max_bytes:
+            if size > self.max_bytes:
                 raise _Fault("it is larger than the cap")
             with self._turn(directory):
                 if self._refresh(directory, key):  # stored while we waited
@@ -126,14 +126,14 @@ class DiskStore:
     @contextmanager
     def _folder(self, make: bool = False) -> Iterator[int]:
         """Opened and checked for each call, since it may be deleted at any time, and made again by anyone."""
-        if make and not os.path.lexists(self._path):
+        if make and not os.path.lexists(self.path):
             with suppress(FileExistsError):
-                self._path.mkdir(0o700, parents=True)
-                self._path.chmod(0o700)
+                self.path.mkdir(0o700, parents=True)
+                self.path.chmod(0o700)
         try:
-            directory = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError:
-            if self._path.is_symlink():
+            if self.path.is_symlink():
                 raise _Fault("the folder is a symbolic link") from None
             raise
         try:
@@ -177,7 +177,7 @@ class DiskStore:
 
     def _make_room(self, directory: int, size: int) -> None:
         just_counted = False  # then no page is spared for being used since, or busy readers could hold us for ever
-        while self._usage[1] > max(0, self._max_bytes - size):
+        while self._usage[1] > max(0, self.max_bytes - size):
             if not self._by_age:
                 self._count(directory)
                 just_counted = True
@@ -232,7 +232,7 @@ class DiskStore:
             if kind in self._warned and now - self._warned[kind] < _QUIET_SECONDS:
                 return
             self._warned[kind] = now
-        logger.warning("The KV cache in %s could not %s: %s.", self._path, *kind)
+        logger.warning("The KV cache in %s could not %s: %s.", self.path, *kind)
 
 
 def _name(key: bytes) -> str:

@@ -1,64 +1,115 @@
-"""How a byte budget is divided. No torch."""
+"""How the cache's bytes are divided, and where a page lies in them. Plain data, with no torch."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from aquaserve.config.paging import PAGE
 
 
+class PageBlocks(NamedTuple):
+    """How many of the arena's blocks each part of a page takes. A part that the mode doesn't have takes none."""
+
+    exact: int = 0
+    record: int = 0
+    hot: int = 0
+    tail: int = 0  # a running sequence's unfinished page, which stays exact until it is sealed
+    sinks: int = 0  # page 0's first tokens, which always stay exact
+
+    @property
+    def kept(self) -> int:
+        """The blocks of the form that every page has."""
+        return self.exact or self.record or self.hot
+
+    @property
+    def copy(self) -> int:
+        """The blocks of a hot copy that can be dropped, because the page also has a record."""
+        return self.hot if self.record else 0
+
+    @property
+    def running(self) -> int:
+        """The blocks of a running sequence's page."""
+        return self.kept + self.copy
+
+    @property
+    def fixed(self) -> int:
+        """The blocks that a running sequence needs beside its pages."""
+        return self.tail + self.sinks
+
+
 @dataclass(frozen=True)
 class CacheLayout:
-    """All forms draw equal blocks from one arena.
+    """One arena of equal blocks, on which all groups of layers and all forms of a page draw.
 
-    A page is *kept* as exact values, as a record or, with `direct`, as a hot copy. With `adaptive` it may have a hot
-    copy as well. In every form but `exact`, page 0 has one more block, for the sinks, and a running sequence has a
-    *tail*: its unfinished page, exact. A page takes its blocks when it opens, so sealing it never waits for memory.
+    A page takes its blocks when it opens, so sealing it never waits for memory.
     """
 
-    form: str
+    mode: str
     block_bytes: int
     blocks: int
     max_length: int  # of a sequence, in tokens
-    record_blocks: int = 0  # in a page. This and the rest are 0 where the form has no use for them.
-    hot_blocks: int = 0
-    tail_blocks: int = 0
+    groups: tuple[PageBlocks, ...]
     hot_length: int = 0  # longer sequences attend to records
     scratch_pages: int = 0  # how many records one step can rebuild or encode
     staging_pages: int = 0  # how many pages one step can seal straight from a prompt
     side_bytes: int = 0  # scratch and staging
 
+    @cached_property
+    def page(self) -> PageBlocks:
+        """The blocks of one page of each group, together."""
+        return PageBlocks(*map(sum, zip(*self.groups, strict=True)))
+
     @property
     def seals(self) -> bool:
-        return self.tail_blocks > 0
-
-    @property
-    def kept_blocks(self) -> int:
-        return self.record_blocks or self.hot_blocks or 1
-
-    @property
-    def copy_blocks(self) -> int:
-        """Of a hot copy that can be dropped."""
-        return self.hot_blocks if self.record_blocks else 0
-
-    @property
-    def fixed_blocks(self) -> int:
-        return self.tail_blocks + self.seals
+        return self.mode != "exact"
 
     @property
     def pages(self) -> int:
-        """How many can be kept, beside one tail."""
-        return (self.blocks - self.fixed_blocks) // self.kept_blocks
+        """How many pages each group can keep, beside one tail."""
+        return (self.blocks - self.page.fixed) // self.page.kept
 
     @property
     def hot_pages(self) -> int:
-        """How many of them can be hot at once."""
-        return (self.blocks - self.fixed_blocks) // (self.record_blocks + self.hot_blocks) if self.hot_blocks else 0
+        """How many of those pages can have hot copies at once."""
+        return (self.blocks - self.page.fixed) // self.page.running if self.page.hot else 0
 
     @property
     def nbytes(self) -> int:
         return self.blocks * self.block_bytes + self.side_bytes
 
     def slots_for(self, start: int, end: int, hot: bool) -> int:
-        """The scratch slots that computing these positions takes: the records they read, and the whole pages."""
-        if not self.record_blocks:
+        """The scratch slots that computing these positions takes: for the records they read, and the whole pages."""
+        if not self.page.record:
             return 0
-        return (start if start % PAGE else end) // PAGE - hot * (start // PAGE)
+        return (start if start % PAGE else end) // PAGE - (start // PAGE if hot else 0)
+
+
+class BlockTable(NamedTuple):
+    """The blocks that one sequence has in one group."""
+
+    kept: bytes  # int32: each page's blocks
+    hot: bytes  # the same for hot copies; empty if the sequence doesn't attend to them
+    tail: tuple[int, ...]
+    sinks: tuple[int, ...]
+
+
+class Span(NamedTuple):
+    """Positions `start` to `end` of a sequence, to be computed in one step.
+
+    In a mode that seals, a span that starts inside a page ends inside it, or at its end. Whole pages are sealed in
+    passing, and the rest goes to the tail, which is sealed after the step if that fills it.
+    """
+
+    start: int
+    end: int
+    tables: tuple[BlockTable, ...]  # one for each group
+
+
+class PageAddress(NamedTuple):
+    """Where one sealed page lies."""
+
+    group: int
+    number: int  # its place in its sequence
+    blocks: tuple[int, ...]
+    sinks: tuple[int, ...]
+    copy: tuple[int, ...]

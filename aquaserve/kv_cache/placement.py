@@ -2,41 +2,54 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.layout import Heads, HotCode, LayerCode
+from aquaserve.kernels.layout import HotCode, LayerCode
 from aquaserve.kv_cache.bundle import HALVES, Bundle
+from aquaserve.kv_cache.layout import PageBlocks
+from aquaserve.kv_cache.spec import CacheGroup
 
 MOST_RECORD_BLOCKS = 4  # each needs work lists of its own
 
 
-@dataclass(frozen=True)
-class Placement:
-    block_bytes: int
+class GroupPlacement(NamedTuple):
+    """Where each layer of one group lies within a page's blocks. Codes are numbered by their place in the group."""
+
+    group: CacheGroup
+    blocks: PageBlocks
     codes: tuple[LayerCode, ...] = ()  # with offsets from the start of their own block
     parts: tuple[int, ...] = ()  # which of a record's blocks holds each layer
     hot: tuple[HotCode, ...] = ()
-    hot_blocks: int = 0
+
+
+class Placement(NamedTuple):
+    """The block size that a mode uses, and how each group's pages are cut into such blocks."""
+
+    mode: str
+    block_bytes: int
+    groups: tuple[GroupPlacement, ...]
 
     @property
     def code_bytes(self) -> int:
-        parts = [getattr(code, half) for code in (*self.codes, *self.hot) for half in HALVES]
+        parts = [getattr(code, half) for one in self.groups for code in (*one.codes, *one.hot) for half in HALVES]
         return sum(t.nbytes for part in parts for t in vars(part).values() if isinstance(t, torch.Tensor))
 
     @property
-    def record_blocks(self) -> int:
-        return max(self.parts, default=-1) + 1
+    def values_per_token(self) -> int:
+        return sum(2 * len(one.group.layers) * one.group.attention.heads.width for one in self.groups)
 
-
-def bits_per_value(page_bytes: int, heads: Heads, layers: int) -> float:
-    return 8 * page_bytes / (PAGE * layers * 2 * heads.width)
+    def bits_per_value(self, form: str) -> float:
+        """What a form really takes, padding included. `form` is an attribute of PageBlocks."""
+        blocks = sum(getattr(one.blocks, form) for one in self.groups)
+        return 8 * blocks * self.block_bytes / (PAGE * self.values_per_token)
 
 
 def _first_fit(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
-    """The largest first, each into the first block with room."""
+    """Places the largest size first, and each into the first block with room."""
     places, used = [(0, 0)] * len(sizes), [0] * len(sizes)
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
         part = next(part for part, taken in enumerate(used) if taken + sizes[item] <= block)
@@ -46,7 +59,7 @@ def _first_fit(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
 
 
 def _tightest_fit(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
-    """Each block in turn takes the subset that fills it most."""
+    """Gives each block in turn the subset of the sizes that fills it most."""
     places, unit, part = [(0, 0)] * len(sizes), math.gcd(*sizes), 0
     left = sorted(range(len(sizes)), key=lambda item: -sizes[item])
     while left:
@@ -84,7 +97,7 @@ def _blocks(sizes: Sequence[int], block: int) -> int:
 
 
 def _best_block(kinds: list[list[int]], least: int) -> int:
-    """The size that wastes the smallest shares of each kind of page. Larger ones win ties."""
+    """The block size that wastes the smallest shares of each kind of page. Larger ones win ties."""
     if len(kinds) == 1:
         return -(-max(least, sum(kinds[0])) // 256) * 256
     even = [sum(kinds[0]) / parts for parts in range(1, MOST_RECORD_BLOCKS + 1)]
@@ -101,20 +114,38 @@ def _best_block(kinds: list[list[int]], least: int) -> int:
     return -best[1]
 
 
-def place(form: str, heads: Heads, layers: int, bundle: Bundle | None) -> Placement:
-    if bundle is None or form == "exact":
-        return Placement(layers * heads.kv * heads.slab_bytes)
-    codes, hot = () if form == "direct" else bundle.codes, () if form == "aqua" else bundle.hot
-    records = [code.keys.nbytes + code.values.nbytes for code in codes]
-    slabs = [code.slab_bytes for code in hot for _ in range(heads.kv)]
-    least = max(heads.slab_bytes, layers * heads.sink_bytes, *records, *slabs)  # a block takes a tail's slab, or sinks
-    block = _best_block([kind for kind in (records, slabs) if kind], least)
+def _exact_blocks(group: CacheGroup, block: int) -> int:
+    return -(-len(group.layers) * group.attention.heads.kv // (block // group.attention.heads.slab_bytes))
 
-    places = _pack(records, block)
-    codes = tuple(
-        LayerCode(code.layer, replace(code.keys, offset=at), replace(code.values, offset=at + code.keys.nbytes))
-        for code, (_, at) in zip(codes, places, strict=True)
-    )
-    where = torch.tensor(_pack(slabs, block), dtype=torch.int32).view(len(hot), heads.kv, 2)
-    hot = tuple(replace(code, places=own) for code, own in zip(hot, where, strict=True))
-    return Placement(block, codes, tuple(part for part, _ in places), hot, _blocks(slabs, block))
+
+def _coded(mode: str, group: CacheGroup, bundle: Bundle) -> tuple[list[LayerCode], list[HotCode], list[int], list[int]]:
+    """The group's codes for the forms that the mode has, and the bytes of each layer's record and each hot slab."""
+    codes = [replace(bundle.codes[layer], layer=i) for i, layer in enumerate(group.layers) if mode != "direct"]
+    hot = [replace(bundle.hot[layer], layer=i) for i, layer in enumerate(group.layers) if mode != "aqua"]
+    slabs = [code.slab_bytes for code in hot for _ in range(group.attention.heads.kv)]
+    return codes, hot, [code.keys.nbytes + code.values.nbytes for code in codes], slabs
+
+
+def place(mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None) -> Placement:
+    """Chooses the block size and packs each group's pages. With no bundle the mode is exact, whatever is asked."""
+    shapes = [(len(group.layers), group.attention.heads) for group in groups]
+    least = max(heads.slab_bytes for _, heads in shapes)
+    if bundle is None or mode == "exact":
+        block = max(least, min(layers * heads.kv * heads.slab_bytes for layers, heads in shapes))
+        return Placement("exact", block, tuple(GroupPlacement(g, PageBlocks(_exact_blocks(g, block))) for g in groups))
+
+    coded = [_coded(mode, group, bundle) for group in groups]
+    kinds = [sizes for _, _, records, slabs in coded for sizes in (records, slabs) if sizes]
+    block = _best_block(kinds, max(least, *map(max, kinds), *(layers * heads.sink_bytes for layers, heads in shapes)))
+    placed = []
+    for group, (codes, hot, records, slabs) in zip(groups, coded, strict=True):
+        record_places, slab_places = _pack(records, block), _pack(slabs, block)
+        codes = [
+            LayerCode(code.layer, replace(code.keys, offset=at), replace(code.values, offset=at + code.keys.nbytes))
+            for code, (_, at) in zip(codes, record_places, strict=True)
+        ]
+        where = torch.tensor(slab_places, dtype=torch.int32).view(len(hot), group.attention.heads.kv, 2)
+        hot = [replace(code, places=own) for code, own in zip(hot, where, strict=True)]
+        blocks = PageBlocks(0, _count(record_places), _count(slab_places), _exact_blocks(group, block), sinks=1)
+        placed.append(GroupPlacement(group, blocks, tuple(codes), tuple(part for part, _ in record_places), tuple(hot)))
+    return Placement(mode, block, tuple(placed))

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aquaserve.kv_cache.block_pool import Page
+from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
-from aquaserve.kv_cache.sealed import SealedCache
+from aquaserve.kv_cache.layout import PageAddress
 
 log = logging.getLogger("aquaserve")
 
@@ -30,7 +30,9 @@ BACKLOG_BYTES = 256 << 20  # of records waiting to be written. More are not save
 
 
 class TierManager:
-    def __init__(self, cache: SealedCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None) -> None:
+    """Copies records between the arena and the lower tiers, when a step's plan says so."""
+
+    def __init__(self, cache: KVCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None) -> None:
         """`namespace` stands for everything but the tokens and the salt that a record depends on."""
         self.host, self.disk = host, disk
         self._cache, self._namespace, self._device = cache, namespace, cache.ops.device
@@ -40,50 +42,55 @@ class TierManager:
         self._pages = ThreadPoolExecutor(8, "kv-page")
         self._backlog = threading.Semaphore(max(64, BACKLOG_BYTES // self._record_bytes))
         self._reads: dict[Future[list[Tensor]], float] = {}  # unfinished ones, with their deadlines
+        self._fetches: dict[int, Future[list[Tensor]] | None] = {}  # by id, until they are reported
+        self._fetched: dict[int, list[Tensor]] = {}
         self._dropping = False
 
-    def save(self, key: bytes, page: Page) -> None:
+    def save(self, key: bytes, page: Sequence[PageAddress]) -> None:
         if self._reserve():
             data = torch.cat(self._cache.stored_parts(page))
             gathered = torch.cuda.current_stream(self._device).record_event() if self._stream else None
             self._write_later(self._write, key, data, gathered)
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """A prefix's pages were used. Its start becomes the most recent, since the rest is useless without it."""
+        """Marks a prefix's pages as used: its start most recently, since the rest is useless without it."""
         if keys and self._reserve():
             self._write_later(self._touch, keys[::-1])
 
-    def fetch(self, keys: Sequence[bytes], first_page: int) -> Callable[[], list[Tensor] | None]:
-        """Starts reading consecutive pages. The result gives None, and later the records up to the first miss."""
+    def fetch(self, id: int, keys: Sequence[bytes], first_page: int) -> None:
+        """Starts reading consecutive pages, as far as the first miss. `finished_fetches` gives the result."""
         now = time.monotonic()
         self._reads = {read: deadline for read, deadline in self._reads.items() if not read.done()}
-        if any(deadline < now for deadline in self._reads.values()):  # a tier hangs, so don't queue behind it
-            return list
-        read = self._readers.submit(self._read, keys, first_page)
-        self._reads[read] = deadline = now + PATIENCE
+        hangs = any(deadline < now for deadline in self._reads.values())  # then don't queue behind it
+        self._fetches[id] = read = None if hangs else self._readers.submit(self._read, keys, first_page)
+        if read:
+            self._reads[read] = now + PATIENCE
 
-        def poll() -> list[Tensor] | None:
-            if read.done() and not read.exception():
-                return read.result()
-            if not read.done() and time.monotonic() < deadline:
-                return None
-            log.warning(
-                "Cached pages will be computed again: %s.", read.exception() if read.done() else "a read is slow"
-            )
-            read.cancel()
-            return []
+    def finished_fetches(self) -> dict[int, int]:
+        """How many pages each fetch that has ended found. They can be installed until the next call."""
+        self._fetched = {}
+        for id, read in list(self._fetches.items()):
+            if read and not read.done() and time.monotonic() < self._reads[read]:
+                continue
+            del self._fetches[id]
+            self._fetched[id] = []
+            if read and (fault := read.exception() if read.done() else "a read is slow"):
+                log.warning("Cached pages will be computed again: %s.", fault)
+                read.cancel()
+            elif read:
+                self._fetched[id] = read.result()
+        return {id: len(records) for id, records in self._fetched.items()}
 
-        return poll
-
-    def install(self, page: Page, data: Tensor) -> None:
-        """Puts a fetched record in its page's blocks."""
-        if self._stream:
-            data.record_stream(torch.cuda.current_stream(self._device))
-        parts = self._cache.stored_parts(page)
-        torch.split_with_sizes_copy(data, [len(part) for part in parts], out=parts)
+    def install(self, id: int, pages: Sequence[Sequence[PageAddress]]) -> None:
+        """Puts the records that a fetch found in their pages' blocks."""
+        for page, data in zip(pages, self._fetched.pop(id), strict=True):
+            if self._stream:
+                data.record_stream(torch.cuda.current_stream(self._device))
+            parts = self._cache.stored_parts(page)
+            torch.split_with_sizes_copy(data, [len(part) for part in parts], out=parts)
 
     def wait(self, seconds: float) -> None:
-        """For a step with nothing else to do."""
+        """Waits a moment for a read to end, in a step that has nothing else to do."""
         wait_for([read for read in self._reads if not read.done()], seconds, "FIRST_COMPLETED")
 
     def flush(self) -> None:

@@ -1,6 +1,7 @@
 """The one decoder. It is handed its operations and its attention, so it serves, calibrates and trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -14,29 +15,32 @@ Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Layer:
+    """One decoder layer, bound to its weights."""
+
     def __init__(self, index: int, spec: ModelSpec, weights: Weights) -> None:
         self.index, self.spec, self.ops = index, spec, weights.backend
-        name, heads = f"model.layers.{index}", spec.heads
+        name, layer = f"model.layers.{index}", spec.layers[index]
+        heads, self.qk_norm = layer.attention.heads, layer.qk_norm
         at, queries = f"{name}.self_attn", heads.queries * heads.size
         self.widths = [queries, heads.width, heads.width]
         self.attention_gain = weights.gain(f"{name}.input_layernorm", spec.hidden)
         self.qkv = weights.matrix({f"{at}.{p}_proj": n for p, n in zip("qkv", self.widths, strict=True)}, spec.hidden)
-        if spec.qk_norm:
-            self.q_gain = weights.gain(f"{at}.q_norm", heads.size if spec.qk_norm == "head" else queries)
-            self.k_gain = weights.gain(f"{at}.k_norm", heads.size if spec.qk_norm == "head" else heads.width)
+        if self.qk_norm:
+            self.q_gain = weights.gain(f"{at}.q_norm", heads.size if self.qk_norm == "head" else queries)
+            self.k_gain = weights.gain(f"{at}.k_norm", heads.size if self.qk_norm == "head" else heads.width)
         self.out = weights.matrix({f"{at}.o_proj": spec.hidden}, queries)
         self.feed_forward_gain = weights.gain(f"{name}.post_attention_layernorm", spec.hidden)
-        self.feed_forward = load_feed_forward(weights, name, spec)
+        self.feed_forward = load_feed_forward(weights, name, spec.hidden, layer.selector)
 
     def attend(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
-        """The layer's first half: the feed-forward's input, and the residual stream."""
+        """Runs the layer's first half, and returns the feed-forward's input, and the residual stream."""
         x = self._attend(x, attention)
         return self.ops.rms_norm(x, self.feed_forward_gain, self.spec.eps), x
 
     def _attend(self, x: Tensor, attention: Attention) -> Tensor:
         ops, eps = self.ops, self.spec.eps
         q, k, v = ops.normed_linear(x, self.attention_gain, eps, self.qkv).split(self.widths, 1)
-        if self.spec.qk_norm:
+        if self.qk_norm:
             q, k = ops.rms_norm(q, self.q_gain, eps), ops.rms_norm(k, self.k_gain, eps)
         return ops.linear(attention(self.index, q, k, v), self.out, x, self.spec.residual_scale)
 
@@ -48,19 +52,19 @@ class Layer:
 
 
 def head_is_tied(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> bool:
-    """As in transformers, a head that differs from the embedding counts, whatever the config says."""
+    """Whether the head is the embedding. As in transformers, one that differs is not, whatever the config says."""
     head, embedding = (tensors.get(f"{name}.weight") for name in ("lm_head", "model.embed_tokens"))
     return spec.tied and (head is None or embedding is None or head.equal(embedding))
 
 
 class Decoder:
-    """`tensors` are named as transformers saves them."""
+    """A whole model, from tensors that are named as transformers saves them."""
 
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], ops: Backend) -> None:
         self.spec, self.ops = spec, ops
-        weights = Weights(tensors, ops, spec.heads.dtype)
+        weights = Weights(tensors, ops, spec.dtype)
         self.embedding = self.head = weights.matrix({"model.embed_tokens": spec.vocab}, spec.hidden)
-        self.layers = [Layer(i, spec, weights) for i in range(spec.layers)]
+        self.layers = [Layer(i, spec, weights) for i in range(len(spec.layers))]
         self.final_gain = weights.gain("model.norm", spec.hidden)
         if head_is_tied(spec, tensors):
             weights.unused.discard("lm_head.weight")
@@ -83,3 +87,11 @@ class Decoder:
 
     def expert_layers(self) -> list[Experts]:
         return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)]
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Leaves the tokens of the steps that run inside it out of the experts' loads."""
+        loads = [(layer.load, layer.load.clone()) for layer in self.expert_layers()]
+        yield
+        for load, before in loads:
+            load.copy_(before)

@@ -1,39 +1,72 @@
-"""Everything about a model that its weights don't say."""
+"""Everything about a model that its weights don't say: a list of layers, which may differ, and what surrounds them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
-from torch import Tensor
 
-from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.layout import Heads, Selector
+from aquaserve.kv_cache.spec import AttentionSpec, CacheGroup, group_layers
+from aquaserve.system.errors import UserError
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One decoder layer: its attention, and how its feed-forward chooses experts if it has any."""
+
+    attention: AttentionSpec
+    qk_norm: Literal["head", "layer"] | None = None  # over what width queries and keys are normalized
+    selector: Selector | None = None
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A decoder-only model."""
+
     family: str
-    layers: int
+    layers: tuple[LayerSpec, ...]
     hidden: int
     vocab: int
-    heads: Heads  # its dtype is the weights' too
-    frequencies: tuple[float, ...]  # RoPE's, in radians a position, for each of the D/2 pairs
+    dtype: torch.dtype  # of the weights
     max_positions: int
     window: int | None  # of sliding-window attention, which is plain attention for sequences that fit in it
     eps: float
     tied: bool
-    qk_norm: Literal["head", "layer"] | None = None  # over what width queries and keys are normalized
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    selector: Selector | None = None
+
+    @cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return group_layers([layer.attention for layer in self.layers])
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """The attention of all layers, for calibration and conversion, which take only models whose layers share it."""
+        if len(self.cache_groups) > 1:
+            raise UserError("This model's layers differ in their attention, so it runs only with --kv-cache exact.")
+        return self.cache_groups[0].attention
+
+    @property
+    def heads(self) -> Heads:
+        return self.attention.heads
+
+    @property
+    def selector(self) -> Selector | None:
+        """How the first layer that has experts chooses them. None for a dense model."""
+        return next((layer.selector for layer in self.layers if layer.selector), None)
 
     @property
     def max_length(self) -> int:
         return min(self.max_positions, self.window or self.max_positions)
 
-    def rope(self, positions: int, device: torch.device) -> Tensor:
-        """The table that `layout.Records` describes. Angles are rounded to fp32, as they were in training."""
-        at = torch.arange(pages_for(positions) * PAGE, dtype=torch.float32, device=device).view(-1, 1, PAGE)
-        angles = torch.tensor(self.frequencies, device=device)[:, None] * at
-        return torch.cat([angles.cos(), angles.sin()], 1)
+    def longest_sequence(self, max_model_len: int | None) -> int:
+        """The context to serve, given the operator's limit. Raises UserError if the model can't reach that."""
+        if max_model_len is None or max_model_len <= self.max_length:
+            return max_model_len or self.max_length
+        if max_model_len <= self.max_positions:
+            raise UserError(
+                f"Sliding-window attention is not supported, so --max-model-len can't pass the window, {self.window}."
+            )
+        raise UserError(f"--max-model-len is {max_model_len}, but this model has only {self.max_positions} positions.")

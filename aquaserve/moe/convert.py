@@ -17,17 +17,17 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from aquaserve import __version__
 from aquaserve.calibration.text import sample_tokens
 from aquaserve.calibration.writing import ESSAYS, SKETCHES
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import ModelConfig
 from aquaserve.kernels.choose import best_device, limit_threads
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.families.aoe import AoEConfig
-from aquaserve.models.families.registry import make_spec, read_config
+from aquaserve.models.families.registry import make_spec
 from aquaserve.models.layers.feed_forward import Dense, Routed
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_config
 from aquaserve.models.spec import ModelSpec
 from aquaserve.moe.destination import Destination, open_destination
 from aquaserve.moe.distil import distil
@@ -37,6 +37,7 @@ from aquaserve.moe.streamed import LAYERS, StreamedModel
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
 from aquaserve.system.user_files import read_text
+from aquaserve.system.version import __version__
 from aquaserve.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger("aquaserve")
@@ -127,17 +128,17 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
     scales = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
     aoe = AoEConfig(
         architectures=["AoEForCausalLM"],
-        dtype=spec.heads.dtype,
+        dtype=spec.dtype,
         vocab_size=spec.vocab,
         hidden_size=d,
-        num_hidden_layers=spec.layers,
+        num_hidden_layers=len(spec.layers),
         num_attention_heads=spec.heads.queries,
         num_key_value_heads=spec.heads.kv,
         head_dim=spec.heads.size,
         sliding_window=spec.window,
         rms_norm_eps=spec.eps,
         tie_word_embeddings=spec.tied,
-        qk_norm=spec.qk_norm,
+        qk_norm=spec.layers[0].qk_norm,
         attention_bias=any(key.endswith("q_proj.bias") for key in kept),
         num_experts=spec.selector.experts,
         num_experts_per_tok=spec.selector.active,
@@ -148,7 +149,7 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
         intermediate_size=max(dense.values(), default=None),
         **{field: getattr(config, field) for field in inherited + scales if hasattr(config, field)},
     )
-    return Plan(aoe, kept, parameters * spec.heads.dtype.itemsize)
+    return Plan(aoe, kept, parameters * spec.dtype.itemsize)
 
 
 def _text(destination: Destination, folder: Path, plan: Plan, tokens: int, data: Path | None) -> Tensor:
@@ -168,7 +169,7 @@ def _text(destination: Destination, folder: Path, plan: Plan, tokens: int, data:
 
 
 def _write_weights(destination: Destination, source: StreamedModel, plan: Plan, rows: Tensor) -> None:
-    layers, dtype = source.spec.layers, source.spec.heads.dtype
+    layers, dtype = len(source.spec.layers), source.spec.dtype
     paths = [destination.folder / f"model-{i + 1:05}-of-{layers + 1:05}.safetensors" for i in range(layers + 1)]
     names = [[key for key in plan.kept if key.startswith(f"{LAYERS}{i}.")] for i in range(layers)]
     names.append([key for key in plan.kept if not key.startswith(LAYERS)])

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import Tensor
 
-from aquaserve.models.families.registry import read_json
+from aquaserve.models.loading.configs import read_json
 from aquaserve.system.atomic import replacing
 from aquaserve.system.errors import UserError
 

@@ -17,9 +17,9 @@ from transformers.utils import can_return_tuple
 from aquaserve.models.decoder import Attention, Layer
 from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.models.families.registry import make_spec
+from aquaserve.models.layers.attention import batch_attention
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
-from aquaserve.moe.attention import BatchAttention
 from aquaserve.moe.selection import Selection, WatchedBackend, balance_loss
 
 # transformers renamed this field in the course of version 5.
@@ -41,8 +41,8 @@ def _attention(config: AoEConfig, spec: ModelSpec) -> nn.Module:
     widths = {"q": heads.queries * heads.size, "k": heads.width, "v": heads.width}
     parts: dict[str, nn.Module] = {f"{name}_proj": nn.Linear(d, width, bias) for name, width in widths.items()}
     parts["o_proj"] = nn.Linear(widths["q"], d, bias)
-    if spec.qk_norm:
-        parts |= {f"{name}_norm": nn.RMSNorm(heads.size if spec.qk_norm == "head" else widths[name]) for name in "qk"}
+    if config.qk_norm:
+        parts |= {f"{name}_norm": nn.RMSNorm(heads.size if config.qk_norm == "head" else widths[name]) for name in "qk"}
     return nn.ModuleDict(parts)
 
 
@@ -85,7 +85,7 @@ class AoEForCausalLM(PreTrainedModel, GenerationMixin):
             self.spec = spec = make_spec(config)
         self.model: Any = nn.Module()
         self.model.embed_tokens = nn.Embedding(spec.vocab, spec.hidden)
-        self.model.layers = nn.ModuleList(AoELayer(config, spec, i) for i in range(spec.layers))
+        self.model.layers = nn.ModuleList(AoELayer(config, spec, i) for i in range(len(spec.layers)))
         self.model.norm = nn.RMSNorm(spec.hidden, spec.eps)
         self.lm_head = nn.Linear(spec.hidden, spec.vocab, bias=False)
         self.loss_type = "ForCausalLM"
@@ -132,7 +132,7 @@ class AoEForCausalLM(PreTrainedModel, GenerationMixin):
             cache = None  # a layer that runs twice would write to it twice
         elif cache is None and (not self.training if use_cache is None else use_cache):
             cache = DynamicCache()
-        attention = BatchAttention(self.spec, x, attention_mask, position_ids, cache)
+        attention = batch_attention(self.spec, x, attention_mask, position_ids, cache)
 
         shape, x = x.shape, x.flatten(0, 1) * self.spec.embedding_scale
         states, selections = [], []

@@ -128,7 +128,7 @@ def compare(source: StreamedModel, converted: StreamedModel, rows: Tensor) -> Re
     def choose(block: Routed | Autonomous, inputs: list[Tensor]) -> list[Tensor]:
         return [torch.cat(part) for part in zip(*source.each_row(partial(_choose, block), inputs), strict=True)]
 
-    for index in tqdm(range(source.spec.layers), desc="Measuring", unit=" layers"):
+    for index in tqdm(range(len(source.spec.layers)), desc="Measuring", unit=" layers"):
         routed, autonomous = source.layer(index), converted.layer(index)
         old_inputs, new_inputs = old.advance(routed), new.advance(autonomous)
         if isinstance(routed.feed_forward, Routed) and isinstance(autonomous.feed_forward, Autonomous):

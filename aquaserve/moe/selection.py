@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.layout import Choice, Selector
+from aquaserve.kernels.layout import Selector, TopKOutput
 from aquaserve.kernels.reference import experts
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
@@ -20,7 +20,7 @@ class WatchedBackend(ReferenceBackend):
 
     latest: Selection | None = None
 
-    def select(self, x: Tensor, selector: Selector) -> Choice:
+    def select(self, x: Tensor, selector: Selector) -> TopKOutput:
         scores = experts.scores(x, selector)
         choice = experts.select(scores, Selector(selector.experts, selector.active, False, selector.renormalize))
         self.latest = Selection(scores, choice.experts.long())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from aquaserve.kernels.choose import best_device, fastest_dtype
@@ -23,14 +24,14 @@ class StreamedModel:
         self.spec, self.tensors, self.length, self.device = spec, tensors, length, best_device()
         self.dtype = fastest_dtype(self.device)
         self.ops = ReferenceBackend(self.device, self.dtype)
-        self.attention = CachelessAttention(spec, length, self.device)
+        self.attention = CachelessAttention(spec, torch.arange(length, device=self.device))
 
     def layer(self, index: int) -> Layer:
-        return Layer(index, self.spec, Weights(self.tensors, self.ops, self.spec.heads.dtype))
+        return Layer(index, self.spec, Weights(self.tensors, self.ops, self.spec.dtype))
 
     def ends(self) -> Decoder:
         """The embedding and the head: a decoder with no layers."""
-        spec = replace(self.spec, layers=0, heads=replace(self.spec.heads, dtype=self.dtype))
+        spec = replace(self.spec, layers=(), dtype=self.dtype)
         return Decoder(spec, {name: self.tensors[name] for name in self.tensors if LAYERS not in name}, self.ops)
 
     def embed(self, rows: Tensor) -> list[Tensor]:

@@ -8,38 +8,26 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import Config, ServerConfig
 from aquaserve.engine.loop import load_engine
 from aquaserve.replicas.files import Files
 from aquaserve.replicas.gateway import Gateway
 from aquaserve.replicas.replica import Blueprint, Load, Replica
 from aquaserve.replicas.router import ConversationRouter
-from aquaserve.server.config import ServerConfig
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}  # a request has its one line already
 
 
-def bind_replicas(
-    model: ModelConfig,
-    engine: EngineConfig,
-    server: ServerConfig,
-    replicas: int,
-    cores: float | None,
-    load: Load = load_engine,
-) -> serve.Application:
-    """Each replica has so many cores, or with None a GPU. The model and the bundle are files of this node."""
-    engine = replace(
-        engine,  # a replica has another working directory
-        bundle=engine.bundle and engine.bundle.absolute(),
-        cache_dir=engine.cache_dir and engine.cache_dir.expanduser().absolute(),
-    )
+def bind_replicas(config: Config, cores: float | None, load: Load = load_engine) -> serve.Application:
+    """The replicas, each with so many cores, or with None a GPU. The model and the bundle are files of this node."""
+    engine, server, replicas = config.engine, config.server, config.server.replicas or 1
+    bundle, pages = engine.kv_bundle, engine.kv_cache_dir
+    engine = replace(engine, kv_cache_dir=pages and pages.expanduser().absolute())  # they work in another directory
     blueprint = Blueprint(
         load=load,
-        model=model,
-        engine=engine,
-        server=replace(server, allowed_origins=()),  # CORS is the gateway's
-        model_files=Files.of_model(model.path),
-        bundle_file=Files.of(engine.bundle.parent, [engine.bundle.name]) if engine.bundle else None,
+        config=replace(config, engine=engine, server=replace(server, allowed_origins=())),  # CORS is the gateway's
+        model_files=Files.of_model(config.model.path),
+        bundle_file=Files.of(bundle.parent, [bundle.name]) if bundle else None,
         origin=ray.get_runtime_context().get_node_id(),
     )
     return serve.deployment(
@@ -66,15 +54,13 @@ class Ingress:
         return self._gateway.app
 
 
-def bind_service(
-    model: ModelConfig, engine: EngineConfig, server: ServerConfig, replicas: int, cores: float | None
-) -> serve.Application:
+def bind_service(config: Config, cores: float | None) -> serve.Application:
     """The whole service, for a cluster that runs it with no command of ours."""
     return serve.deployment(
         serve.ingress()(Ingress),
         num_replicas=1,  # it remembers the conversations
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=2 * server.max_unfinished * replicas,
-        graceful_shutdown_timeout_s=server.drain_seconds,
+        max_ongoing_requests=2 * config.server.max_unfinished * (config.server.replicas or 1),
+        graceful_shutdown_timeout_s=config.server.drain_seconds,
         logging_config=QUIET,
-    ).bind(bind_replicas(model, engine, server, replicas, cores), server)
+    ).bind(bind_replicas(config, cores), config.server)

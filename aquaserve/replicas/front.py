@@ -4,34 +4,34 @@ import asyncio
 import logging
 import signal
 
+from aquaserve.config.settings import Config
 from aquaserve.replicas.gateway import Gateway
-from aquaserve.server.config import ServerConfig
 from aquaserve.server.http.listener import listen, url_of
 from aquaserve.server.http.web_server import LAST_WORDS_SECONDS, WebServer
 
 logger = logging.getLogger("aquaserve")
 
 
-async def serve_until_signal(gateway: Gateway, config: ServerConfig) -> None:
+async def serve_until_signal(gateway: Gateway, config: Config) -> None:
     server = WebServer(gateway.app)
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    listener = listen(config)
+    listener = listen(config.server)
     serving = asyncio.create_task(server.serve([listener]))
-    logger.info("Serving %s at %s/v1", config.name, url_of(listener))
+    logger.info("Serving %s at %s/v1", config.model_names[0], url_of(listener))
 
     async def wait(seconds: float | None) -> None:
-        """Until the next signal, or the server's end."""
+        """Waits for the next signal, or the server's end."""
         waiting = asyncio.create_task(signalled.wait())
         await asyncio.wait([serving, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
         signalled.clear()
 
     await wait(None)
-    logger.info("Shutting down. Running requests have %g seconds to finish.", config.drain_seconds)
+    logger.info("Shutting down. Running requests have %g seconds to finish.", config.server.drain_seconds)
     server.should_exit = True
-    await wait(config.drain_seconds)
+    await wait(config.server.drain_seconds)
     gateway.cut_off()
     await wait(LAST_WORDS_SECONDS)
     server.end_now()

@@ -12,15 +12,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from aquaserve.config.settings import ServerConfig
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.metrics import merge
-from aquaserve.server.config import ServerConfig
-from aquaserve.server.http.cors import with_cors
-from aquaserve.server.http.errors import ApiError
-from aquaserve.server.http.keys import OPEN_PATHS, RequireKey
+from aquaserve.server.http.errors import DONE, ApiError, event
+from aquaserve.server.http.guards import OPEN_PATHS, with_guards
 from aquaserve.server.http.limits import Bodies
 from aquaserve.server.http.metrics import CONTENT_TYPE
-from aquaserve.server.openai.reply import DONE, event
 
 logger = logging.getLogger("aquaserve")
 
@@ -30,12 +28,14 @@ _NO_REPLICA = "No replica is answering."
 
 
 class Gateway:
+    """Relays each request to a replica, and merges the replicas' metrics."""
+
     def __init__(self, replicas: DeploymentHandle, config: ServerConfig) -> None:
         self._replicas = replicas
         self._answer = replicas.options(method_name="answer", stream=True)
         self._cuts: set[asyncio.Future[ApiError]] = set()  # one for each request, to end it with an error
         # The key is checked here too, so that a stranger's body is neither read nor remembered.
-        self.app = with_cors(RequireKey(self._serve, config.api_keys) if config.api_keys else self._serve, config)
+        self.app = with_guards(self._serve, config)
         self._bodies = Bodies()
 
     def cut_off(self) -> None:

@@ -14,14 +14,13 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message
 
+from aquaserve.config.settings import Config, EngineConfig, ModelConfig
 from aquaserve.engine.client import EngineClient, EngineUnavailable
-from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.loop import EngineInterface
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.cluster import keep_replica_on_loopback
 from aquaserve.replicas.files import Files, read_piece
 from aquaserve.replicas.shares import with_memory
-from aquaserve.server.config import ServerConfig
 from aquaserve.system.machine import available_memory
 
 logger = logging.getLogger("aquaserve")
@@ -34,16 +33,18 @@ _MESSAGE_SECONDS = 0.002
 
 @dataclass(frozen=True)
 class Blueprint:
+    """All that a replica needs in order to start, on any node."""
+
     load: Load
-    model: ModelConfig
-    engine: EngineConfig
-    server: ServerConfig
+    config: Config
     model_files: Files
     bundle_file: Files | None
     origin: str  # the id of the node that has those files
 
 
 class Replica:
+    """The Ray Serve deployment."""
+
     async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
         logger.addHandler(logging.StreamHandler())  # Ray forwards it, and says from which replica
         logger.setLevel(logging.INFO)
@@ -51,30 +52,17 @@ class Replica:
         keep_replica_on_loopback()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._running: set[asyncio.Task[None]] = set()
-        model, engine = _on_this_node(blueprint)
-        config = blueprint.server
-        self._engine = EngineClient(partial(blueprint.load, model, _take_share(engine)), config.stall_seconds)
+        config = _on_this_node(blueprint)
+        load = partial(blueprint.load, config.model, _take_share(config.engine))
+        self._engine = EngineClient(load, config.engine.stall_seconds)
+        from aquaserve.server.app import start_app  # takes seconds, in which the engine loads
 
-        # These take seconds, in which the engine loads.
-        from aquaserve.frontend.input_processor import InputProcessor, read_sampling_defaults
-        from aquaserve.server.app import make_app
-        from aquaserve.tokenizer.tokenizer import Tokenizer
-
-        tokenizer = Tokenizer.load(model.path, config.chat_template, config.tool_parser)
-        info = await self._engine.connect()
-        planner = InputProcessor(
-            config.name, tokenizer, read_sampling_defaults(model.path), info, config.reasoning_parser
-        )
-        self._engine.share(planner.lexicon)
-        self._app = make_app(self._engine, planner, config)
-        gc.collect()
+        self._app, _ = await start_app(self._engine, config)
         gc.freeze()  # or each full collection walks all of transformers, while streams wait
-        for line in info.summary:
-            logger.info("%s", line)
         logger.info("Replica %s is ready, as process %d.", self._name, os.getpid())
 
     async def check_health(self) -> None:
-        """Ray replaces a replica for which this raises."""
+        """Raises if the engine is gone, at which Ray replaces the replica."""
         if self._engine.failure:
             raise EngineUnavailable(self._engine.failure)
 
@@ -108,17 +96,17 @@ class Replica:
         return self._name, b"".join(message.get("body", b"") for batch in batches for message in batch)
 
 
-def _on_this_node(blueprint: Blueprint) -> tuple[ModelConfig, EngineConfig]:
+def _on_this_node(blueprint: Blueprint) -> Config:
     at_origin = NodeAffinitySchedulingStrategy(blueprint.origin, soft=False)
     reader = ray.remote(read_piece).options(num_cpus=0, scheduling_strategy=at_origin)
 
     def read(path: Path, offset: int) -> bytes:
         return ray.get(reader.remote(path, offset))
 
-    model, engine = replace(blueprint.model, path=blueprint.model_files.here(read)), blueprint.engine
-    if engine.bundle and blueprint.bundle_file:
-        engine = replace(engine, bundle=blueprint.bundle_file.here(read) / engine.bundle.name)
-    return model, engine
+    model, engine = replace(blueprint.config.model, folder=blueprint.model_files.here(read)), blueprint.config.engine
+    if engine.kv_bundle and blueprint.bundle_file:
+        engine = replace(engine, kv_bundle=blueprint.bundle_file.here(read) / engine.kv_bundle.name)
+    return replace(blueprint.config, model=model, engine=engine)
 
 
 def _take_share(engine: EngineConfig) -> EngineConfig:

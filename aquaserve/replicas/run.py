@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import Config, ModelConfig
 from aquaserve.engine.loop import load_engine
 from aquaserve.replicas.cluster import import_ray, joined_cluster, local_cluster
 from aquaserve.replicas.shares import cores_each
-from aquaserve.server.config import ServerConfig
-from aquaserve.server.run import check_address
 from aquaserve.system.errors import UserError
 
 if TYPE_CHECKING:
@@ -27,15 +25,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aquaserve")
 
 
-def serve_replicas(
-    model: ModelConfig,
-    engine: EngineConfig,
-    server: ServerConfig,
-    replicas: int,
-    ray_address: str | None,
-    load: "Load" = load_engine,
-) -> int:
+def serve_replicas(config: Config, load: "Load" = load_engine) -> int:
     """Serves until a signal. A fault at start-up raises UserError."""
+    server, ray_address = config.server, config.server.ray_address
     import_ray(local=not ray_address)
     from ray import serve
 
@@ -43,7 +35,6 @@ def serve_replicas(
     from aquaserve.replicas.front import serve_until_signal
     from aquaserve.replicas.gateway import Gateway
 
-    check_address(server)
     with (
         contextlib.suppress(KeyboardInterrupt),  # during start-up
         joined_cluster(ray_address) if ray_address else local_cluster(),
@@ -51,14 +42,14 @@ def serve_replicas(
         name = f"aquaserve-{socket.gethostname()}-{server.port or os.getpid()}"
         if name in serve.status().applications:  # the replicas of a server at this address that was killed
             serve.delete(name)
-        cores = _cores_each(model, replicas, shared=bool(ray_address))
-        with _deployed(bind_replicas(model, engine, server, replicas, cores, load), name) as handle:
-            uvloop.run(serve_until_signal(Gateway(handle, server), server))
+        cores = _cores_each(config.model, server.replicas or 1, shared=bool(ray_address))
+        with _deployed(bind_replicas(config, cores, load), name) as handle:
+            uvloop.run(serve_until_signal(Gateway(handle, server), config))
     return 0
 
 
 def _cores_each(model: ModelConfig, replicas: int, shared: bool) -> float | None:
-    """None gives each replica a GPU."""
+    """The cores that each replica gets, or None if each gets a GPU."""
     import ray
     from ray._private.state import available_resources_per_node, total_resources_per_node
 

@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aquaserve.engine.config import EngineConfig
+from aquaserve.config.settings import EngineConfig
 from aquaserve.system.machine import default_cache_bytes
-
-# As for a single server: half of the free memory, and for a CPU's cache no more than this.
 
 
 def cores_each(nodes: Sequence[int], replicas: int) -> float:
@@ -21,5 +19,5 @@ def cores_each(nodes: Sequence[int], replicas: int) -> float:
 def with_memory(engine: EngineConfig, on_gpu: bool, free_bytes: int) -> EngineConfig:
     """Fills in the size that an engine would take from all of the node's memory, from a replica's part of it."""
     if on_gpu:
-        return replace(engine, host_bytes=free_bytes // 2) if engine.host_bytes is None else engine
-    return replace(engine, cache_bytes=engine.cache_bytes or default_cache_bytes(free_bytes))
+        return replace(engine, kv_host_memory_bytes=free_bytes // 2) if engine.kv_host_memory_bytes is None else engine
+    return replace(engine, kv_cache_memory_bytes=engine.kv_cache_memory_bytes or default_cache_bytes(free_bytes))

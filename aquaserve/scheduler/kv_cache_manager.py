@@ -1,143 +1,256 @@
-"""Decides which requests hold memory. It never touches a tensor.
+"""The cache's policy: who is admitted, when a page is sealed or rebuilt, what is dropped, and what goes to a tier.
 
-Requests are admitted in order, with blocks for every token that they have so far. When the running ones outgrow the
-cache, the youngest is preempted: it lets go of its hot copies and its unfinished page, and keeps its records. Records
+A request is admitted with blocks for every token that it has so far, and only if every running one could then open
+another page. So after any admission each of them makes a page of progress before the next preemption, and no mix of
+requests thrashes. A preempted request lets go of its hot copies and its unfinished page, and keeps its records. Those
 are taken from it only if the oldest request can't go on otherwise, so the oldest always finishes.
 
-A request is admitted only if every running one could then open another page. So after any admission each of them
-makes a page of progress before the next preemption, and no mix of requests thrashes.
-
-A step may be planned while the one before it still runs. A token that that one is drawing then counts in its sequence's
-length, though it is not among its tokens yet, and the pages that it seals can't be found until it proves sound.
+A step may be planned while the one before it still runs. The pages that that one seals can't be found until its results
+prove sound.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
 
 from aquaserve.config.paging import PAGE, pages_for
-from aquaserve.kv_cache.block_pool import BlockPool, Page
-from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.scheduler.sequence import Fetch, Sequence
+from aquaserve.kv_cache.block_pool import BlockPool, Page, RequestPages
+from aquaserve.kv_cache.layout import CacheLayout, Span
+from aquaserve.scheduler.sequence import Sequence
+from aquaserve.worker.plan import CacheOperations, PageInEachGroup
 
+PAGE_TOKENS = 12  # what sealing a tail or rebuilding a hot copy costs, in tokens of prefill
 FETCH_PAGES = 32  # read from a lower tier at a time, by each of at most
 FETCHERS = 4  # sequences, which bounds the memory of the copies
 
-Fetcher = Callable[[list[bytes], int], Fetch]  # takes the keys, and the index of their first page
+Hits = list[list[Page]]  # for each group, as many cached pages
+
+
+@dataclass
+class StepBudget:
+    """The work that a step can still take on, and the moves of pages that it has taken on."""
+
+    total_tokens: int  # beyond the one that each sequence has
+    tokens: int
+    scratch_slots: int
+    seals_a_tail: bool = False
+    rebuilds: dict[Page, tuple[Sequence, int]] = field(default_factory=dict)  # with who waits for it, and its number
 
 
 class KVCacheManager:
-    def __init__(self, geometry: CacheLayout, max_seqs: int, caching: bool, fetcher: Fetcher | None = None) -> None:
-        self.geometry, self.max_seqs, self.caching, self.fetcher = geometry, max_seqs, caching, fetcher
-        self.pool = BlockPool(geometry)
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: dict[int, Sequence] = {}  # oldest first
-        self.preemptions = 0
-        self.promised: dict[Sequence, int] = {}  # lengths, once the last step's tokens arrive
-        self.sealed: dict[Page, tuple[Sequence, int]] = {}  # and not yet published, with each one's index
+    """Owns the cache's policy. The scheduler asks it, and it never touches a tensor."""
 
-    def length(self, sequence: Sequence) -> int:
-        return max(len(sequence.tokens), self.promised.get(sequence, 0))
+    def __init__(self, layout: CacheLayout, enable_prefix_caching: bool = False, has_tiers: bool = False) -> None:
+        self.layout, self.enable_prefix_caching, self.has_tiers = layout, enable_prefix_caching, has_tiers
+        self.pool = BlockPool(layout)
+        self.num_rebuilds = 0
+        self._fetch_ids = count()
+        self._saves: list[tuple[bytes, PageInEachGroup]] = []
+        self._touches: list[tuple[bytes, ...]] = []
+        self._fetches: dict[Sequence, tuple[int, tuple[bytes, ...], int]] = {}
+        self._installs: dict[Sequence, tuple[int, range]] = {}  # in the step being planned: a fetch, and its pages
+        self._unpublished: dict[int, list[tuple[Sequence, int, list[Page]]]] = {}  # by the step that sealed them
 
-    def holds(self, sequence: Sequence) -> bool:
-        """An id may be taken again once its request has ended."""
-        return (self.running.get(sequence.id) or self.waiting.get(sequence.id)) is sequence
-
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.id] = sequence
-
-    def remove(self, id: int) -> Sequence | None:
-        if sequence := self.running.pop(id, None) or self.waiting.pop(id, None):
-            self.pool.release(sequence.lease)
-        return sequence
+    @property
+    def has_writes(self) -> bool:
+        """Whether another step is needed to tell the lower tiers of something."""
+        return bool(self._saves or self._touches)
 
     def is_slow(self, sequence: Sequence) -> bool:
-        """Whether it attends to records where others need not."""
-        return bool(self.geometry.hot_blocks) and not sequence.hot
+        """Whether a sequence attends to records where others need not."""
+        return bool(self.layout.page.hot) and not sequence.hot
 
-    def grow(self) -> None:
-        """Gives running sequences the pages that their new tokens open."""
-        for sequence in list(self.running.values()):
-            lease, length = sequence.lease, self.length(sequence)
-            if len(lease.pages) * PAGE >= length or sequence.id not in self.running:
-                continue
-            if sequence.hot and length > self.geometry.hot_length:
-                sequence.hot, sequence.cold = False, []
-                self.pool.cool(lease)
-            while sequence.id in self.running and self._cost(sequence, []) > self.pool.available:
-                if len(self.running) > 1:
-                    self._preempt(self.running[next(reversed(self.running))])
-                else:
-                    self._take_a_record(sparing=sequence)
-            if sequence.id in self.running:
-                self.pool.extend(lease, [], pages_for(length), sequence.hot)
+    # Memory: admitting, growing and dropping
 
-    def admit(self, step_tokens: int) -> list[Sequence]:
-        """Starts waiting sequences until there is a step's worth of work, and returns them."""
-        if not self.waiting or len(self.running) >= self.max_seqs:
-            return []
-        backlog = sum(s.remaining for s in self.running.values() if not s.fetch and not self.is_slow(s))
-        claimed = {self._next_key(sequence) for sequence in self.running.values()}
-        claimed.update(sequence.key(index) for page, (sequence, index) in self.sealed.items() if page.users)
-        fetching, admitted = sum(bool(sequence.fetch) for sequence in self.running.values()), []
-        for sequence in list(islice(self.waiting.values(), self.max_seqs)):
-            if backlog >= step_tokens or len(self.running) >= self.max_seqs:
-                break
-            reusable, held = sequence.reusable_pages * self.caching, len(sequence.lease.pages)
-            hits = self.pool.match(map(sequence.key, range(held, reusable)))
-            missing = held + len(hits)
-            if missing < reusable and (sequence.key(missing) in claimed or fetching >= FETCHERS):
-                continue  # another is computing its next page, as one request's choices do, or the tiers are busy
-            if not self._start(sequence, hits):
-                break
-            admitted.append(sequence)
-            claimed.add(self._next_key(sequence))
-            fetching += bool(sequence.fetch)
-            backlog += 0 if self.is_slow(sequence) else sequence.remaining
-        return admitted
+    def add(self, sequence: Sequence) -> None:
+        sequence.held = [RequestPages(group) for group in range(len(self.layout.groups))]
 
-    def advance(self, sequence: Sequence, pages: int, *, fetch: bool) -> None:
-        """Its first `pages` pages came from a cache. If `fetch`, a lower tier may have the next ones."""
-        sequence.computed = pages * PAGE
-        if sequence.hot and self.geometry.copy_blocks:
-            sequence.cold = [i for i, page in enumerate(sequence.lease.pages[:pages]) if not page.copy_ready]
-        wanted = range(pages, min(sequence.reusable_pages, pages + FETCH_PAGES))
-        sequence.fetch = (
-            self.fetcher([*map(sequence.key, wanted)], pages) if fetch and self.fetcher and wanted else None
-        )
+    def keys_in_progress(self, running: Iterable[Sequence]) -> set[bytes | None]:
+        """The keys of the pages that are about to be cached, and that nobody else should compute."""
+        sealed = (item for items in self._unpublished.values() for item in items)
+        return {*map(self.next_key, running), *(one.key(number) for one, number, pages in sealed if pages[0].users)}
 
-    def _next_key(self, sequence: Sequence) -> bytes | None:
-        page = sequence.computed // PAGE
-        return sequence.key(page) if self.caching and (page + 1) * PAGE <= len(sequence.tokens) else None
+    def next_key(self, sequence: Sequence) -> bytes | None:
+        """The key of the next page that a sequence will compute, if others could share it."""
+        page = sequence.num_computed // PAGE
+        return sequence.key(page) if self.enable_prefix_caching and (page + 1) * PAGE <= len(sequence.tokens) else None
 
-    def _cost(self, sequence: Sequence, hits: list[Page]) -> int:
-        return self.pool.cost(sequence.lease, hits, pages_for(self.length(sequence)), sequence.hot)
+    def find_prefix(self, sequence: Sequence, in_progress: Collection[bytes | None], fetching: int) -> Hits | None:
+        """The cached pages that follow a waiting sequence's own. None if it had better wait for more of them.
 
-    def _start(self, sequence: Sequence, hits: list[Page]) -> bool:
-        geometry, lease = self.geometry, sequence.lease
-        sequence.hot = self.length(sequence) <= geometry.hot_length
-        headroom = (len(self.running) + 1) * (geometry.kept_blocks + geometry.copy_blocks) if self.running else 0
-        while self._cost(sequence, hits) + headroom > self.pool.available:
-            if self.running:
-                return False
-            self._take_a_record(sparing=sequence)
-        cached = len(lease.pages) + len(hits)
-        self.pool.extend(lease, hits, pages_for(self.length(sequence)), sequence.hot)
-        self.running[sequence.id] = self.waiting.pop(sequence.id)
-        self.advance(sequence, cached, fetch=True)
+        That is so if another is computing its next page, as one request's choices do, or if the tiers are busy.
+        """
+        wanted = range(sequence.num_pages, sequence.reusable_pages if self.enable_prefix_caching else 0)
+        hits = [self.pool.match(held.group, map(sequence.key, wanted)) for held in sequence.held]
+        found = min(map(len, hits))
+        if found < len(wanted) and (sequence.key(wanted[found]) in in_progress or fetching >= FETCHERS):
+            return None
+        return [pages[:found] for pages in hits]
+
+    def admit(self, sequence: Sequence, hits: Hits, num_running: int) -> bool:
+        """Gives a waiting sequence its cached pages and blocks for the rest. Returns False if they don't fit."""
+        sequence.hot = sequence.length <= self.layout.hot_length
+        cached = sequence.num_pages + len(hits[0])
+        if not self._allocate(sequence, hits, (num_running + 1) * self.layout.page.running if num_running else 0):
+            return False
+        self._start_from(sequence, cached, fetch=True)
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._rewind(sequence, sequence.computed // PAGE if self.geometry.record_blocks else 0)
-        self.add(self.running.pop(sequence.id))
-        self.waiting.move_to_end(sequence.id, last=False)
-        self.preemptions += 1
+    def grow(self, sequence: Sequence) -> bool:
+        """Gives a running sequence the page that its new token opens, if any. Returns False if that doesn't fit."""
+        if sequence.num_pages * PAGE >= sequence.length:
+            return True
+        if sequence.hot and sequence.length > self.layout.hot_length:
+            sequence.hot, sequence.cold = False, []
+            for held in sequence.held:
+                self.pool.release_copies(held)
+        return self._allocate(sequence, [[] for _ in sequence.held])
 
-    def _take_a_record(self, sparing: Sequence) -> None:
-        """From the end of the last sequence in the queue that has any."""
-        holder = next(s for s in reversed(self.waiting.values()) if s.lease.pages and s is not sparing)
-        self._rewind(holder, len(holder.lease.pages) - 1)
+    def preempt(self, sequence: Sequence) -> None:
+        self._rewind(sequence, sequence.num_computed // PAGE if self.layout.page.record else 0)
+
+    def drop_a_record(self, youngest_first: Iterable[Sequence], sparing: Sequence) -> None:
+        """Frees the last record of the first of these waiting sequences that has any."""
+        holder = next(sequence for sequence in youngest_first if sequence.num_pages and sequence is not sparing)
+        self._rewind(holder, holder.num_pages - 1)
+
+    def free(self, sequence: Sequence) -> None:
+        """Lets go of an ended sequence's pages. The whole ones stay cached until their blocks are needed."""
+        if self.has_tiers and sequence.num_computed >= PAGE:
+            self._touches.append(tuple(map(sequence.key, range(sequence.num_computed // PAGE))))
+        self._rewind(sequence, 0)
+
+    def _allocate(self, sequence: Sequence, hits: Hits, headroom: int = 0) -> bool:
+        pages, hot, both = pages_for(sequence.length), sequence.hot, list(zip(sequence.held, hits, strict=True))
+        if sum(self.pool.cost(held, found, pages, hot) for held, found in both) + headroom > self.pool.available:
+            return False
+        for held, found in both:
+            self.pool.share(held, found, hot)
+        for held in sequence.held:
+            self.pool.extend(held, pages, hot)
+        return True
 
     def _rewind(self, sequence: Sequence, pages: int) -> None:
-        self.pool.release(sequence.lease, keep=pages)
-        sequence.computed, sequence.cold, sequence.fetch = pages * PAGE, [], None
+        for held in sequence.held:
+            self.pool.release(held, keep=pages)
+        sequence.num_computed, sequence.cold, sequence.fetch_id = pages * PAGE, [], None
+
+    def _start_from(self, sequence: Sequence, pages: int, *, fetch: bool) -> None:
+        """Notes that a sequence's first pages came from a cache. If `fetch`, a lower tier may have the next ones."""
+        sequence.num_computed, sequence.fetch_id = pages * PAGE, None
+        if sequence.hot and self.layout.page.copy:
+            sequence.cold = _without_copies(sequence, range(pages))
+        if fetch and self.has_tiers and (wanted := range(pages, min(sequence.reusable_pages, pages + FETCH_PAGES))):
+            sequence.fetch_id = next(self._fetch_ids)
+            self._fetches[sequence] = sequence.fetch_id, tuple(map(sequence.key, wanted)), pages
+
+    # A step: fetching, rebuilding and sealing
+
+    def take_fetched(self, running: Iterable[Sequence], fetched: Mapping[int, int]) -> None:
+        """Plans to install what finished fetches found. Their sequences compute from the step after this one."""
+        self._installs = {}
+        for sequence in running if fetched else ():
+            if sequence.fetch_id is not None and (found := fetched.get(sequence.fetch_id)) is not None:
+                first = sequence.num_computed // PAGE
+                if found:
+                    self._installs[sequence] = sequence.fetch_id, range(first, first + found)
+                else:
+                    sequence.fetch_id = None
+
+    def in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Orders a step's sequences. Scratch may not hold all their records, so then the longest wait goes first."""
+        on_records = self.layout.page.record and not any(sequence.hot for sequence in sequences[:1])
+        return sorted(sequences, key=lambda sequence: sequence.last_step) if on_records else sequences
+
+    def plan_span(self, sequence: Sequence, budget: StepBudget) -> Span | None:
+        """The positions that a running sequence computes in this step, if any. Their cost comes off the budget."""
+        if sequence.cold and self._plan_rebuilds(sequence, budget):
+            return None
+        layout, start = self.layout, sequence.num_computed
+        end = self._span_end(start, sequence.length, 1 + budget.tokens)
+        slots = layout.slots_for(start, end, sequence.hot)
+        fills_tail = layout.seals and start % PAGE > 0 and end % PAGE == 0
+        # Part of a page from what another prompt left over would cost this one a whole step later.
+        leftover = layout.seals and end < sequence.length and end % PAGE and budget.tokens < budget.total_tokens
+        seal_must_wait = fills_tail and budget.seals_a_tail and budget.tokens < PAGE_TOKENS
+        if slots > budget.scratch_slots or leftover or seal_must_wait:
+            return None
+        budget.scratch_slots -= slots
+        budget.seals_a_tail |= fills_tail
+        budget.tokens = max(budget.tokens - (end - start - 1) - (PAGE_TOKENS if fills_tail else 0), 0)
+        return Span(start, end, tuple([held.block_table(sequence.hot) for held in sequence.held]))
+
+    def _plan_rebuilds(self, sequence: Sequence, budget: StepBudget) -> bool:
+        """Plans as many of a sequence's missing hot copies as fit, and returns whether any is missing."""
+        sequence.cold = _without_copies(sequence, sequence.cold)
+        first_of_step = budget.tokens == budget.total_tokens and not budget.rebuilds  # then one always fits
+        due = [i for i in sequence.cold if any(_lacks_copy(page, budget) for page in _pages(sequence, i))]
+        for number in due[: max(budget.tokens // PAGE_TOKENS, first_of_step)]:
+            budget.rebuilds |= {page: (sequence, number) for page in _pages(sequence, number) if not page.copy_ready}
+            budget.tokens = max(budget.tokens - PAGE_TOKENS, 0)
+        return bool(sequence.cold)
+
+    def _span_end(self, start: int, length: int, tokens: int) -> int:
+        end = min(length, start + tokens)
+        if not self.layout.seals:
+            return end
+        if start % PAGE:
+            return min(end, start - start % PAGE + PAGE)
+        # Whole pages are sealed in passing, which is cheaper than through the tail.
+        return end - end % PAGE if end < length and end - start >= PAGE else end
+
+    def take_operations(self, budget: StepBudget) -> tuple[CacheOperations, set[Sequence]]:
+        """The moves of pages that go into the step being planned, and the sequences that wait for them."""
+        installs = [(id, tuple(_addresses(one, i) for i in numbers)) for one, (id, numbers) in self._installs.items()]
+        rebuilds = [page.address(number) for page, (_, number) in budget.rebuilds.items()]
+        queued: tuple[Any, ...] = self._saves, self._touches, self._fetches.values(), installs, rebuilds
+        waiting = {*self._fetches, *self._installs, *(sequence for sequence, _ in budget.rebuilds.values())}
+        self._saves, self._touches, self._fetches = [], [], {}
+        return CacheOperations(*map(tuple, queued)), waiting
+
+    def mark_launched(self, step: int, budget: StepBudget, spans: Iterable[tuple[Sequence, Span]]) -> None:
+        """Notes what a launched step writes. Later steps, which run after it, may read that."""
+        for page in budget.rebuilds:
+            page.copy_ready = True
+        self.num_rebuilds += len(budget.rebuilds)
+        for sequence, (_, numbers) in self._installs.items():
+            for number in numbers:
+                self._publish(sequence, number, _pages(sequence, number))
+            self._start_from(sequence, numbers.stop, fetch=len(numbers) == FETCH_PAGES)
+        for sequence, span in spans:
+            sequence.num_computed = span.end
+            for number in range(span.start // PAGE, span.end // PAGE):
+                for page in (pages := _pages(sequence, number)):
+                    page.copy_ready = bool(page.copy)
+                if self.enable_prefix_caching:
+                    self._unpublished.setdefault(step, []).append((sequence, number, pages))
+
+    def publish_sealed(self, step: int) -> None:
+        """Lets others find the pages that a step sealed, and saves them to the lower tiers.
+
+        Call it once the step's results are in and the sequences that failed in it are freed. Until now a page was its
+        own sequence's alone, so if that has ended or been preempted, the page has no users and its blocks are gone.
+        """
+        for sequence, number, pages in self._unpublished.pop(step, ()):
+            if pages[0].users and self._publish(sequence, number, pages) and self.has_tiers:
+                self._saves.append((sequence.key(number), tuple(page.address(number) for page in pages)))
+
+    def _publish(self, sequence: Sequence, number: int, pages: list[Page]) -> bool:
+        return sum(self.pool.publish(page, sequence.key(number)) for page in pages) > 0
+
+
+def _pages(sequence: Sequence, number: int) -> list[Page]:
+    return [held.pages[number] for held in sequence.held]
+
+
+def _addresses(sequence: Sequence, number: int) -> PageInEachGroup:
+    return tuple(page.address(number) for page in _pages(sequence, number))
+
+
+def _lacks_copy(page: Page, budget: StepBudget) -> bool:
+    return not page.copy_ready and page not in budget.rebuilds
+
+
+def _without_copies(sequence: Sequence, numbers: Iterable[int]) -> list[int]:
+    return [number for number in numbers if not all(page.copy_ready for page in _pages(sequence, number))]

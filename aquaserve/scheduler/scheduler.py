@@ -1,156 +1,181 @@
-"""Decides what each step does, with one budget of work. It never touches a tensor."""
+"""The queues, and one budget of work for each step.
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+Requests start in the order of their arrival. When the running ones outgrow the cache, the youngest is preempted. What
+fits, and what a step's work costs, is for the KVCacheManager to say.
+"""
 
-from aquaserve.config.paging import PAGE
-from aquaserve.kv_cache.block_pool import Page, Span
-from aquaserve.scheduler.kv_cache_manager import FETCH_PAGES, KVCacheManager
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from aquaserve.scheduler.kv_cache_manager import KVCacheManager, StepBudget
 from aquaserve.scheduler.sequence import Sequence
+from aquaserve.worker.plan import ChunkResult, ScheduledChunk, SchedulerOutput
+from aquaserve.worker.request import EngineOutput
 
-PAGE_TOKENS = 12  # what sealing a tail or rebuilding a hot copy costs, in tokens of prefill
-
-
-class Chunk(NamedTuple):
-    sequence: Sequence
-    span: Span
-    completes: bool  # it reaches the sequence's last token
+_OVERFLOW = "The model's activations are not finite. If it runs in float16, try --dtype bfloat16."
 
 
-class Arrival(NamedTuple):
-    """Records from a lower tier, for the pages after those that the sequence has."""
+class _OpenStep(NamedTuple):
+    """What the scheduler remembers of a plan until its results are in."""
 
-    sequence: Sequence
-    records: list[tuple[Page, Any]]
-
-
-@dataclass(frozen=True)
-class Plan:
-    slow: bool  # its sequences attend to records, and the others sit it out
-    chunks: list[Chunk] = field(default_factory=list)
-    rebuilds: dict[Page, tuple[int, Sequence]] = field(default_factory=dict)  # with its index, and who waits for it
-    arrivals: list[Arrival] = field(default_factory=list)
-    sealed: list[Page] = field(default_factory=list)  # filled in as it is committed
-
-    def sequences(self) -> set[Sequence]:
-        waiting = [arrival.sequence for arrival in self.arrivals] + [s for _, s in self.rebuilds.values()]
-        return {chunk.sequence for chunk in self.chunks}.union(waiting)
+    sequences: list[Sequence]  # of each chunk
+    moving: set[Sequence]  # those that wait for its cache operations
+    budget: StepBudget
 
 
 class Scheduler:
-    def __init__(self, roster: KVCacheManager, step_tokens: int) -> None:
-        assert roster.max_seqs <= step_tokens, "every running sequence has a token in each step"
-        self.roster, self.geometry, self.step_tokens = roster, roster.geometry, step_tokens
-        self.steps = self.rebuilds = self.prefix_queries = self.prefix_hits = 0
+    """Plans each step, and turns its results into outputs. A step is `schedule`, `mark_launched` and `update`."""
+
+    def __init__(self, cache: KVCacheManager, step_tokens: int, max_num_seqs: int) -> None:
+        assert max_num_seqs <= step_tokens, "every running sequence has a token in each step"
+        self.cache, self.step_tokens, self.max_num_seqs = cache, step_tokens, max_num_seqs
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
+        self._open: dict[int, _OpenStep] = {}
+        self._ended_ids: list[int] = []
         self._debt = 0.0  # seconds that slow steps have taken, and that the others are owed
 
-    def schedule(self) -> Plan:
-        """It has work, unless every running sequence is waiting for a lower tier or for its last token."""
-        roster = self.roster
-        roster.grow()
-        arrivals = self._collect()
-        for sequence in roster.admit(self.step_tokens):
-            sequence.last_step = self.steps
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting or self.cache.has_writes)
+
+    def find(self, id: int) -> Sequence | None:
+        return self.running.get(id) or self.waiting.get(id)
+
+    def is_active(self, sequence: Sequence) -> bool:
+        """Whether this sequence is waiting or running. It compares objects, since an ended request's id is reused."""
+        return self.find(sequence.id) is sequence
+
+    def add(self, sequence: Sequence) -> None:
+        self.cache.add(sequence)
+        self.waiting[sequence.id] = sequence
+
+    def remove(self, id: int) -> None:
+        """Ends a request, whether it has finished or is aborted. An unknown id is ignored."""
+        if sequence := self.running.pop(id, None) or self.waiting.pop(id, None):
+            self.cache.free(sequence)
+            self._ended_ids.append(id)
+
+    def schedule(self, fetched: Mapping[int, int]) -> SchedulerOutput:
+        """Plans the next step. `fetched` has the number of pages that each newly finished fetch found."""
+        cache = self.cache
+        self._grow()
+        cache.take_fetched(self.running.values(), fetched)
+        self.admit(self.step_tokens)
         self.steps += 1
 
-        arriving = {arrival.sequence for arrival in arrivals}
-        ready = [s for s in roster.running.values() if not s.fetch and s not in arriving]
-        ready = [s for s in ready if s.computed < roster.length(s)]
-        fast, slow = [s for s in ready if not roster.is_slow(s)], [s for s in ready if roster.is_slow(s)]
+        ready = [s for s in self.running.values() if s.fetch_id is None and s.num_computed < s.length]
+        fast, slow = [s for s in ready if not cache.is_slow(s)], [s for s in ready if cache.is_slow(s)]
         if not fast:
             self._debt = 0
-        plan = Plan(slow=bool(slow) and self._debt <= 0, arrivals=arrivals)
-        if plan.slow or self.geometry.form == "aqua":
-            # Scratch may not hold all their records, so whoever has waited longest goes first.
-            self._fill(plan, sorted(slow or fast, key=lambda sequence: sequence.last_step))
-        else:
-            self._fill(plan, fast)
-        return plan
+        is_slow = bool(slow) and self._debt <= 0
+        chosen = cache.in_turn(slow if is_slow else fast)
+        shared = self.step_tokens - len(chosen)  # each has one token, and they share the rest
+        budget = StepBudget(shared, shared, cache.layout.scratch_pages)
+        spans = [(sequence, span) for sequence in chosen if (span := cache.plan_span(sequence, budget))]
 
-    def _collect(self) -> list[Arrival]:
-        arrivals = []
-        for sequence in self.roster.running.values():
-            if sequence.fetch and (records := sequence.fetch()) is not None:
-                sequence.fetch, pages = None, sequence.lease.pages[sequence.computed // PAGE :]
-                arrivals += [Arrival(sequence, list(zip(pages, records, strict=False)))] if records else []
-        return arrivals
+        operations, moving = cache.take_operations(budget)
+        self._open[self.steps] = _OpenStep([sequence for sequence, _ in spans], moving, budget)
+        chunks = tuple([ScheduledChunk(sequence.id, span, span.end == sequence.length) for sequence, span in spans])
+        new = tuple([sequence.request for sequence, _ in spans if sequence.num_cached is None])
+        ended, self._ended_ids = tuple(self._ended_ids), []
+        return SchedulerOutput(self.steps, chunks, new, ended, operations, is_slow)
 
-    def _fill(self, plan: Plan, sequences: list[Sequence]) -> None:
-        geometry, slots, sealing = self.geometry, self.geometry.scratch_pages, False
-        tokens = everything = self.step_tokens - len(sequences)  # each has one token, and they share the rest
-        for sequence in sequences:
-            lease, start = sequence.lease, sequence.computed
-            if sequence.cold:
-                sequence.cold = [i for i in sequence.cold if not lease.pages[i].copy_ready]
-                due = [i for i in sequence.cold if lease.pages[i] not in plan.rebuilds]
-                due = due[: max(tokens // PAGE_TOKENS, tokens == everything and not plan.rebuilds)]
-                plan.rebuilds.update({lease.pages[i]: (i, sequence) for i in due})
-                tokens = max(tokens - len(due) * PAGE_TOKENS, 0)
-                if sequence.cold:
-                    continue
-            length = self.roster.length(sequence)
-            end = self._end(start, length, 1 + tokens)
-            completes, need = end == length, geometry.slots_for(start, end, sequence.hot)
-            fills_tail = geometry.seals and start % PAGE > 0 and end % PAGE == 0
-            # Part of a page from what another prompt left over would cost this one a whole step later.
-            crumb = geometry.seals and not completes and end % PAGE and tokens < everything
-            if need > slots or crumb or (fills_tail and sealing and tokens < PAGE_TOKENS):
+    def _grow(self) -> None:
+        """Gives running sequences the pages that their new tokens open, and preempts the youngest until they fit."""
+        for sequence in list(self.running.values()):
+            while sequence.id in self.running and not self.cache.grow(sequence):
+                if len(self.running) > 1:
+                    self._preempt(self.running[next(reversed(self.running))])
+                else:
+                    self.cache.drop_a_record(reversed(self.waiting.values()), sparing=sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.cache.preempt(sequence)
+        self.waiting[sequence.id] = self.running.pop(sequence.id)
+        self.waiting.move_to_end(sequence.id, last=False)
+        self.preemptions += 1
+
+    def admit(self, tokens: int) -> None:
+        """Starts waiting sequences, in order, until the running ones have this many tokens to compute."""
+        cache, running = self.cache, self.running
+        if not self.waiting or len(running) >= self.max_num_seqs:
+            return
+        backlog = sum(self._backlog(sequence) for sequence in running.values() if sequence.fetch_id is None)
+        fetching = sum(sequence.fetch_id is not None for sequence in running.values())
+        in_progress = cache.keys_in_progress(running.values())
+        for sequence in list(islice(self.waiting.values(), self.max_num_seqs)):
+            if backlog >= tokens or len(running) >= self.max_num_seqs:
+                return
+            if (hits := cache.find_prefix(sequence, in_progress, fetching)) is None:
                 continue
-            kept = lease.table.tobytes()
-            hot = (lease.copy_table.tobytes() or kept) if sequence.hot else b""
-            span = Span(start, end, kept, hot, lease.tail, lease.pages[0].sinks)
-            plan.chunks.append(Chunk(sequence, span, completes))
-            slots, sealing = slots - need, sealing or fills_tail
-            tokens = max(tokens - (end - start - 1) - fills_tail * PAGE_TOKENS, 0)
+            while not cache.admit(sequence, hits, len(running)):
+                if running:
+                    return
+                cache.drop_a_record(reversed(self.waiting.values()), sparing=sequence)
+            running[sequence.id], sequence.last_step = self.waiting.pop(sequence.id), self.steps
+            in_progress.add(cache.next_key(sequence))
+            backlog, fetching = backlog + self._backlog(sequence), fetching + (sequence.fetch_id is not None)
 
-    def _end(self, start: int, length: int, tokens: int) -> int:
-        end = min(length, start + tokens)
-        if not self.geometry.seals:
-            return end
-        if start % PAGE:
-            return min(end, start - start % PAGE + PAGE)
-        # Whole pages are sealed in passing, which is cheaper than through the tail.
-        return end - end % PAGE if end < length and end - start >= PAGE else end
+    def _backlog(self, sequence: Sequence) -> int:
+        return 0 if self.cache.is_slow(sequence) else len(sequence.tokens) - sequence.num_computed
 
-    def commit(self, plan: Plan) -> None:
-        """Takes note that the plan was launched. The next one can be made at once."""
-        roster = self.roster
-        roster.promised = {}
-        for page, (_, sequence) in plan.rebuilds.items():
-            page.copy_ready, sequence.last_step = True, self.steps
-        self.rebuilds += len(plan.rebuilds)
-        for sequence, records in plan.arrivals:
-            first = sequence.computed // PAGE
-            for index, (page, _) in enumerate(records, first):
-                roster.pool.publish(page, sequence.key(index))
-            roster.advance(sequence, first + len(records), fetch=len(records) == FETCH_PAGES)
-        for sequence, span, completes in plan.chunks:
-            if completes and span.end + 1 < len(sequence.prompt) + sequence.params.max_tokens:  # the last is no input
-                roster.promised[sequence] = span.end + 1
-            if sequence.cached is None:
-                sequence.cached = span.start
-                self.prefix_queries += len(sequence.prompt) * roster.caching
+    def mark_launched(self, plan: SchedulerOutput) -> None:
+        """Notes that a plan was launched. The next one can be made at once, before this one's results are in."""
+        sequences, _, budget = self._open[plan.step]
+        for sequence, (_, span, completes) in zip(sequences, plan.chunks, strict=True):
+            sequence.last_step = plan.step
+            if completes and span.end + 1 < sequence.max_length:  # the last token is no input
+                sequence.pending_length = span.end + 1
+            if sequence.num_cached is None:
+                sequence.num_cached = span.start
+                self.prefix_queries += len(sequence.prompt) if self.cache.enable_prefix_caching else 0
                 self.prefix_hits += span.start
-            sequence.computed, sequence.last_step = span.end, self.steps
-            for index in range(span.start // PAGE, span.end // PAGE):
-                page = sequence.lease.pages[index]
-                page.copy_ready = bool(page.copy)
-                if roster.caching:
-                    roster.sealed[page] = sequence, index
-                    plan.sealed.append(page)
+        self.cache.mark_launched(plan.step, budget, zip(sequences, (chunk.span for chunk in plan.chunks), strict=True))
 
-    def publish(self, plan: Plan) -> list[tuple[bytes, Page]]:
-        """Lets others find the pages that a committed plan sealed, and returns them.
+    def update(self, plan: SchedulerOutput, results: list[ChunkResult]) -> list[EngineOutput]:
+        """Takes a launched plan's results, and returns an output for each request that has news."""
+        outputs, advancing = [], []
+        for sequence, chunk, result in zip(self._open[plan.step].sequences, plan.chunks, results, strict=True):
+            if not self.is_active(sequence):  # it ended while the step ran
+                continue
+            if not result.finite:
+                self.remove(sequence.id)
+                outputs.append(EngineOutput(sequence.id, finish="error", error=_OVERFLOW))
+                continue
+            sequence.prompt_logprobs += result.prompt_logprobs
+            if result.hidden_states is not None:
+                sequence.hidden_states.append(result.hidden_states)
+            if chunk.completes:
+                advancing.append((sequence, result))
+        self.cache.publish_sealed(plan.step)
+        del self._open[plan.step]
+        return outputs + [self._advance(sequence, result) for sequence, result in advancing]
 
-        Call it once the plan's results are in and the sequences that it spoiled are removed. Until now a page was its
-        own sequence's alone, so if that has ended or been preempted, the page has no users and its blocks are gone.
-        """
-        published = []
-        for page in plan.sealed:
-            sequence, index = self.roster.sealed.pop(page)
-            if page.users and self.roster.pool.publish(page, sequence.key(index)):
-                published.append((sequence.key(index), page))
-        return published
+    def _advance(self, sequence: Sequence, result: ChunkResult) -> EngineOutput:
+        if result.grammar_failed:
+            self.remove(sequence.id)
+            return EngineOutput(sequence.id, finish="error", error="Its grammar is too complex.", error_code="grammar")
+        first, hidden, sequence.hidden_states = not sequence.num_generated, tuple(sequence.hidden_states), []
+        scored = tuple(sequence.prompt_logprobs) if first and sequence.params.prompt_logprobs is not None else None
+        if finish := ("length" if result.token is None else sequence.append(result.token)):
+            self.remove(sequence.id)
+        cached = (sequence.num_cached or 0) if first else 0
+        return EngineOutput(sequence.id, result.token, result.logprob, scored, finish, None, None, cached, hidden)
 
-    def charge(self, plan: Plan, seconds: float) -> None:
+    def fail_open_steps(self) -> list[int]:
+        """Ends every request that has work in a step whose results will never come, and returns their ids."""
+        steps, self._open = self._open, {}
+        failed = {s.id for step in steps.values() for s in (*step.sequences, *step.moving) if self.is_active(s)}
+        for id in failed:
+            self.remove(id)
+        for number in steps:
+            self.cache.publish_sealed(number)  # which only forgets them, since they have no users now
+        return sorted(failed)
+
+    def charge(self, plan: SchedulerOutput, seconds: float) -> None:
+        """Notes how long a step took, so that slow steps get at most half of the time."""
         self._debt = self._debt + seconds if plan.slow else max(self._debt - seconds, 0)

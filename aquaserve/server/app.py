@@ -1,71 +1,43 @@
-"""The routes."""
+"""The application: each dialect's routes, and those that belong to none."""
 
-import json
-import time
+import logging
+from functools import lru_cache, partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from aquaserve.config.settings import Config
 from aquaserve.engine.client import EngineClient
-from aquaserve.frontend.input_processor import InputProcessor
+from aquaserve.frontend.frontend import Frontend
 from aquaserve.server import openapi
-from aquaserve.server.config import ServerConfig
 from aquaserve.server.http import playground
-from aquaserve.server.http.cors import with_cors
-from aquaserve.server.http.errors import ApiError, unknown_model
-from aquaserve.server.http.generation import GenerationResponse
-from aquaserve.server.http.keys import RequireKey
+from aquaserve.server.http.errors import ApiError
+from aquaserve.server.http.guards import with_guards
 from aquaserve.server.http.limits import Service
 from aquaserve.server.http.metrics import CONTENT_TYPE, Metrics
-from aquaserve.server.openai.tokenizer_routes import TokenizerRoutes
+from aquaserve.server.openai.routes import OpenAIRoutes
+
+logger = logging.getLogger("aquaserve")
 
 
-def make_app(engine: EngineClient, planner: InputProcessor, config: ServerConfig) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    planner.aliases = config.aliases
-    metrics = Metrics(config.name, engine, planner.info)
-    service = Service(engine, planner, metrics, config.max_unfinished)
-    tokenizer = TokenizerRoutes(service)
-    document = json.dumps(openapi.document(config, planner.info))
-    card = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "aquaserve",
-        "root": config.root,
-        "max_model_len": planner.info.max_model_len,
-    }
-    cards = {name: {"id": name, **card} for name in (config.name, *config.aliases)}
+async def start_app(engine: EngineClient, config: Config) -> tuple[FastAPI, Frontend]:
+    """Waits for the engine, tells the operator what they got, and returns the application that serves it."""
+    frontend = await Frontend.start(engine, config.model.path, config.chat)
+    engine.share(frontend.inputs.grammar_vocabulary)
+    for line in engine.info.summary:
+        logger.info("%s", line)
+    if not frontend.inputs.tokenizer.has_chat_template:
+        logger.warning("The model has no chat template, so it answers only /v1/completions.")
+    if not frontend.inputs.grammar_vocabulary:
+        logger.warning("llguidance is not installed, so structured output and required tool calls are refused.")
+    return _make_app(engine, frontend, config), frontend
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return GenerationResponse(service, planner.chat, "chatcmpl")
 
-    @app.post("/v1/completions")
-    async def completions() -> Response:
-        return GenerationResponse(service, planner.completion, "cmpl")
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": list(cards.values())})
-
-    @app.get("/v1/models/{id:path}")
-    async def model(id: str) -> Response:
-        if not id:  # a trailing slash
-            return await models()
-        return JSONResponse(cards[id]) if id in cards else unknown_model(config.name).response({})
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await tokenizer.answer(request, tokenizer.tokenize)
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await tokenizer.answer(request, tokenizer.detokenize)
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return JSONResponse(tokenizer.info())
+def _make_app(engine: EngineClient, frontend: Frontend, config: Config) -> FastAPI:
+    app, metrics = FastAPI(openapi_url=None), Metrics(config.model_names[0], engine)
+    OpenAIRoutes(Service(engine, frontend, metrics, config.server.max_unfinished), config).add_to(app)
+    document = lru_cache(1)(partial(openapi.document, config))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -76,8 +48,8 @@ def make_app(engine: EngineClient, planner: InputProcessor, config: ServerConfig
         return Response(metrics.text(), media_type=CONTENT_TYPE)
 
     @app.get("/openapi.json")
-    async def describe() -> Response:
-        return Response(document, media_type="application/json")
+    def describe() -> Response:
+        return JSONResponse(document(engine.info))
 
     @app.get("/")
     async def page() -> Response:
@@ -88,7 +60,5 @@ def make_app(engine: EngineClient, planner: InputProcessor, config: ServerConfig
         message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
         return ApiError(error.status_code, message).response(dict(error.headers or {}))
 
-    if config.api_keys:
-        app.add_middleware(RequireKey, keys=config.api_keys)
-    app.add_middleware(with_cors, config)  # last, so outermost
+    app.add_middleware(with_guards, config.server)
     return app

@@ -1,18 +1,20 @@
 """The OpenAPI document. FastAPI can't write it, since the routes parse their own bodies and write their own replies.
 
-Requests come from the models that parse them. Replies are spelled out here, and a test holds the server to them.
+The schemas come from the models that parse requests and from those that write replies.
 """
 
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from aquaserve import __version__
-from aquaserve.server.config import ServerConfig
-from aquaserve.server.http.keys import OPEN_PATHS
-from aquaserve.server.openai.requests import MAX_CHOICES, MAX_LISTED_TOKENS, ChatBody, CompletionBody
-from aquaserve.server.openai.tokenizer_routes import MAX_DETOKENIZED, SPECIAL_TOKENS
-from aquaserve.worker.request import EngineInfo
+from aquaserve.config.settings import Config
+from aquaserve.engine.info import EngineInfo
+from aquaserve.frontend.request import MAX_CHOICES
+from aquaserve.server.http.errors import Error
+from aquaserve.server.http.guards import OPEN_PATHS
+from aquaserve.server.openai import responses as api
+from aquaserve.server.openai.requests import MAX_DETOKENIZED, MAX_LISTED_TOKENS, ChatBody, CompletionBody
+from aquaserve.system.version import __version__
 
 Schema = dict[str, Any]
 
@@ -33,7 +35,7 @@ _FAILURES = {
 _OF_ANY_BODY = (400, 404, 408, 413, 429)
 
 
-def document(config: ServerConfig, info: EngineInfo) -> Schema:
+def document(config: Config, info: EngineInfo) -> Schema:
     def operation(summary: str, content: Schema, failures: tuple[int, ...] = (), body: str = "") -> Schema:
         responses = {"200": {"description": summary, "content": content}}
         responses |= {str(status): _failure(status) for status in failures}
@@ -45,8 +47,8 @@ def document(config: ServerConfig, info: EngineInfo) -> Schema:
         content: Schema = _json(kind) | {"text/event-stream": {}}
         return operation(summary, content, (*_OF_ANY_BODY, 500, 503), body)
 
-    names = {"enum": [config.name, *config.aliases]}
-    model_id = {"name": "id", "in": "path", "required": True, "schema": _STRING, "example": config.name}
+    names = {"enum": config.model_names}
+    model_id = {"name": "id", "in": "path", "required": True, "schema": _STRING, "example": config.model_names[0]}
     paths: dict[str, dict[str, Schema]] = {
         "/v1/chat/completions": {"post": generation("The next message of a chat.", "ChatBody", "ChatCompletion")},
         "/v1/completions": {"post": generation("The continuation of a prompt.", "CompletionBody", "Completion")},
@@ -61,7 +63,7 @@ def document(config: ServerConfig, info: EngineInfo) -> Schema:
         "/": {"get": operation("A page that chats with the model.", {"text/html": {}})},
     }
     components: Schema = {"schemas": _requests(names, info) | _replies()}
-    if config.api_keys:
+    if config.server.api_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for closed in (one for path in paths.keys() - OPEN_PATHS for one in paths[path].values()):
             closed["security"] = [{"key": []}]
@@ -113,53 +115,8 @@ def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
 
 
 def _replies() -> dict[str, Schema]:
-    def answer(kind: str, choice: dict[str, Schema], *, chunk: bool) -> Schema:
-        finish = {"enum": ["stop", "length", "tool_calls", *[None] * chunk]}
-        choices = _list(_record({"index": _INTEGER, **choice, "finish_reason": finish}))
-        head = {"id": _STRING, "object": {"const": kind}, "created": _INTEGER, "model": _STRING, "choices": choices}
-        return _record(head, {"usage": _or_null(_ref("Usage"))}) if chunk else _record(head | {"usage": _ref("Usage")})
-
-    score = {"token": _STRING, "logprob": _NUMBER, "bytes": _list(_INTEGER)}
-    chat_scores = _or_null(_record({"content": _list(_record(score | {"top_logprobs": _list(_record(score))}))}))
-    scores = {
-        "tokens": _list(_STRING),
-        "token_logprobs": _list(_or_null(_NUMBER)),
-        "top_logprobs": _list(_or_null(_map(_NUMBER))),
-        "text_offset": _list(_INTEGER),
-    }
-    text = {"text": _STRING, "logprobs": _or_null(_record(scores))}
-
-    role, content = {"role": {"const": "assistant"}}, {"content": _or_null(_STRING)}
-    reasoning = {"reasoning": _STRING, "reasoning_content": _STRING}
-    call = {"id": _STRING, "type": {"const": "function"}}
-    whole_call = _record(call | {"function": _record({"name": _STRING, "arguments": _STRING})})
-    part_of_call = _record({"index": _INTEGER, "function": _record({"arguments": _STRING}, {"name": _STRING})}, call)
-    message = _record(role | content, reasoning | {"tool_calls": _list(whole_call)})
-    delta = _record(content, role | reasoning | {"tool_calls": _list(part_of_call)})
-
-    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), _INTEGER)
-    error = {"message": _STRING, "type": _STRING, "param": _or_null(_STRING), "code": _or_null(_STRING)}
-    model = dict.fromkeys(("id", "owned_by", "root"), _STRING) | dict.fromkeys(("created", "max_model_len"), _INTEGER)
-    tokens = {"tokens": _list(_INTEGER), "token_strs": _or_null(_list(_STRING))}
-    spellings = dict.fromkeys((*SPECIAL_TOKENS, "chat_template"), _or_null(_STRING))
-    return {
-        "ChatCompletion": answer("chat.completion", {"message": message, "logprobs": chat_scores}, chunk=False),
-        "ChatCompletionChunk": answer("chat.completion.chunk", {"delta": delta, "logprobs": chat_scores}, chunk=True),
-        "Completion": answer("text_completion", text, chunk=False),
-        "CompletionChunk": answer("text_completion", text, chunk=True),
-        "Usage": _record(counts | {"prompt_tokens_details": _record({"cached_tokens": _INTEGER})}),
-        "Error": _record({"error": _record(error)}),
-        "Model": _record(model | {"object": {"const": "model"}}),
-        "Models": _record({"object": {"const": "list"}, "data": _list(_ref("Model"))}),
-        "Tokens": _record({"count": _INTEGER, "max_model_len": _INTEGER, **tokens}),
-        "Text": _record({"prompt": _STRING}),
-        "TokenizerInfo": _record({"tokenizer_class": _STRING, "model_max_length": _INTEGER, **spellings}),
-    }
-
-
-def _record(always: dict[str, Any], sometimes: dict[str, Any] | None = None) -> Schema:
-    properties = always | (sometimes or {})
-    return {"type": "object", "properties": properties, "required": list(always), "additionalProperties": False}
+    models: list[Any] = [(model, "serialization") for model in (*api.Response.__subclasses__(), api.Completion, Error)]
+    return models_json_schema(models, ref_template=_ref("{model}")["$ref"])[1]["$defs"]
 
 
 def _body(required: str, fields: dict[str, Any]) -> Schema:

@@ -10,8 +10,8 @@ from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
 
+from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.tool_calls import FORMATS, ToolFormat
-from aquaserve.worker.request import InvalidRequest
 
 # Two Unicode noncharacters. Put inside a control token, they keep the tokenizer from matching it; our normalizer,
 # which runs after that matching, deletes them, so the token's spelling is encoded as any other text is.

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from tokenizers import AddedToken, normalizers
 
+from aquaserve.system.errors import InvalidRequest, context_overflow
 from aquaserve.tokenizer.chat_template import BREAK, ChatOptions, ChatTemplate
 from aquaserve.tokenizer.detokenizer import Vocabulary
 from aquaserve.tokenizer.loading import load_tokenizer
-from aquaserve.worker.request import InvalidRequest
 
 _PIECE = 1 << 14  # characters
 
@@ -83,11 +83,7 @@ class Tokenizer:
 
     def _encode(self, text: str, max_tokens: int, param: str) -> tuple[int, ...]:
         if self._is_far_too_long(text, max_tokens):
-            raise InvalidRequest(
-                f"This model's maximum context length is {max_tokens} tokens, "
-                f"but the prompt has {len(text)} characters, which cannot fit.",
-                param,
-            )
+            raise context_overflow(max_tokens, f"the prompt has {len(text)} characters, which cannot fit", param)
         return tuple(self._ids(text))
 
     def _is_far_too_long(self, text: str, max_tokens: int) -> bool:

@@ -1,6 +1,6 @@
-"""Which tokens keep an output inside a grammar, by llguidance, which is imported only once a lexicon is put to use.
+"""Which tokens keep an output inside a grammar, by llguidance, which is imported only for the first grammar.
 
-llguidance doesn't limit the work of compiling, so a client's grammar must first have passed `server/grammar_trial.py`.
+llguidance doesn't limit the work of compiling, so a client's grammar must first pass `frontend/grammar_trial.py`.
 It limits that of a mask loosely, so a grammar that once holds up a step is failed for every output that uses it.
 """
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aquaserve.worker.request import InvalidRequest
+from aquaserve.system.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -22,7 +22,7 @@ _KEPT_GRAMMARS = 32
 MASK_CPU_SECONDS = 0.2  # an ordinary mask takes about a millisecond
 
 
-class _Table:
+class _TokenizerAdapter:
     """A tokenizer, as llguidance reads one."""
 
     is_tokenizer_wrapper = True
@@ -38,7 +38,7 @@ class _Table:
 
 
 class GrammarVocabulary:
-    """The bytes of each token. A grammar matches `controls` by id, never as text."""
+    """The bytes of each token, for compiling grammars. A grammar matches `controls` by id, never as text."""
 
     def __init__(self, tokens: list[bytes], controls: frozenset[int]) -> None:
         self.tokens, self.controls = tokens, controls
@@ -49,17 +49,17 @@ class GrammarVocabulary:
         return GrammarVocabulary, (self.tokens, self.controls)
 
     def index(self) -> "LLTokenizer":
-        """The first call holds the GIL for up to seconds, so a server makes it at start-up."""
+        """llguidance's index of the tokens. Making it holds the GIL for seconds, so a server does so at start-up."""
         from llguidance import LLTokenizer
 
-        self._tokenizer = self._tokenizer or LLTokenizer(_Table(self.tokens, self.controls))  # type: ignore[arg-type]
+        self._tokenizer = self._tokenizer or LLTokenizer(_TokenizerAdapter(self.tokens, self.controls))  # type: ignore[arg-type]
         return self._tokenizer
 
     def compile(self, source: str) -> "Grammar":
-        """Releases the GIL. Raises InvalidRequest."""
+        """Compiles a grammar, without holding the GIL. Raises InvalidRequest."""
         return Grammar(source, self, self._compiled(source))
 
-    def _compile(self, source: str) -> "_Compiled":
+    def _compile(self, source: str) -> "_CompiledGrammar":
         from llguidance import LLMatcher, LLParserLimits
 
         # Its default for a row is too few for an object with 500 optional properties.
@@ -68,22 +68,24 @@ class GrammarVocabulary:
         start.compute_bitmask()  # some faults show only now
         if start.is_error():
             raise InvalidRequest(f"The output cannot be constrained so: {start.get_error().splitlines()[0][:200]}")
-        return _Compiled(start)
+        return _CompiledGrammar(start)
 
 
 @dataclass
-class _Compiled:
+class _CompiledGrammar:
+    """What all outputs of one grammar share."""
+
     start: "LLMatcher"  # never advanced, only copied
     too_slow: bool = False
 
 
 @dataclass(frozen=True)
 class Grammar:
-    """Only its source crosses the process boundary. The engine's loop compiles it there before it adds the request."""
+    """What an output must match. Only its source crosses to the engine's process, whose loop compiles it there."""
 
     source: str = field(repr=False)  # in llguidance's Lark syntax
-    lexicon: GrammarVocabulary | None = field(default=None, compare=False)
-    compiled: _Compiled | None = field(default=None, compare=False)
+    vocabulary: GrammarVocabulary | None = field(default=None, compare=False)
+    compiled: _CompiledGrammar | None = field(default=None, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grammar, (self.source,)
@@ -92,20 +94,20 @@ class Grammar:
 class GrammarMatcher:
     """One output's place in its grammar. It follows the tokens alone, so a preemption doesn't disturb it."""
 
-    def __init__(self, grammar: Grammar, ends: frozenset[int]) -> None:
+    def __init__(self, grammar: Grammar, ends: frozenset[int], prompt_length: int) -> None:
         self.failed = False  # the grammar proved too complex, so the output must end in an error
-        assert grammar.lexicon
-        self._compiled = grammar.compiled or grammar.lexicon._compiled(grammar.source)
-        self._known = len(grammar.lexicon.tokens)
+        assert grammar.vocabulary
+        self._compiled = grammar.compiled or grammar.vocabulary._compiled(grammar.source)
+        self._known = len(grammar.vocabulary.tokens)
         self._ends = list(ends)
         self._matcher: LLMatcher | None = None  # made late, so that a waiting request holds none
-        self._taken = 0
+        self._taken = prompt_length
 
-    def banned(self, output: Sequence[int], vocab_size: int, *, may_end: bool) -> NDArray[np.bool_]:
-        """The tokens that can't come next. It is never all of them: where nothing else can follow, an end does."""
+    def banned(self, tokens: Sequence[int], vocab_size: int, may_end: bool) -> NDArray[np.bool_]:
+        """The tokens that can't follow these. It is never all of them: where nothing else can, an end does."""
         banned = np.ones(vocab_size, np.bool_)  # a model may pad its vocabulary beyond the tokenizer's
         complete = False
-        if mask := self._mask(output):
+        if mask := self._mask(tokens):
             bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(np.bool_)
             banned[: self._known], complete = ~bits[: min(self._known, vocab_size)], bits[self._known]
         self.failed = not mask
@@ -114,14 +116,14 @@ class GrammarMatcher:
             banned[self._ends] = False
         return banned
 
-    def _mask(self, output: Sequence[int]) -> bytes | None:
+    def _mask(self, tokens: Sequence[int]) -> bytes | None:
         if self._compiled.too_slow:
             return None
         matcher = self._matcher = self._matcher or self._compiled.start.deep_copy()
         began = time.thread_time()
-        for token in output[self._taken :]:
+        for token in tokens[self._taken :]:
             matcher.consume_token(token)
-        self._taken = len(output)
+        self._taken = len(tokens)
         mask = matcher.compute_bitmask()
         self._compiled.too_slow = time.thread_time() - began > MASK_CPU_SECONDS
         return None if matcher.is_error() else mask

@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, pages_for
-from aquaserve.kernels.backend import Program
-from aquaserve.kernels.check.finding import rounding_limit
-from aquaserve.kernels.optional import Capturing, Step
+from aquaserve.kernels.backend import RecordedStep, Step, SupportsGraphs
+from aquaserve.kernels.check.result import rounding_limit
 from aquaserve.kernels.transfer import upload
-from aquaserve.kv_cache.block_pool import Span
-from aquaserve.kv_cache.cache import Cache
-from aquaserve.kv_cache.layout import CacheLayout
+from aquaserve.kv_cache.cache import KVCache
+from aquaserve.kv_cache.layout import BlockTable, CacheLayout, Span
 from aquaserve.worker.request import Request, SamplingParams
 
 MOST_ROWS = 512  # a larger batch keeps the device busy for longer than its launches take
 
 
 class GraphMismatch(Exception):
-    pass
+    """A replayed step gave another result than the same step, launched eagerly."""
 
 
 def batch_sizes(sequences: int) -> list[int]:
@@ -36,40 +34,45 @@ def trial(sizes: list[int], vocab: int, longest: int) -> list[Request]:
     return [Request(row, (row % vocab,), SamplingParams(count, 0, ignore_eos=True)) for row, count in enumerate(steps)]
 
 
-def longest_decode(geometry: CacheLayout) -> int:
+def longest_decode(layout: CacheLayout) -> int:
     """The longest context whose decode can be replayed. Attention to records rebuilds them, which can't be."""
-    return geometry.hot_length if geometry.seals else geometry.max_length
+    return layout.hot_length if layout.seals else layout.max_length
 
 
-def _dummy(geometry: CacheLayout, length: int) -> Span:
+def _dummy(layout: CacheLayout, length: int) -> Span:
     """The last token of a sequence that lies wholly in block 0."""
-    kept, hot = (bytes(4 * pages_for(length) * blocks) for blocks in (geometry.kept_blocks, geometry.hot_blocks))
-    return Span(length - 1, length, kept, hot, (0,) * geometry.tail_blocks, (0,))
+    row = bytes(4 * pages_for(length))
+    tables = (BlockTable(row * blocks.kept, row * blocks.hot, (0,) * blocks.tail, (0,)) for blocks in layout.groups)
+    return Span(length - 1, length, tuple(tables))
 
 
 class DecodeGraphs:
-    def __init__(self, ops: Capturing, forward: Program, cache: Cache, sequences: int) -> None:
+    """Captured decode steps, which replay with one launch."""
+
+    def __init__(self, ops: SupportsGraphs, forward: RecordedStep, cache: KVCache, sequences: int) -> None:
         """Capturing runs steps that write to the cache, so it must hold nothing yet."""
         self.sizes = batch_sizes(sequences)
         self.checking = False  # holds each replay to the same step, launched eagerly
-        self._forward, self._seals = forward, cache.geometry.seals
+        self._forward, self._seals = forward, cache.layout.seals
         self._rows = torch.ones(1, dtype=torch.int32, device=cache.ops.device)
         self._replays = ops.capture(self._steps(cache), self._rows)[::-1]
 
-    def _steps(self, cache: Cache) -> Iterator[Step]:
-        """The largest first, so that the others fit in its memory."""
+    def _steps(self, cache: KVCache) -> Iterator[Step]:
+        """Prepares and yields a step of each size: the largest first, so that the others fit in its memory."""
         # A launch is sized by the rows of its work list and by the longest of them, so these are the most of both.
-        longest = longest_decode(cache.geometry)
-        long, short = (_dummy(cache.geometry, length) for length in (longest, min(longest, PAGE + 1)))
+        longest = longest_decode(cache.layout)
+        long, short = (_dummy(cache.layout, length) for length in (longest, min(longest, PAGE + 1)))
         for size in reversed(self.sizes):
             cache.prepare([long, *[short] * (size - 1)])
             yield partial(self._forward, size)
 
     def takes(self, spans: list[Span]) -> bool:
-        return len(spans) <= self.sizes[-1] and all(s.end - s.start == 1 and (s.hot or not self._seals) for s in spans)
+        """Whether this step only decodes, and attends to no records."""
+        plain = (s.end - s.start == 1 and (s.tables[0].hot or not self._seals) for s in spans)
+        return len(spans) <= self.sizes[-1] and all(plain)
 
     def __call__(self, rows: int) -> Tensor:
-        """As the Program, for a step that it `takes`."""
+        """Replays the forward pass of a step that it `takes`."""
         index = bisect_left(self.sizes, rows)
         upload(self._rows, [rows])
         states = self._replays[index]()[:rows]

@@ -1,13 +1,9 @@
 """What goes into the engine and what comes out. Plain data that crosses the process boundary; no torch."""
 
-import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
-from aquaserve.system.errors import UserError
-
-if TYPE_CHECKING:
-    from aquaserve.worker.grammar import Grammar
+from aquaserve.worker.grammar import Grammar
 
 MAX_LOGPROBS = 20
 
@@ -16,6 +12,8 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How one choice's tokens are drawn, when it ends, and what is reported of it."""
+
     max_tokens: int = 16  # 0 only scores the prompt
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off
@@ -31,12 +29,15 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # report each output token's log-probability, and this many alternatives
     prompt_logprobs: int | None = None  # the same for the prompt, from its second token
+    hidden_states: bool = False  # report the last layer's output for each position that is computed
     cache_salt: str = field(default="", repr=False)  # only requests with the same one share cached prefixes
-    grammar: "Grammar | None" = None  # once it allows nothing more the output stops, despite min_tokens and ignore_eos
+    grammar: Grammar | None = None  # once it allows nothing more the output stops, despite min_tokens and ignore_eos
 
 
 @dataclass(frozen=True)
 class Request:
+    """One choice, as the engine receives it."""
+
     id: int  # unique among unfinished requests
     prompt: tuple[int, ...]
     params: SamplingParams
@@ -44,7 +45,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Logprob:
-    """The model's own log-probabilities, before penalties and temperature. Always finite."""
+    """A token's log-probability and its likeliest rivals', before penalties and temperature. Always finite."""
 
     value: float
     top: tuple[tuple[int, float], ...]  # (token, log-probability), likeliest first
@@ -59,100 +60,7 @@ class EngineOutput:
     logprob: Logprob | None = None
     prompt_logprobs: tuple[Logprob, ...] | None = None  # all len(prompt) − 1 of them, in the first output
     finish: FinishReason | None = None
-    error: str | None = None  # None with an "error" finish if the request's own grammar proved too complex
+    error: str | None = None
+    error_code: str | None = None  # set if the request itself is at fault, and not the engine
     cached_tokens: int = 0  # of the prompt, which were not computed for this request; in the first output
-
-
-@dataclass(frozen=True)
-class PathLoss:
-    """What calibration measured for one way of reading the cache."""
-
-    path: str  # "record", "hot", or "rebuilt": a hot copy made from a record
-    kl: float
-    perplexity_rise: float
-    context: int
-
-
-@dataclass(frozen=True)
-class EngineInfo:
-    """What the engine became at start-up."""
-
-    vocab_size: int
-    max_model_len: int  # the longest sequence, prompt and output together, that both the model and the cache allow
-    eos_token_ids: frozenset[int]
-    cache_form: str
-    block_size: int
-    num_blocks: int  # block_size × num_blocks tokens fit
-    cache_bytes: int
-    bits_per_value: float
-    summary: tuple[str, ...]  # lines for the operator
-    losses: tuple[PathLoss, ...] = ()
-    hot_length: int = 0  # in the adaptive form, longer sequences attend to records and not to hot copies
-
-
-@dataclass(frozen=True)
-class CacheUsage:
-    """How much of one form is in one tier, whether in use or only cached."""
-
-    form: str  # "exact", "hot" or "record"
-    tier: str  # "device", "host" or "disk"
-    pages: int
-    bytes: int
-
-
-@dataclass(frozen=True)
-class EngineStats:
-    running: int = 0
-    waiting: int = 0
-    cache_usage: float = 0.0  # 0 to 1. What could be evicted counts as free.
-    holdings: tuple[CacheUsage, ...] = ()
-    preemptions: int = 0  # this and the rest count from start-up
-    prefix_queries: int = 0  # prompt tokens
-    prefix_hits: int = 0  # those that were cached
-    rebuilds: int = 0  # pages whose hot copy was made from their record
-    expert_load: tuple[tuple[int, ...], ...] = ()  # for each expert layer and expert, its tokens
-
-
-class InvalidRequest(UserError):
-    def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-
-
-def validate(prompt: tuple[int, ...], params: SamplingParams, info: EngineInfo) -> None:
-    """Raises InvalidRequest unless the engine can run this to its end."""
-    if not prompt:
-        raise InvalidRequest("The prompt is empty.", "prompt")
-    if len(prompt) + params.max_tokens > info.max_model_len:
-        raise InvalidRequest(
-            f"This model's maximum context length is {info.max_model_len} tokens, but the request needs "
-            f"{len(prompt) + params.max_tokens}: {len(prompt)} in the prompt and {params.max_tokens} to generate.",
-            "prompt" if len(prompt) >= info.max_model_len else "max_tokens",
-        )
-    for name, ids in (("prompt", prompt), ("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
-        if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
-            raise InvalidRequest(f"{name} has a token id outside the vocabulary, 0 to {info.vocab_size - 1}.", name)
-    ranges: dict[str, tuple[float, float]] = {
-        "max_tokens": (0, info.max_model_len),
-        "min_tokens": (0, params.max_tokens),
-        "temperature": (0, math.inf),
-        "top_k": (0, math.inf),
-        "top_p": (0, 1),
-        "min_p": (0, 1),
-        "repetition_penalty": (math.ulp(0), math.inf),
-        "presence_penalty": (-2, 2),
-        "frequency_penalty": (-2, 2),
-        "logprobs": (0, MAX_LOGPROBS),
-        "prompt_logprobs": (0, MAX_LOGPROBS),
-    }
-    for name, (low, high) in ranges.items():
-        value = getattr(params, name)
-        if value is not None and not (low <= value <= high and value < math.inf):
-            bound = "above 0" if 0 < low < 1 else f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise InvalidRequest(f"{name} must be a finite number, {bound}.", name)
-    if not all(-100 <= bias <= 100 for bias in params.logit_bias.values()):
-        raise InvalidRequest("Each logit_bias must be from -100 to 100.", "logit_bias")
-    if params.min_tokens and len(params.stop_token_ids | info.eos_token_ids) >= info.vocab_size:
-        raise InvalidRequest("min_tokens leaves no token to draw, since every token is a stop token.", "min_tokens")
-    if params.grammar and not params.stop_token_ids | info.eos_token_ids:
-        raise InvalidRequest("With no EOS token, constrained output needs stop_token_ids.", "stop_token_ids")
+    hidden_states: tuple[Any, ...] = ()  # tensors, [positions, hidden], of the steps since the last output

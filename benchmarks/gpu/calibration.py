@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 
 from aquaserve.calibration.calibrate import HELD_OUT_ROWS, calibrate_on, tokens_wanted
-from aquaserve.calibration.settings import Settings
 from aquaserve.calibration.text import CONTEXT, sample_tokens
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import Bundle, save_bundle
 from gpu.scale import Scale
 from gpu.table import Row
@@ -37,7 +36,7 @@ def _calibrate(scale: Scale, model: ModelConfig, tokens: int) -> _Run:
     if gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    bundle = calibrate_on(model, "random", rows, Settings(bits=2.0))
+    bundle = calibrate_on(model, rows, CalibrationConfig(kv_bits=2.0))
     peak = torch.cuda.max_memory_reserved() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     return _Run(bundle, time.perf_counter() - began, peak / 2**30)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import ModelConfig
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aquaserve.config.paging import pages_for
-from aquaserve.engine.config import EngineConfig
+from aquaserve.config.settings import EngineConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.check.cache import random_codes
 from aquaserve.kernels.check.hot import random_hot_code
@@ -21,10 +21,11 @@ from aquaserve.kernels.choose import choose_backend
 from aquaserve.kernels.layout import LayerCode
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import Model
 from aquaserve.worker.request import Request, SamplingParams
 from gpu.checkpoint import random_tensors, write_config
+from gpu.dense import rotate
 from gpu.scale import Scale
 from gpu.table import Row
 
@@ -62,7 +63,7 @@ def _bundle(scale: Scale) -> Bundle:
 def _engine(scale: Scale, model: Model, form: str) -> Engine:
     """With the server's defaults. An earlier engine must have been dropped."""
     gc.collect()
-    config = EngineConfig(form=form, cache_bytes=scale.pool_bytes)
+    config = EngineConfig(kv_cache=form, kv_cache_memory_bytes=scale.pool_bytes)
     engine = Engine(model, config, _bundle(scale) if form != "exact" else None, warm=scale.device == "cuda")
     _serve(scale, engine, 1, min(scale.contexts))  # compiles what only a long prompt reaches
     return engine
@@ -89,7 +90,7 @@ def _serve(scale: Scale, engine: Engine, streams: int, context: int) -> _Run:
     first_token, began = time.perf_counter() - began, time.perf_counter()
     tokens = sum(len(step()) for _ in range(scale.timed_steps))
     seconds = (time.perf_counter() - began) * streams / tokens
-    unused = engine.roster.pool.available * engine.roster.geometry.block_bytes
+    unused = engine.scheduler.cache.pool.available * engine.scheduler.cache.layout.block_bytes
     peak = torch.cuda.max_memory_allocated() if gpu else engine.info.cache_bytes
     for id in range(streams):
         engine.abort(id)
@@ -111,7 +112,7 @@ def _rows(scale: Scale, form: str, context: int, run: _Run, exact: _Run) -> Iter
 def _start_up(scale: Scale, engine: Engine) -> Iterator[Row]:
     """What start-up promised."""
     if scale.device == "cuda":
-        name, (free, total) = f"serving, {engine.info.cache_form}", torch.cuda.mem_get_info()
+        name, (free, total) = f"serving, {engine.info.cache_mode}", torch.cuda.mem_get_info()
         yield Row(f"{name}: share of the GPU's memory", 1 - free / total, EngineConfig.gpu_memory_utilization)
         yield Row(f"{name}: graphs", note=engine.info.summary[-1], crashed=engine.runner.graphs is None)
 
@@ -119,11 +120,14 @@ def _start_up(scale: Scale, engine: Engine) -> Iterator[Row]:
 def _flash_prefill(decoder: Decoder, length: int) -> float:
     """Seconds to the first token on the same kernels, but for attention: in one pass, and storing nothing."""
     ops, heads = decoder.ops, decoder.spec.heads
-    rope, positions = decoder.spec.rope(length, ops.device), torch.arange(length, dtype=torch.int32, device=ops.device)
+    rope, positions = (
+        decoder.spec.attention.rope(length, ops.device),
+        torch.arange(length, dtype=torch.int32, device=ops.device),
+    )
     ids = torch.randint(decoder.spec.vocab, (length,), dtype=torch.int32, device=ops.device)
 
     def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k = (ops.rotate(x, positions, rope) for x in (q, k))
+        q, k = (rotate(x, positions, rope) for x in (q, k))
         q, k, v = (x.unflatten(1, (-1, heads.size))[None].transpose(1, 2) for x in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=heads.scale, enable_gqa=True)
         return out[0].transpose(0, 1).flatten(1)
@@ -155,9 +159,9 @@ def full_pool(scale: Scale, folder: Path, context: int) -> Iterator[Row]:
     model, exact = _model(scale, folder), None
     for form in FORMS:
         engine = _engine(scale, model, form)
-        geometry = engine.roster.geometry
-        each = geometry.fixed_blocks + (pages_for(context) + 1) * (geometry.kept_blocks + geometry.copy_blocks)
-        run = _serve(scale, engine, max(geometry.blocks // each, 1), context)
+        layout = engine.scheduler.cache.layout
+        each = layout.page.fixed + (pages_for(context) + 1) * layout.page.running
+        run = _serve(scale, engine, max(layout.blocks // each, 1), context)
         exact = exact or run
         yield from _rows(scale, form, context, run, exact)
         yield from _start_up(scale, engine)

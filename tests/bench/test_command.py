@@ -14,7 +14,7 @@ from aquaserve.cli import bench
 from aquaserve.system.errors import UserError
 from tests.server import conftest
 
-folder, server = conftest.folder, conftest.server  # fixtures
+server = conftest.server  # a fixture
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import torch
 
 from aquaserve.calibration import capture as module
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.models.families.registry import read_spec
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.system.errors import UserError
 
 

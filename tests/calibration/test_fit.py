@@ -7,9 +7,7 @@ from safetensors.torch import load_file, save_file
 from aquaserve.calibration.fit import allocate, components
 from aquaserve.calibration.fit_hot import allocate_widths
 from aquaserve.calibration.grids import higgs, lloyd_max
-from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference.quantize import nearest
-from aquaserve.kv_cache.placement import bits_per_value
 
 
 def test_lloyd_max_grids_have_the_errors_that_max_published():
@@ -44,7 +42,7 @@ def test_components_are_white_invertible_and_sorted():
 
 def record_bits(bundle):
     last = bundle.codes[-1].values
-    return bits_per_value(last.offset + last.nbytes, Heads(4, 2, 64, 1, torch.float32), len(bundle.codes))
+    return 8 * (last.offset + last.nbytes) / (128 * len(bundle.codes) * 2 * 128)  # tokens, layers, halves and channels
 
 
 def test_more_bits_lose_less_and_each_budget_is_met(tiny, calibrate_tiny):

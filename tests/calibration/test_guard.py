@@ -5,8 +5,7 @@ import torch
 
 from aquaserve.calibration.calibrate import calibrate_on
 from aquaserve.calibration.guard import Widths, widen
-from aquaserve.calibration.settings import Settings
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.system.errors import UserError
 
 ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).int()
@@ -30,7 +29,7 @@ def test_only_what_loses_too_much_is_widened(kl, wider):
 
 def test_calibration_widens_until_every_path_is_within_the_limit(tiny, tiny_bundle):
     limit = tiny_bundle.losses["hot"].kl / 2
-    bundle = calibrate_on(ModelConfig(tiny[0]), "tiny", ROWS, Settings(max_loss=limit))
+    bundle = calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit))
     assert all(loss.kl < limit for loss in bundle.losses.values())
     assert sum(c.keys.width + c.values.width for c in bundle.hot) > sum(
         c.keys.width + c.values.width for c in tiny_bundle.hot
@@ -39,9 +38,9 @@ def test_calibration_widens_until_every_path_is_within_the_limit(tiny, tiny_bund
 
 def test_a_limit_that_no_width_meets_stops_with_advice(tiny):
     with pytest.raises(UserError, match=r"No width keeps.*--kv-max-loss"):
-        calibrate_on(ModelConfig(tiny[0]), "tiny", ROWS, Settings(max_loss=1e-9))
+        calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=1e-9))
 
 
 def test_fixed_bits_are_kept_with_a_warning(tiny, caplog):
-    assert calibrate_on(ModelConfig(tiny[0]), "tiny", ROWS, Settings(bits=1.0, max_loss=1e-9)).bits == 1
+    assert calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_bits=1.0, kv_max_loss=1e-9)).bits == 1
     assert "is lost by: record, hot, rebuilt" in caplog.text

@@ -6,9 +6,8 @@ import torch
 
 from aquaserve.calibration import calibrate
 from aquaserve.calibration.lookups import FORMS, weave
-from aquaserve.calibration.settings import Settings
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.tokenizer.loading import load_tokenizer
 
 
@@ -41,6 +40,6 @@ def test_a_row_with_no_words_or_no_room_is_left_alone(tokenizer, text):
 def test_calibration_fits_on_lookups_but_measures_its_loss_on_plain_text(tiny, tokenizer, monkeypatch):
     row = torch.tensor(tokenizer(argparse.__doc__).input_ids[:1024], dtype=torch.int32)
     monkeypatch.setattr(calibrate, "sample_tokens", lambda *args: row.repeat(8, 1))
-    monkeypatch.setattr(calibrate, "calibrate_on", lambda model, name, rows, settings: rows)
-    rows = calibrate.calibrate(ModelConfig(tiny[0]), "tiny", Settings())
+    monkeypatch.setattr(calibrate, "calibrate_on", lambda model, rows, *_: rows)
+    rows = calibrate.calibrate(ModelConfig(tiny[0]), CalibrationConfig())
     assert [i for i, found in enumerate(rows) if not found.equal(row)] == [1, 3, 5]

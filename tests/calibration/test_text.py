@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from aquaserve.calibration.text import file_rows, sample_tokens
 from aquaserve.calibration.writing import ESSAYS, SKETCHES
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import ModelConfig
 from aquaserve.system.errors import UserError
 
 

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from aquaserve.cli import doctor
-from aquaserve.engine.config import CACHE_FORMS, EngineConfig, ModelConfig
+from aquaserve.config.settings import CACHE_MODES, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.cpu.backend import CpuBackend
 from aquaserve.models.loading.model import load_model
@@ -84,7 +84,7 @@ def test_falling_back_to_the_reference_is_a_failure_unless_it_was_asked_for(run,
     assert run("--kernels", "reference")[0] == 0
 
 
-@pytest.mark.parametrize("form", CACHE_FORMS)
+@pytest.mark.parametrize("form", CACHE_MODES)
 def test_the_figures_from_a_config_are_those_of_the_calibrated_engine(form, table, config_only, tiny, tiny_bundle):
     memory, context = 6 << 20, 256
     bits, tokens, running, idle = table(
@@ -92,22 +92,25 @@ def test_the_figures_from_a_config_are_those_of_the_calibrated_engine(form, tabl
     )[form]
     bundle = None if form == "exact" else tiny_bundle
     engine = Engine(
-        load_model(ModelConfig(tiny[0], kernels="cpu")), EngineConfig(form=form, cache_bytes=memory), bundle
+        load_model(ModelConfig(tiny[0], kernels="cpu")),
+        EngineConfig(kv_cache=form, kv_cache_memory_bytes=memory),
+        bundle,
     )
     assert f"{form}, {tokens:,.0f} tokens in 6 MiB, at {bits:.2f} bits a value" in "\n".join(engine.info.summary)
 
-    roster, users = engine.roster, []
+    scheduler, pool, users = engine.scheduler, engine.scheduler.cache.pool, []
     requests = [Request(i, (i + 3,) * context, SamplingParams(1)) for i in range(int(idle) + 1)]
     for request in requests:
-        assert all(len(roster.pool.match(map(user.key, range(2)))) == 2 for user in users)
+        assert all(len(pool.match(0, map(user.key, range(2)))) == 2 for user in users)
         engine.add(request)
-        users.append(roster.waiting[request.id])
+        users.append(scheduler.waiting[request.id])
         list(engine.run([]))
-    assert len(roster.pool.match(map(users[0].key, range(2)))) < 2  # one more than `idle` is too many
+    assert len(pool.match(0, map(users[0].key, range(2)))) < 2  # one more than `idle` is too many
 
     for i in range(int(running) + 2):
         engine.add(Request(i, (i + 100,) * context, SamplingParams(1)))
-    assert len(roster.admit(10**9)) == running > 1
+    scheduler.admit(10**9)
+    assert len(scheduler.running) == running > 1
 
 
 def test_a_size_need_not_fit_this_machine(table, run, tmp_path):
@@ -143,7 +146,7 @@ def test_only_the_config_is_downloaded(table, config_only, monkeypatch):
     monkeypatch.setattr(
         "aquaserve.models.loading.hub.hf_hub_download", lambda *a, **_: asked.append(a) or config_only / a[1]
     )
-    assert set(table("acme/tiny")) == set(CACHE_FORMS)
+    assert set(table("acme/tiny")) == set(CACHE_MODES)
     assert asked == [("acme/tiny", "config.json")]
 
 

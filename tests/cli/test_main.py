@@ -15,11 +15,10 @@ import pytest
 import torch
 
 from aquaserve.calibration.calibrate import calibrate_on
-from aquaserve.calibration.settings import Settings
 from aquaserve.calibration.text import file_rows
 from aquaserve.cli.main import main
-from aquaserve.cli.options import share, size
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
+from aquaserve.config.values import share, size
 from aquaserve.kv_cache.bundle import save_bundle
 
 
@@ -87,7 +86,7 @@ def test_serve_calibrates_once_and_finds_its_pages_on_disk_after_a_restart(tiny,
 def test_the_openai_client_streams_an_answer_that_smollm2_read_from_two_bit_records(smollm, tmp_path):
     """Calibrated on a quarter of the usual text, so the limits on the loss are looser than the default's."""
     rows = torch.tensor(file_rows(Path(argparse.__file__), smollm, 512, 5120), dtype=torch.int32)
-    bundle = calibrate_on(ModelConfig(smollm), "SmolLM2", rows, Settings(bits=2))
+    bundle = calibrate_on(ModelConfig(smollm), rows, CalibrationConfig(kv_bits=2))
     assert all(0 < loss.kl < 0.02 for loss in bundle.losses.values())
     save_bundle(bundle, tmp_path / "bundle")
     story = "The name of my cat is Biscuit. " + "The weather was mild that day, and nothing else happened. " * 25

@@ -3,13 +3,14 @@
 import argparse
 import os
 import re
+import runpy
 import shlex
 
 import pytest
 
-from aquaserve.cli import serve, vllm_flags
 from aquaserve.cli.main import COMMANDS, make_parser
 from aquaserve.cli.parser import CommandParser
+from aquaserve.config.settings import Config
 
 PARSER = make_parser()
 
@@ -145,27 +146,17 @@ def test_flags_that_ask_for_nothing_change_nothing():
 
 
 def test_keys_stay_out_of_the_settings_repr():
-    config = serve.server_config(parse("serve m --api-key secret"))
-    assert config.api_keys == ("secret",)
+    config = Config.from_settings(vars(parse("serve m --api-key secret")))
+    assert config.server.api_key == ("secret",)
     assert "secret" not in repr(config)
 
 
-def test_the_manual_lists_each_commands_flags_and_no_others(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "flags.md").read_text()
-    sections = {part.partition("\n")[0]: part for part in manual.split("\n## ")}
-
-    def listed(title):
-        """The flags in the first cell of each of a section's rows."""
-        cells = re.findall(r"^\|(.*?)\|", sections[title], re.MULTILINE)
-        return {flag.replace("[no-]", "") for flag in re.findall(r"`(--[\w\[\]-]+)", " ".join(cells))}
-
-    def flags(command, hidden=False):
-        return {one.option_strings[0] for one in actions_of(command) if (one.help == argparse.SUPPRESS) == hidden}
-
-    assert all(f"| `aquaserve {command}" in manual for command in COMMANDS)
-    for command in ("serve", "calibrate", "eval"):
-        assert listed("The model and its calibration") | listed(f"`{command}`") == flags(command), command
-    assert listed("`convert`") == flags("convert")
-    assert listed("Flags of vLLM's that are refused") == {*vllm_flags.REFUSED_SWITCHES, *vllm_flags.REFUSED_VALUES}
-    ignored = re.findall(r"`(--[\w-]+)`", sections["Flags of vLLM's that are ignored"])
-    assert {*ignored} | listed("Flags of vLLM's that are refused") == flags("serve", hidden=True)
+def test_the_manuals_tables_are_those_that_the_settings_make_today(pytestconfig):
+    """If this fails, run `make docs`."""
+    manual = pytestconfig.rootpath / "docs" / "flags.md"
+    rewrite = runpy.run_path(str(manual.with_name("write_flags.py")))["rewrite"]
+    text = manual.read_text()
+    assert rewrite(text.replace("| 256 |", "| 1 |")) == text
+    assert all(f"| `aquaserve {command}" in text for command in COMMANDS)
+    for command in ("serve", "calibrate", "eval", "convert"):
+        assert [one for one in actions_of(command) if f"{one.option_strings[0][2:]}`" not in text] == []

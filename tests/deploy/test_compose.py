@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from aquaserve.server.config import ServerConfig
+from aquaserve.config.settings import ServerConfig
 from tests.deploy import dockerfile
 
 

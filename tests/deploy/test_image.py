@@ -6,8 +6,7 @@ from pathlib import Path
 import httpx
 
 from aquaserve.calibration.bundles import cached_path
-from aquaserve.calibration.settings import Settings
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import save_bundle
 from tests.deploy import dockerfile
 
@@ -20,7 +19,7 @@ def test_all_that_the_server_keeps_is_on_the_volume(tiny, monkeypatch):
     variables = dockerfile.environment()
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    kept = cached_path(ModelConfig(tiny[0]), Settings()), variables["HF_HOME"], variables["TRITON_CACHE_DIR"]
+    kept = cached_path(ModelConfig(tiny[0]), CalibrationConfig()), variables["HF_HOME"], variables["TRITON_CACHE_DIR"]
     assert all(Path(path).is_relative_to(dockerfile.last_stage()["VOLUME"]) for path in kept)
 
 
@@ -37,7 +36,7 @@ def test_the_entry_point_turns_healthy_serves_and_ends_on_sigterm(
     }
     container = {"env": variables, "cwd": dockerfile.under(image_root, dockerfile.last_stage()["WORKDIR"])}
     monkeypatch.setenv("AQUASERVE_CACHE_DIR", variables["AQUASERVE_CACHE_DIR"])
-    save_bundle(tiny_bundle, cached_path(ModelConfig(tiny[0]), Settings()))  # as an earlier start left it
+    save_bundle(tiny_bundle, cached_path(ModelConfig(tiny[0]), CalibrationConfig()))  # as an earlier start left it
 
     def health():
         return subprocess.run(dockerfile.command("HEALTHCHECK"), **container).returncode

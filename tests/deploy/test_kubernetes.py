@@ -10,13 +10,13 @@ from ray.serve.schema import ServeDeploySchema
 
 from aquaserve.cli.main import make_parser
 from aquaserve.cli.ray_service import Arguments, build
-from aquaserve.server.config import ServerConfig
+from aquaserve.config.settings import ServerConfig
 from tests.deploy import dockerfile
 
 FILES = sorted((dockerfile.DOCKER / "kubernetes").glob("*.yaml"))
 OBJECTS = {one["kind"]: one for file in FILES for one in yaml.safe_load_all(file.read_text())}
 DEPLOYMENT = OBJECTS["Deployment"]["spec"]
-JOB, SERVER = OBJECTS["RequestBatch"]["spec"]["template"]["spec"], DEPLOYMENT["template"]["spec"]
+JOB, SERVER = OBJECTS["Job"]["spec"]["template"]["spec"], DEPLOYMENT["template"]["spec"]
 RAY = OBJECTS["RayService"]["spec"]
 (WORKERS,) = RAY["rayClusterConfig"]["workerGroupSpecs"]
 RAY_PODS = [RAY["rayClusterConfig"]["headGroupSpec"]["template"]["spec"], WORKERS["template"]["spec"]]

@@ -11,8 +11,8 @@ import pytest
 
 from aquaserve.engine import client as process
 from aquaserve.engine.client import ClientTooSlow, EngineClient, EngineUnavailable
-from aquaserve.system.errors import UserError
-from aquaserve.worker.request import InvalidRequest, SamplingParams
+from aquaserve.system.errors import InvalidRequest, UserError
+from aquaserve.worker.request import SamplingParams
 from tests.server import scripted_engine as script
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or a parent-death signal")
@@ -215,8 +215,8 @@ def test_a_failure_to_load_crosses_as_one_line_and_only_a_bug_shows_a_traceback(
 @pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=linux_only)])
 def test_the_engine_does_not_outlive_a_killed_parent(frozen, pytestconfig):
     source = (
-        "import time; from aquaserve.engine.client import EngineProcess; "
-        "from tests.server.scripted_engine import never_load; engine = EngineProcess(never_load, 60); time.sleep(60)"
+        "import time; from aquaserve.engine.client import EngineClient; "
+        "from tests.server.scripted_engine import never_load; engine = EngineClient(never_load, 60); time.sleep(60)"
     )
     with subprocess.Popen([sys.executable, "-c", source], cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) as parent:
         engine = int(parent.stdout.readline().removeprefix(b"loading"))

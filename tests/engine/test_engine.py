@@ -1,18 +1,26 @@
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.model import load_model
-from aquaserve.worker.request import InvalidRequest, Request, SamplingParams
+from aquaserve.system.errors import InvalidRequest
+from aquaserve.worker.request import Request, SamplingParams
 
-SEALED = [{"form": "aqua"}, {"form": "direct"}, {"form": "adaptive"}, {"form": "adaptive", "via_records": True}]
+SEALED = [
+    {"kv_cache": "aqua"},
+    {"kv_cache": "direct"},
+    {"kv_cache": "adaptive"},
+    {"kv_cache": "adaptive", "via_records": True},
+]
 
 
 def prompt(length, seed=0):
@@ -41,15 +49,31 @@ def model(tiny):
     return load_model(ModelConfig(tiny[0]))
 
 
+@contextmanager
+def watching(engine, watch):
+    """Shows `watch` each chunk that is computed, with its request's state and its last layer's output."""
+    compute = engine.runner._compute
+
+    def watched(step, previous):
+        hidden = compute(step, previous)
+        sizes = [chunk.span.end - chunk.span.start for chunk in step.plan.chunks]
+        for each in zip(step.plan.chunks, step.states, hidden.split(sizes), strict=True):
+            watch(*each)
+        return hidden
+
+    with mock.patch.object(engine.runner, "_compute", watched):
+        yield
+
+
 def poisoned(model, bundle=None, overlap=False, **config):
-    config = EngineConfig(**{"cache_bytes": 2**24, "prefix_caching": False} | config)
+    config = EngineConfig(**{"kv_cache_memory_bytes": 2**24, "enable_prefix_caching": False} | config)
     engine = Engine(model, config, bundle, overlap=overlap)
     engine.runner.cache.arena.fill_(255)
     return engine
 
 
 def test_batched_chunked_and_preempted_requests_generate_what_transformers_does(tiny, model):
-    engine = poisoned(model, cache_bytes=6 * PAGE * 3 * 2 * 128 * 4, max_num_batched_tokens=50)
+    engine = poisoned(model, kv_cache_memory_bytes=6 * PAGE * 3 * 2 * 128 * 4, max_num_batched_tokens=50)
     prompts = [prompt(length, length) for length in (100, 120, 1, 127)]
     results = run(engine, *[(ids, greedy(170, prompt_logprobs=0)) for ids in prompts])
     assert engine.stats().preemptions > 0
@@ -92,10 +116,10 @@ def test_the_reference_kernels_serve_the_same_pages(tiny, model, tiny_bundle, fo
 @pytest.mark.parametrize(("form", "budget"), [("aqua", 2_700_000), ("direct", 1_600_000), ("adaptive", 2_700_000)])
 def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(model, tiny_bundle, form, budget):
     # Hot copies come from records from the start, as they will after a preemption.
-    shared = {"form": form, "via_records": form == "adaptive"}
+    shared = {"kv_cache": form, "via_records": form == "adaptive"}
     roomy = poisoned(model, tiny_bundle, **shared)
     tight = poisoned(
-        model, tiny_bundle, cache_bytes=budget, max_model_len=5 * PAGE, max_num_batched_tokens=200, **shared
+        model, tiny_bundle, kv_cache_memory_bytes=budget, max_model_len=5 * PAGE, max_num_batched_tokens=200, **shared
     )
     prompts = [prompt(length, length) for length in (250, 120, PAGE, 1, 2 * PAGE - 1)]
     results = run(tight, *[(ids, greedy(385, logprobs=0)) for ids in prompts])
@@ -108,7 +132,7 @@ def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(mod
 
 @pytest.mark.parametrize("form", ["exact", "aqua", "direct", "adaptive"])
 def test_a_prefix_hit_answers_as_the_first_request_did_and_can_still_score_its_prompt(model, tiny_bundle, form):
-    engine, ids = poisoned(model, tiny_bundle, form=form, prefix_caching=True), prompt(3 * PAGE + 5)
+    engine, ids = poisoned(model, tiny_bundle, kv_cache=form, enable_prefix_caching=True), prompt(3 * PAGE + 5)
     first, twin = run(engine, *[(ids, greedy(4, logprobs=0))] * 2)
     assert (first[0].cached_tokens, twin[0].cached_tokens) == (0, 3 * PAGE)
     assert [o.logprob.value for o in twin] == pytest.approx([o.logprob.value for o in first], abs=1e-4)
@@ -117,8 +141,8 @@ def test_a_prefix_hit_answers_as_the_first_request_did_and_can_still_score_its_p
 
 
 def test_a_request_that_outgrows_the_hot_copies_goes_on_from_records(model, tiny_bundle):
-    engine = poisoned(model, tiny_bundle, cache_bytes=1_750_000, max_num_batched_tokens=PAGE)
-    limit = engine.roster.geometry.hot_length
+    engine = poisoned(model, tiny_bundle, kv_cache_memory_bytes=1_750_000, max_num_batched_tokens=PAGE)
+    limit = engine.scheduler.cache.layout.hot_length
     assert PAGE < limit < engine.info.max_model_len - 20
     ids = prompt(limit - 10)
     (outputs,) = run(engine, (ids, greedy(30, logprobs=0)))
@@ -126,7 +150,7 @@ def test_a_request_that_outgrows_the_hot_copies_goes_on_from_records(model, tiny
     assert [output.logprob.value for output in outputs] == pytest.approx(exact.tolist(), abs=0.3)
     too_long = prompt(limit + 20)
     assert logprobs_of(engine, too_long).equal(
-        logprobs_of(poisoned(model, tiny_bundle, form="aqua", max_num_batched_tokens=PAGE), too_long)
+        logprobs_of(poisoned(model, tiny_bundle, kv_cache="aqua", max_num_batched_tokens=PAGE), too_long)
     )
 
 
@@ -169,7 +193,7 @@ def test_an_abort_frees_its_pages_at_once(model):
 
 
 def test_a_request_that_could_never_fit_is_refused_and_the_longest_that_can_finishes(model, tiny_bundle):
-    engine = poisoned(model, tiny_bundle, cache_bytes=1_500_000)
+    engine = poisoned(model, tiny_bundle, kv_cache_memory_bytes=1_500_000)
     longest = engine.info.max_model_len
     assert longest < 1024
     assert "don't fit" in engine.info.summary[-1]
@@ -181,10 +205,9 @@ def test_a_request_that_could_never_fit_is_refused_and_the_longest_that_can_fini
 
 def test_a_failed_step_fails_its_requests_and_not_the_engine(model):
     engine = poisoned(model)
-    engine.runner.observer = lambda *_: 1 / 0
     engine.add(Request(0, prompt(9), greedy(5)))
-    assert [output.finish for output in engine.step()] == ["error"]
-    engine.runner.observer = None
+    with watching(engine, lambda *_: 1 / 0):
+        assert [output.finish for output in engine.step()] == ["error"]
     assert len(run(engine, (prompt(9), greedy(5)))[0]) == 5
 
 
@@ -192,8 +215,8 @@ def test_a_failed_step_fails_its_requests_and_not_the_engine(model):
 def test_a_request_that_overflows_harms_no_other(model, overlap):
     engine = poisoned(model, overlap=overlap)
     alone = tokens(run(engine, (prompt(9), greedy(5)))[0])
-    engine.runner.observer = lambda chunk, states: chunk.sequence.id == 0 and states.fill_(torch.nan)
-    spoiled, sound = run(engine, (prompt(7), greedy(5)), (prompt(9), greedy(5)))
+    with watching(engine, lambda chunk, _, hidden: chunk.request_id == 0 and hidden.fill_(torch.nan)):
+        spoiled, sound = run(engine, (prompt(7), greedy(5)), (prompt(9), greedy(5)))
     assert "not finite" in spoiled[-1].error
     assert tokens(sound) == alone
 
@@ -207,14 +230,14 @@ def test_an_overflow_in_a_prompt_is_an_error_and_is_never_cached(tiny, tiny_bund
     tensors = {name: tensor.clone() for name, tensor in Checkpoint(tiny[0]).items()}
     tensors["model.embed_tokens.weight"][1] = torch.inf
     model = replace(sound, decoder=Decoder(sound.decoder.spec, tensors, sound.decoder.ops))
-    engine = poisoned(model, tiny_bundle, overlap, form=form, prefix_caching=True)
+    engine = poisoned(model, tiny_bundle, overlap, kv_cache=form, enable_prefix_caching=True)
     assert "not finite" in run(engine, ((*prompt(50), 1, *prompt(250)), params))[0][-1].error
-    assert engine.roster.pool.pages == 0
+    assert engine.scheduler.cache.pool.pages == [0]
 
 
 @pytest.mark.parametrize("budget", [1_750_000, 2**24])
 def test_warming_up_leaves_no_trace(model, tiny_bundle, budget):
-    config = EngineConfig(cache_bytes=budget, max_num_batched_tokens=PAGE)
+    config = EngineConfig(kv_cache_memory_bytes=budget, max_num_batched_tokens=PAGE)
     warm, cold = (Engine(model, config, tiny_bundle, warm=warm) for warm in (True, False))
     assert warm.stats() == cold.stats()
     assert logprobs_of(warm, prompt(300)).equal(logprobs_of(cold, prompt(300)))
@@ -222,7 +245,11 @@ def test_warming_up_leaves_no_trace(model, tiny_bundle, budget):
 
 def test_overlapped_steps_generate_what_transformers_does_through_preemptions(tiny, model):
     engine = poisoned(
-        model, overlap=True, cache_bytes=6 * PAGE * 3 * 2 * 128 * 4, max_num_batched_tokens=50, prefix_caching=True
+        model,
+        overlap=True,
+        kv_cache_memory_bytes=6 * PAGE * 3 * 2 * 128 * 4,
+        max_num_batched_tokens=50,
+        enable_prefix_caching=True,
     )
     prompts = [prompt(length, length) for length in (100, 120, 1, 127)]
     results = run(engine, *[(ids, greedy(170)) for ids in prompts])
@@ -236,7 +263,10 @@ def test_overlapped_steps_generate_what_transformers_does_through_preemptions(ti
 def test_pages_that_an_overlapped_decode_fills_are_found_by_the_next_turn(model, tiny_bundle, form):
     found = []
     for overlap in (False, True):
-        engine, ids = poisoned(model, tiny_bundle, overlap, form=form, prefix_caching=True), prompt(2 * PAGE - 4)
+        engine, ids = (
+            poisoned(model, tiny_bundle, overlap, kv_cache=form, enable_prefix_caching=True),
+            prompt(2 * PAGE - 4),
+        )
         ids += tuple(tokens(run(engine, (ids, greedy(9)))[0]))
         (turn,) = run(engine, (ids, greedy(5)))
         found.append((ids, turn[0].cached_tokens, tokens(turn)))
@@ -247,8 +277,8 @@ def test_pages_that_an_overlapped_decode_fills_are_found_by_the_next_turn(model,
 def test_a_step_is_launched_before_the_last_one_lands_unless_a_request_needs_its_token(model):
     def lags(params):
         engine, launched = poisoned(model, overlap=True), []
-        engine.runner.observer = lambda chunk, _: launched.append(chunk.span.end - len(chunk.sequence.tokens))
-        run(engine, (prompt(9), params))
+        with watching(engine, lambda chunk, state, _: launched.append(chunk.span.end - len(state.tokens))):
+            run(engine, (prompt(9), params))
         return launched
 
     assert lags(greedy(4)) == lags(SamplingParams(4, top_p=0.5, min_tokens=4, logit_bias={7: 1})) == [0, 1, 1, 1]
@@ -268,7 +298,7 @@ def test_requests_that_need_the_host_join_and_leave_an_overlapped_batch(model):
 
 
 def test_a_request_that_is_aborted_in_flight_gives_nothing_to_the_next_with_its_id(model):
-    engine = poisoned(model, overlap=True, prefix_caching=True)
+    engine = poisoned(model, overlap=True, enable_prefix_caching=True)
     want = tokens(run(poisoned(model), (prompt(9), greedy(5)))[0])
     engine.add(Request(0, prompt(PAGE + 5, 1), greedy(50)))
     assert engine.step() == []
@@ -282,7 +312,6 @@ def test_a_failed_step_also_fails_the_requests_that_were_in_flight_and_no_others
     for id, count in enumerate((1, 5, 2)):
         engine.add(Request(id, prompt(9), greedy(count)))
     engine.step()
-    engine.runner.observer = lambda *_: 1 / 0
-    assert sorted((output.id, output.finish) for output in engine.step()) == [(0, "error"), (1, "error")]
-    engine.runner.observer = None
+    with watching(engine, lambda *_: 1 / 0):
+        assert sorted((output.id, output.finish) for output in engine.step()) == [(0, "error"), (1, "error")]
     assert [(output.id, output.finish) for output in engine.run([])] == [(2, None), (2, "length")]

@@ -4,7 +4,7 @@ import pytest
 
 from aquaserve.calibration.loss import Reader
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import ModelConfig
+from aquaserve.config.settings import ModelConfig
 from aquaserve.evaluation.recall import plant, recall
 from aquaserve.models.loading.model import load_model
 from aquaserve.tokenizer.loading import load_tokenizer

@@ -6,8 +6,8 @@ from functools import reduce
 import jsonschema
 import pytest
 
+from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.tool_calls import FORMATS
-from aquaserve.worker.request import InvalidRequest
 from tests.server.replies import Chat, calls_of, tool
 from tests.tokenizer import tiny_tokenizers
 
@@ -46,7 +46,7 @@ def caller(request):
 
 
 def written(caller, name, arguments):
-    return caller.planner.tokenizer.template.tool_format.write([{"name": name, "arguments": arguments}])[0]
+    return caller.inputs.tokenizer.template.tool_format.write([{"name": name, "arguments": arguments}])[0]
 
 
 @pytest.mark.parametrize("schema", [*SCHEMAS, None])

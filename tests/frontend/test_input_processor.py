@@ -3,12 +3,14 @@ from dataclasses import fields, replace
 
 import pytest
 
-from aquaserve.frontend.input_processor import InputProcessor, read_sampling_defaults
-from aquaserve.system.errors import UserError
+from aquaserve.frontend.input_processor import read_sampling_defaults
+from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.tokenizer import Tokenizer
-from aquaserve.worker.request import InvalidRequest, SamplingParams
+from aquaserve.worker.request import SamplingParams
+from tests.server.replies import inputs_of, prepare
 from tests.server.scripted_engine import INFO
 
+INNER = ("grammar", "hidden_states")  # no field of a body
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -19,8 +21,7 @@ def plan(folder, tmp_path):
     def plan(generation_config=None, **body):
         if generation_config is not None:
             (tmp_path / "generation_config.json").write_text(json.dumps(generation_config))
-        planner = InputProcessor("tiny", tokenizer, read_sampling_defaults(tmp_path), replace(INFO, max_model_len=100))
-        return (planner.chat if "messages" in body else planner.completion)(json.dumps(body).encode())
+        return prepare(inputs_of(tokenizer, read_sampling_defaults(tmp_path), replace(INFO, max_model_len=100)), **body)
 
     return plan
 
@@ -37,7 +38,7 @@ def test_every_sampling_field_reaches_the_engine(plan):
     assert params == SamplingParams(
         logit_bias={7: -100}, stop_token_ids=frozenset({8}), logprobs=3, prompt_logprobs=3, **plain
     )
-    assert all(getattr(params, field.name) != field.default for field in fields(params) if field.name != "grammar")
+    assert all(getattr(params, field.name) != field.default for field in fields(params) if field.name not in INNER)
 
 
 def test_the_generation_config_gives_defaults_that_a_request_overrides(plan):

@@ -1,18 +1,16 @@
-import json
 import random
 
-from aquaserve.frontend.input_processor import InputProcessor
-from aquaserve.frontend.output_processor import Choice
+from aquaserve.frontend.output_processor import OutputProcessor
 from aquaserve.tokenizer.tokenizer import Tokenizer
 from aquaserve.worker.request import EngineOutput
-from tests.server.scripted_engine import INFO
+from tests.server.replies import inputs_of, prepare
 from tests.tokenizer import tiny_tokenizers
 
 
-def run(planner, tokens, finish="length", **body):
+def run(inputs, tokens, finish="length", **body):
     """The deltas of a choice for which the engine draws these tokens."""
-    plan = (planner.chat if "messages" in body else planner.completion)(json.dumps(body).encode())
-    choice, deltas = Choice(plan, 0, planner.tokenizer.vocabulary), []
+    plan = prepare(inputs, **body)
+    choice, deltas = OutputProcessor(plan, 0, 0, inputs.tokenizer.vocabulary), []
     for count, token in enumerate(tokens, 1):
         if not choice.finish:
             deltas.append(choice.push(EngineOutput(0, token, finish=finish if count == len(tokens) else None)))
@@ -23,43 +21,43 @@ def joined(deltas):
     return "".join(delta.text for delta in deltas)
 
 
-def planner_of(pretrained):
-    return InputProcessor("tiny", Tokenizer(pretrained), {}, INFO)
+def processor(pretrained):
+    return inputs_of(Tokenizer(pretrained))
 
 
 def test_a_chat_is_the_tokenizers_own_decoding_up_to_the_stop_string(make_pretrained):
     pretrained, rng = make_pretrained(), random.Random(0)
-    planner = planner_of(make_pretrained())
+    inputs = processor(make_pretrained())
     fragments = ["the", " other", " ", "\n", "é", "日本語", "🙂", "🙃", "<|turn|>"]
     for _ in range(300):
         tokens = pretrained.encode("".join(rng.choices(fragments, k=8)), add_special_tokens=False)
         text = pretrained.decode(tokens, skip_special_tokens=True)
         start = rng.randrange(len(text))
         stop = text[start : start + rng.randint(1, 5)] + rng.choice(["", "", "!"])
-        deltas = run(planner, tokens, messages=[{"role": "user", "content": "x"}], stop=stop)
+        deltas = run(inputs, tokens, messages=[{"role": "user", "content": "x"}], stop=stop)
         assert joined(deltas) == text.partition(stop)[0]
         assert [delta.finish for delta in deltas] == [None] * (len(deltas) - 1) + ["stop" if stop in text else "length"]
 
 
 def test_a_completion_goes_on_from_its_prompt_wherever_that_is_cut(make_pretrained):
     pretrained = make_pretrained()
-    planner, text = planner_of(make_pretrained()), "the fox 語🙂 jumps over"
+    inputs, text = processor(make_pretrained()), "the fox 語🙂 jumps over"
     tokens = pretrained.encode(text, add_special_tokens=False)
     for cut in range(1, len(tokens)):
         starts = (pretrained.decode(tokens[:end]) for end in range(cut, 0, -1))
         whole_characters = next(start for start in starts if "\ufffd" not in start)
-        assert whole_characters + joined(run(planner, tokens[cut:], prompt=tokens[:cut])) == text
-        assert joined(run(planner, tokens[cut:], prompt=tokens[:cut], echo=True)) == text
+        assert whole_characters + joined(run(inputs, tokens[cut:], prompt=tokens[:cut])) == text
+        assert joined(run(inputs, tokens[cut:], prompt=tokens[:cut], echo=True)) == text
 
 
 def test_the_token_that_stops_a_choice_is_counted_but_not_shown():
     pretrained = tiny_tokenizers.byte_level()
     tokens = pretrained.convert_tokens_to_ids(list("abc"))
-    deltas = run(planner_of(pretrained), tokens, finish="stop", prompt="x", stop="bX")
-    assert [(delta.text, delta.generated) for delta in deltas] == [("a", 1), ("", 1), ("b", 1)]
+    deltas = run(processor(pretrained), tokens, finish="stop", prompt="x", stop="bX")
+    assert [(delta.text, delta.num_tokens) for delta in deltas] == [("a", 1), ("", 1), ("b", 1)]
 
 
 def test_a_stop_string_is_text_within_min_tokens():
     pretrained = tiny_tokenizers.byte_level()
     tokens = pretrained.convert_tokens_to_ids(list("a.b.c.d"))
-    assert joined(run(planner_of(pretrained), tokens, prompt="x", stop=".", min_tokens=2)) == "a.b"
+    assert joined(run(processor(pretrained), tokens, prompt="x", stop=".", min_tokens=2)) == "a.b"

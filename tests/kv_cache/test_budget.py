@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from aquaserve.config.paging import pages_for
-from aquaserve.engine.config import CACHE_FORMS, EngineConfig, ModelConfig
+from aquaserve.config.settings import CACHE_MODES, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.layout import Heads
 from aquaserve.kv_cache.budget import GPU_RESERVE, CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.placement import place
+from aquaserve.kv_cache.spec import AttentionSpec, group_layers
 from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
 
@@ -22,21 +23,29 @@ def model(tiny):
 def test_what_is_allocated_is_within_the_budget_and_nearly_all_of_it(model, tiny_bundle):
     rng = random.Random(0)
     for _ in range(60):
-        budget, form = int(2 ** rng.uniform(21, 25)), rng.choice(CACHE_FORMS)
+        budget, form = int(2 ** rng.uniform(21, 25)), rng.choice(CACHE_MODES)
         sizes = {"max_model_len": rng.randint(1, 1024), "max_num_batched_tokens": rng.randint(1, 700)}
-        engine = Engine(model, EngineConfig(form=form, cache_bytes=budget, **sizes), tiny_bundle)
-        cache, geometry, longest = engine.runner.cache, engine.roster.geometry, pages_for(engine.info.max_model_len)
-        held = [cache.arena] if form == "exact" else [cache.arena, cache.records.scratch, cache.staging.arena]
-        assert budget - geometry.block_bytes < sum(t.nbytes for t in held) == engine.info.cache_bytes <= budget
-        assert longest <= geometry.pages
-        if form != "exact" and geometry.hot_length < geometry.max_length:
-            assert geometry.scratch_pages >= longest
+        engine = Engine(model, EngineConfig(kv_cache=form, kv_cache_memory_bytes=budget, **sizes), tiny_bundle)
+        cache, layout, longest = (
+            engine.runner.cache,
+            engine.scheduler.cache.layout,
+            pages_for(engine.info.max_model_len),
+        )
+        held = (
+            [cache.arena]
+            if form == "exact"
+            else [cache.arena, cache.sealed[0].records.scratch, cache.sealed[0].staging.arena]
+        )
+        assert budget - layout.block_bytes < sum(t.nbytes for t in held) == engine.info.cache_bytes <= budget
+        assert longest <= layout.pages
+        if form != "exact" and layout.hot_length < layout.max_length:
+            assert layout.scratch_pages >= longest
 
 
 def test_bits_a_value_count_whole_blocks(model, tiny_bundle):
-    for form in CACHE_FORMS:
-        engine = Engine(model, EngineConfig(form=form), tiny_bundle)
-        page = engine.runner.cache.arena[: engine.roster.geometry.kept_blocks]
+    for form in CACHE_MODES:
+        engine = Engine(model, EngineConfig(kv_cache=form), tiny_bundle)
+        page = engine.runner.cache.arena[: engine.scheduler.cache.layout.page.kept]
         assert engine.info.bits_per_value == 8 * page.nbytes / (128 * 3 * 2 * 128)
     assert engine.info.bits_per_value == torch.finfo(torch.float32).bits
 
@@ -44,7 +53,7 @@ def test_bits_a_value_count_whole_blocks(model, tiny_bundle):
 @pytest.mark.parametrize(("budget", "message"), [(1000, "needs at least"), (2**60, "are free")])
 def test_an_impossible_budget_says_what_would_do(model, budget, message):
     with pytest.raises(UserError, match=message):
-        Engine(model, EngineConfig(cache_bytes=budget))
+        Engine(model, EngineConfig(kv_cache_memory_bytes=budget))
 
 
 def on_a_gpu(monkeypatch, free, budget=None, utilization=0.9):
@@ -53,9 +62,9 @@ def on_a_gpu(monkeypatch, free, budget=None, utilization=0.9):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
     ops, heads = SimpleNamespace(device=torch.device("cuda")), Heads(32, 8, 128, 0.1, torch.bfloat16)
     demand = CacheRequirements(budget and budget << 30, 8192, 8192, None, utilization, 3 << 30)
-    placement = place("exact", heads, 32, None)
+    placement = place("exact", group_layers([AttentionSpec(heads, ())] * 32), None)
     total = find_budget(ops.device, placement, demand)
-    return plan_memory("exact", ops, heads, 32, placement, demand, total).nbytes / 2**30
+    return plan_memory(ops, placement, demand, total).nbytes / 2**30
 
 
 def test_on_a_gpu_the_cache_gets_what_the_weights_and_a_step_leave_of_the_share(monkeypatch, caplog):

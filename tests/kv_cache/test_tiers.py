@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.layout import Code, Heads
 from aquaserve.kernels.reference import quantize
@@ -15,8 +15,9 @@ from aquaserve.kv_cache import tiers
 from aquaserve.kv_cache.block_pool import first_key, next_key
 from aquaserve.kv_cache.bundle import load_bundle, save_bundle
 from aquaserve.kv_cache.host import HostStore
+from aquaserve.kv_cache.spec import AttentionSpec
 from aquaserve.models.loading.model import load_model
-from aquaserve.models.spec import ModelSpec
+from aquaserve.models.spec import LayerSpec, ModelSpec
 from aquaserve.worker.cache_setup import disk_namespace
 from aquaserve.worker.request import Request, SamplingParams
 
@@ -31,7 +32,9 @@ def model(tiny):
 @pytest.fixture
 def start(model, tiny_bundle, tmp_path):
     def start(model=model, bundle=tiny_bundle, **config):
-        engine = Engine(model, EngineConfig(**{"cache_bytes": 2**23, "cache_dir": tmp_path} | config), bundle)
+        engine = Engine(
+            model, EngineConfig(**{"kv_cache_memory_bytes": 2**23, "kv_cache_dir": tmp_path} | config), bundle
+        )
         engine.runner.cache.arena.fill_(255)
         return engine
 
@@ -51,27 +54,32 @@ def held(engine):
 
 def test_records_outlive_a_restart_bit_for_bit(start, tiny_bundle, model, tmp_path, monkeypatch):
     monkeypatch.setattr("aquaserve.scheduler.kv_cache_manager.FETCH_PAGES", 2)
-    monkeypatch.setattr("aquaserve.scheduler.scheduler.FETCH_PAGES", 2)
-    cached, answer = ask(start(form="aqua"))
+    cached, answer = ask(start(kv_cache="aqua"))
     assert cached == 0
     save_bundle(tiny_bundle, tmp_path / "bundle")
     reopened = load_bundle(tmp_path / "bundle", tiny_bundle.fingerprint, 3, model.decoder.spec.heads)
-    assert ask(start(bundle=reopened, form="aqua")) == (5 * PAGE, pytest.approx(answer, abs=1e-4))
+    assert ask(start(bundle=reopened, kv_cache="aqua")) == (5 * PAGE, pytest.approx(answer, abs=1e-4))
 
 
-def test_hot_copies_are_rebuilt_from_records_that_another_form_stored(start):
-    ask(start(form="aqua"))
-    engine = start(form="adaptive")
+@pytest.mark.parametrize(
+    ("writer", "tolerance"), [({"kv_cache": "aqua"}, 0.05), ({"via_records": True}, 1e-4)], ids=["aqua", "adaptive"]
+)
+def test_hot_copies_are_rebuilt_from_records_that_another_engine_stored(start, writer, tolerance):
+    """`aqua` attends to the same records without the hot copy's error. The other writer makes the same hot copies."""
+    _, written = ask(start(**writer))
+    engine = start(kv_cache="adaptive")
     cached, answer = ask(engine)
     assert (cached, engine.stats().rebuilds) == (5 * PAGE, 5)
     assert held(engine).items() >= {("record", "disk"): 5, ("record", "device"): 5, ("hot", "device"): 5}.items()
-    assert answer == pytest.approx(ask(start(via_records=True, cache_dir=None, host_bytes=1))[1], abs=0.05)
+    assert answer == pytest.approx(written, abs=tolerance)
 
 
 def test_another_salt_bundle_dtype_or_rope_is_a_miss(start, tiny, model, calibrate_tiny, tiny_bundle):
     ask(start())
     turned = load_model(ModelConfig(tiny[0]))
-    turned.decoder.spec = replace(model.decoder.spec, frequencies=tuple(f / 2 for f in model.decoder.spec.frequencies))
+    spec = model.decoder.spec
+    slower = replace(spec.attention, frequencies=tuple(f / 2 for f in spec.attention.frequencies))
+    turned.decoder.spec = replace(spec, layers=(LayerSpec(slower),) * 3)
     assert ask(start(), cache_salt="other")[0] == 0
     assert ask(start(bundle=calibrate_tiny(tiny[0], bits=3.0)))[0] == 0
     assert ask(start(bundle=replace(tiny_bundle, fingerprint="another model")))[0] == 0
@@ -81,12 +89,12 @@ def test_another_salt_bundle_dtype_or_rope_is_a_miss(start, tiny, model, calibra
 
 
 def test_a_damaged_file_costs_a_miss_and_a_log_line_and_is_repaired(start, tmp_path, caplog):
-    _, answer = ask(start(form="aqua"))
+    _, answer = ask(start(kv_cache="aqua"))
     for file in tmp_path.rglob("*.page"):
         file.write_bytes(file.read_bytes()[:-1] + b"?!")
-    assert ask(start(form="aqua")) == (0, answer)
+    assert ask(start(kv_cache="aqua")) == (0, answer)
     assert caplog.records
-    assert ask(start(form="aqua"))[0] == 5 * PAGE
+    assert ask(start(kv_cache="aqua"))[0] == 5 * PAGE
 
 
 def test_a_disk_that_hangs_stalls_nobody_for_long(start, monkeypatch, caplog):
@@ -97,13 +105,20 @@ def test_a_disk_that_hangs_stalls_nobody_for_long(start, monkeypatch, caplog):
         requests = [Request(id, prompt, SamplingParams(3, ignore_eos=True)) for id, prompt in enumerate([PROMPT, (5,)])]
         assert [output.id for output in engine.run(requests) if output.finish] == [1, 0]
         assert "slow" in caplog.text
-        assert engine.runner.tiers.fetch([b"key"], 0)() == []
+        engine.runner.tiers.fetch(7, [b"key"], 0)
+        assert engine.runner.tiers.finished_fetches() == {7: 0}
     finally:
         release.set()
 
 
 def test_records_evicted_from_the_arena_come_back_from_host_memory(start):
-    engine = start(form="aqua", cache_dir=None, host_bytes=2**22, cache_bytes=2_400_000, max_model_len=6 * PAGE)
+    engine = start(
+        kv_cache="aqua",
+        kv_cache_dir=None,
+        kv_host_memory_bytes=2**22,
+        kv_cache_memory_bytes=2_400_000,
+        max_model_len=6 * PAGE,
+    )
     _, answer = ask(engine)
     for other in range(3):
         ask(engine, (other, *PROMPT))
@@ -129,7 +144,8 @@ def test_stored_pages_of_format_version_1_are_found_by_the_same_key(start):
     def sha256(data):
         return hashlib.sha256(data).digest()
 
-    spec = ModelSpec("llama", 1, 64, 9, Heads(1, 1, 64, 0.125, torch.bfloat16), (1.0, 1 / 3), 9, None, 1e-5, True)
+    layer = LayerSpec(AttentionSpec(Heads(1, 1, 64, 0.125, torch.bfloat16), (1.0, 1 / 3)))
+    spec = ModelSpec("llama", (layer,), 64, 9, torch.bfloat16, 9, None, 1e-5, True)
     assert disk_namespace(spec, "id") == sha256(b"id torch.bfloat16 None None 0.125 1e-05 1 1 1 0.33333")
     key = next_key(first_key("é"), [1, 258])
     assert key == sha256(b"page " + sha256(b"salt \xc3\xa9") + struct.pack("<2i", 1, 258))

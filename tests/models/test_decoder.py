@@ -7,12 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families.registry import read_eos_ids, read_spec
+from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_eos_ids, read_spec
 from aquaserve.system.errors import UserError
 from aquaserve.worker.request import Request, SamplingParams
 
@@ -46,10 +47,9 @@ IDS = torch.randint(301, (300,), generator=torch.Generator().manual_seed(0))
 def served_logits(folder, ids, **model):
     """Prefill in uneven chunks, and then a single token."""
     config = EngineConfig(max_model_len=len(ids), max_num_batched_tokens=(len(ids) - 1) // 2, max_num_seqs=1)
-    engine, parts = Engine.load(ModelConfig(folder, **model), config), []
-    engine.runner.observer = lambda chunk, states: parts.append(engine.decoder.logits(states).float().cpu())
-    list(engine.run([Request(0, tuple(ids.tolist()), SamplingParams(max_tokens=0))]))
-    return torch.cat(parts)
+    engine = Engine.load(ModelConfig(folder, **model), config)
+    (output,) = engine.run([Request(0, tuple(ids.tolist()), SamplingParams(max_tokens=0, hidden_states=True))])
+    return torch.cat([engine.decoder.logits(part).float().cpu() for part in output.hidden_states])
 
 
 def error(got, want):
@@ -91,17 +91,7 @@ def test_scaled_rope_gives_transformers_logits_up_to_position_131071(make_model,
     spec, ops = read_spec(folder), choose_backend()
     assert spec.max_length == 2**17
     positions = torch.tensor([0, 1, 127, 128, 8191, 8192, 40_000, 99_999, 131_070, 131_071], dtype=torch.int32)
-    rope, at = spec.rope(spec.max_length, ops.device), positions.to(ops.device)
-
-    def attention(layer, q, k, v):
-        q, k, v = (
-            x.unflatten(1, (-1, 128)).transpose(0, 1) for x in (ops.rotate(q, at, rope), ops.rotate(k, at, rope), v)
-        )
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=spec.heads.scale, enable_gqa=True
-        )
-        return out.transpose(0, 1).flatten(1)
-
+    attention = CachelessAttention(spec, positions.to(ops.device))
     decoder, ids = Decoder(spec, Checkpoint(folder), ops), IDS[: len(positions)]
     got = decoder.logits(decoder.forward(ids.to(ops.device, torch.int32), attention)).cpu()
     want = model(ids[None], position_ids=positions[None].long(), attention_mask=torch.ones(1, len(ids))).logits[0]

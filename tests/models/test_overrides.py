@@ -3,10 +3,9 @@ import json
 import pytest
 
 from aquaserve.calibration.bundles import cached_path
-from aquaserve.calibration.settings import Settings
-from aquaserve.engine.config import ModelConfig
-from aquaserve.models.families.registry import read_spec
+from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.overrides import with_overrides
 from aquaserve.system.errors import UserError
 from aquaserve.worker.cache_setup import disk_namespace
@@ -52,7 +51,7 @@ def test_overridden_models_share_weights_but_no_calibration_and_no_stored_pages(
     folders = [tiny[0], *(with_overrides(tiny[0], {"rope_scaling": rope}, tmp_path) for rope in (YARN, LINEAR))]
     assert len({Checkpoint(folder).fingerprint() for folder in folders}) == 1
     assert len({disk_namespace(read_spec(folder), "bundle") for folder in folders}) == 3
-    bundles = [cached_path(ModelConfig(folder), Settings()).name for folder in folders]
+    bundles = [cached_path(ModelConfig(folder), CalibrationConfig()).name for folder in folders]
     assert len(set(bundles)) == 3
     assert bundles[0] == f"{Checkpoint(tiny[0]).fingerprint()[:24]}-fisher-loss0.01.safetensors"
     assert with_overrides(tiny[0], {"rope_scaling": YARN}, tmp_path) == folders[1]

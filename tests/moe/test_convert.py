@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from aquaserve.calibration.text import sample_tokens
 from aquaserve.cli.main import main
-from aquaserve.engine.config import ModelConfig
-from aquaserve.models.families.registry import read_spec
+from aquaserve.config.settings import ModelConfig
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.moe import AoEForCausalLM, convert, streamed
 from aquaserve.system.errors import UserError
 

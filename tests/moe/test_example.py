@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.loading.model import load_model
 from aquaserve.tokenizer.loading import load_tokenizer

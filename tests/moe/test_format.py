@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 import aquaserve.moe
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families.registry import read_spec
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.system.errors import UserError
 
 CONFIG = {
@@ -93,7 +93,7 @@ def write(folder, **changes):
 def test_a_version_1_checkpoint_is_served_with_the_logits_it_always_had(tmp_path):
     spec, cpu = read_spec(write(tmp_path)), torch.device("cpu")
     decoder = Decoder(spec, Checkpoint(tmp_path), ReferenceBackend(cpu))
-    logits = decoder.logits(decoder.forward(torch.tensor(IDS), CachelessAttention(spec, len(IDS), cpu)))
+    logits = decoder.logits(decoder.forward(torch.tensor(IDS), CachelessAttention(spec, torch.arange(len(IDS)))))
     assert logits[-1].tolist() == pytest.approx(LAST_LOGITS, abs=1e-4)
 
 

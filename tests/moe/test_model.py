@@ -5,9 +5,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families.registry import read_spec
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.moe import AoEConfig, AoEForCausalLM
 from aquaserve.system.errors import UserError
 
@@ -30,7 +30,7 @@ def tokens(rows=2, length=9):
 def served_logits(folder, ids):
     spec = read_spec(folder)
     decoder = Decoder(spec, Checkpoint(folder), ReferenceBackend(CPU))
-    stream = decoder.forward(ids.flatten(), CachelessAttention(spec, ids.shape[1], CPU))
+    stream = decoder.forward(ids.flatten(), CachelessAttention(spec, torch.arange(ids.shape[1])))
     return decoder.logits(stream).unflatten(0, ids.shape)
 
 

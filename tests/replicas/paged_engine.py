@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import EngineConfig, ModelConfig
-from aquaserve.server.config import ServerConfig
+from aquaserve.config.settings import Config, ModelConfig, ServerConfig
 from tests.server.scripted_engine import ScriptedEngine
 
 KEY = "a-key"
@@ -18,7 +17,7 @@ class PagedEngine(ScriptedEngine):
         super().__init__()
         self._pages = set()
         assert int(os.environ["OMP_NUM_THREADS"]) <= max(1, os.cpu_count() // 2)
-        assert config.cache_bytes
+        assert config.kv_cache_memory_bytes
 
     def add(self, request):
         pages = [(request.params.cache_salt, request.prompt[:end]) for end in range(PAGE, len(request.prompt), PAGE)]
@@ -32,5 +31,5 @@ def main():
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("aquaserve").setLevel(logging.INFO)
-    server = ServerConfig("tiny", "tiny", port=0, api_keys=(KEY,), allowed_origins=("http://localhost:3000",))
-    return serve_replicas(ModelConfig(Path(sys.argv[1])), EngineConfig(), server, 2, None, PagedEngine)
+    server = ServerConfig(replicas=2, port=0, api_key=(KEY,), allowed_origins=("http://localhost:3000",))
+    return serve_replicas(Config(ModelConfig("tiny", folder=Path(sys.argv[1])), server=server), PagedEngine)

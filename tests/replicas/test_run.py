@@ -195,7 +195,8 @@ def test_two_replicas_keep_their_conversations_and_outlive_a_kill(service, proxy
 def test_without_ray_one_line_names_the_extra():
     script = (
         "import sys; sys.modules['ray'] = None\n"
-        "from aquaserve.replicas.run import serve_replicas; serve_replicas(None, None, None, 2, None)"
+        "from aquaserve.config.settings import Config\n"
+        "from aquaserve.replicas.run import serve_replicas; serve_replicas(Config(None))"
     )
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert errors.endswith('UserError: --replicas needs Ray Serve, which is an extra: pip install ".[ray]"\n')

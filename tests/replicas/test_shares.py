@@ -1,6 +1,6 @@
 import pytest
 
-from aquaserve.engine.config import EngineConfig
+from aquaserve.config.settings import EngineConfig
 from aquaserve.replicas.shares import cores_each, with_memory
 
 
@@ -13,8 +13,8 @@ def test_replicas_get_the_most_cores_with_which_all_of_them_fit(nodes, replicas,
 
 
 def test_only_a_size_that_the_operator_left_open_follows_the_share():
-    assert with_memory(EngineConfig(), False, 1 << 30) == EngineConfig(cache_bytes=1 << 29)
-    assert with_memory(EngineConfig(), False, 1 << 40) == EngineConfig(cache_bytes=4 << 30)
-    assert with_memory(EngineConfig(), True, 1 << 30) == EngineConfig(host_bytes=1 << 29)
-    given = EngineConfig(cache_bytes=7, host_bytes=0)
+    assert with_memory(EngineConfig(), False, 1 << 30) == EngineConfig(kv_cache_memory_bytes=1 << 29)
+    assert with_memory(EngineConfig(), False, 1 << 40) == EngineConfig(kv_cache_memory_bytes=4 << 30)
+    assert with_memory(EngineConfig(), True, 1 << 30) == EngineConfig(kv_host_memory_bytes=1 << 29)
+    given = EngineConfig(kv_cache_memory_bytes=7, kv_host_memory_bytes=0)
     assert with_memory(given, False, 1 << 30) == with_memory(given, True, 1 << 30) == given

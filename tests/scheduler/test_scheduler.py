@@ -1,51 +1,64 @@
-"""The roster and the scheduler, driving a pretend cache in which each block remembers what was last written to it."""
+"""The scheduler and its cache's policy, driving a pretend worker whose blocks remember what was last written to them.
 
+That worker knows only what the plans tell it, and gets each of them as a pickle.
+"""
+
+import pickle
 import random
 from array import array
 
 import pytest
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.scheduler.kv_cache_manager import KVCacheManager
-from aquaserve.scheduler.scheduler import PAGE_TOKENS, Scheduler
+from aquaserve.kv_cache.layout import CacheLayout, PageBlocks
+from aquaserve.scheduler.kv_cache_manager import PAGE_TOKENS, KVCacheManager
+from aquaserve.scheduler.scheduler import Scheduler
 from aquaserve.scheduler.sequence import Sequence
+from aquaserve.worker.plan import ChunkResult
 from aquaserve.worker.request import Request, SamplingParams
 
-BLOCKS = {"exact": (0, 0, 0), "aqua": (1, 0, 3), "direct": (0, 1, 2), "adaptive": (2, 5, 6)}  # record, hot, tail
+BLOCKS = {
+    "exact": PageBlocks(exact=1),
+    "aqua": PageBlocks(record=1, tail=3, sinks=1),
+    "direct": PageBlocks(hot=1, tail=2, sinks=1),
+    "adaptive": PageBlocks(record=2, hot=5, tail=6, sinks=1),
+}
 
 
-def make_geometry(form, spare, longest=16, budget=512):
-    """With `spare` blocks more than the longest sequence needs."""
-    record, hot, tail = BLOCKS[form]
-    blocks = tail + bool(tail) + longest * (record or 1) + spare
-    hot_pages = min(longest, (blocks - tail - 1) // (record + hot)) if hot else 0
-    scratch, staging = longest * bool(record), max(1, budget // PAGE) * bool(tail)
-    return CacheLayout(form, 1, blocks, longest * PAGE, record, hot, tail, hot_pages * PAGE, scratch, staging)
+def make_layout(mode, spare, longest=16, budget=512, groups=1):
+    """With `spare` blocks more than the longest sequence needs. The nth group's pages are n times the first's."""
+    sizes = tuple(
+        PageBlocks(*(n * count for count in BLOCKS[mode][:4]), BLOCKS[mode].sinks) for n in range(1, groups + 1)
+    )
+    page = CacheLayout(mode, 1, 0, 0, sizes).page
+    blocks = page.fixed + longest * page.kept + spare
+    hot_pages = min(longest, (blocks - page.fixed) // page.running) if page.hot else 0
+    scratch, staging = longest * bool(page.record), max(1, budget // PAGE) * bool(page.tail)
+    return CacheLayout(mode, 1, blocks, longest * PAGE, sizes, hot_pages * PAGE, scratch, staging)
 
 
 class Simulation:
-    def __init__(self, geometry, budget=512, seqs=8, caching=True, rng=None, overlap=False):
-        """With `rng` there is a lower tier, which is slow and loses pages at random."""
-        self.overlap, self.flight = overlap, None
-        self.geometry, self.budget, self.rng = geometry, budget, rng
-        self.roster = KVCacheManager(geometry, min(seqs, budget), caching, self.fetch if rng and caching else None)
-        self.scheduler = Scheduler(self.roster, budget)
-        self.memory, self.tier, self.sequences = {}, {}, []
+    def __init__(self, layout, budget=512, seqs=8, caching=True, rng=None, overlap=False, tier=None):
+        """With `rng` there is a lower tier, which is slow and loses pages at random. A `tier` is "stuck" or "empty"."""
+        self.overlap, self.pending, self.tier_kind = overlap, None, tier
+        self.layout, self.budget, self.rng = layout, budget, rng
+        self.cache = KVCacheManager(layout, caching, has_tiers=bool(caching and (rng or tier)))
+        self.scheduler = Scheduler(self.cache, budget, min(seqs, budget))
+        self.memory, self.tier, self.fetches, self.requests, self.sequences = {}, {}, {}, {}, []
         self.seconds = self.computed = 0
 
     def add(self, prompt, output, text=None, salt="", **params):
         tokens = (len(self.sequences) + 100 if text is None else text,) * prompt
         request = Request(len(self.sequences), tokens, SamplingParams(output, cache_salt=salt, **params))
         self.sequences.append(Sequence(request, frozenset()))
-        self.roster.add(self.sequences[-1])
+        self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]
 
-    def fetch(self, keys, first_page):
+    def fetch(self, keys):
         found = []
-        while len(found) < len(keys) and keys[len(found)] in self.tier and self.rng.random() < 0.9:
+        while self.rng and len(found) < len(keys) and keys[len(found)] in self.tier and self.rng.random() < 0.9:
             found.append(self.tier[keys[len(found)]])
-        return lambda: found if self.rng.random() < 0.4 else None
+        return found
 
     def write(self, blocks, content):
         self.memory.update(dict.fromkeys(blocks, content))
@@ -54,74 +67,81 @@ class Simulation:
         (content,) = {self.memory[block] for block in blocks}
         return content
 
-    def compute(self, sequence, span):
-        tokens = sequence.tokens
-        if span.end > len(tokens):
-            assert span.end == len(tokens) + 1 < len(sequence.prompt) + sequence.params.max_tokens
-            assert any(chunk.sequence is sequence and chunk.completes for chunk in self.flight.chunks)
-            tokens = [*tokens, tokens[-1]]
+    def compute(self, request, span, group):
+        """A request's output repeats its prompt's one token."""
+        sizes, table = self.layout.groups[group], span.tables[group]
 
         def content(form, end):
-            return form, sequence.params.cache_salt, hash(tuple(tokens[:end]))
+            return form, group, request.params.cache_salt, request.prompt[0], end
 
         def blocks(table, page, width):
             return array("i", table)[page * width : (page + 1) * width]
 
-        geometry = self.geometry
-        forms = [("kept", span.kept, geometry.kept_blocks)]
-        forms += [("hot", span.hot, geometry.copy_blocks)] if span.hot and geometry.copy_blocks else []
-        for form, table, width in forms:
+        forms = [("kept", table.kept, sizes.kept)]
+        forms += [("hot", table.hot, sizes.copy)] if table.hot and sizes.copy else []
+        for form, listed, width in forms:
             for page in range(span.start // PAGE):
-                assert self.read(blocks(table, page, width)) == content(form, (page + 1) * PAGE)
+                assert self.read(blocks(listed, page, width)) == content(form, (page + 1) * PAGE)
             for page in range(span.start // PAGE, span.end // PAGE):
-                self.write(blocks(table, page, width), content(form, (page + 1) * PAGE))
-        if geometry.seals:
+                self.write(blocks(listed, page, width), content(form, (page + 1) * PAGE))
+        if self.layout.seals:
             if span.start >= PAGE:
-                assert self.read(span.sinks) == content("kept", PAGE)
+                assert self.read(table.sinks) == content("kept", PAGE)
             elif span.end >= PAGE:
-                self.write(span.sinks, content("kept", PAGE))
+                self.write(table.sinks, content("kept", PAGE))
             if span.start % PAGE:
-                assert self.read(span.tail) == content("tail", span.start)
+                assert self.read(table.tail) == content("tail", span.start)
                 assert (span.end - 1) // PAGE == span.start // PAGE
-            self.write(span.tail, content("tail", span.end))
+            self.write(table.tail, content("tail", span.end))
+
+    def move_pages(self, operations, fetched):
+        self.tier |= {key: [self.read(page.blocks) for page in pages] for key, pages in operations.saves}
+        self.fetches |= {id: self.fetch(keys) for id, keys, _ in operations.fetches}
+        for id, places in operations.installs:
+            for pages, records in zip(places, fetched[id], strict=True):
+                for page, record in zip(pages, records, strict=True):
+                    self.write(page.blocks + page.sinks, record)
+        for page in operations.rebuilds:
+            self.write(page.copy, ("hot", *self.read(page.blocks)[1:]))
 
     def step(self):
-        geometry, plan = self.geometry, self.scheduler.schedule()
-        assert plan.sequences() or self.flight or any(sequence.fetch for sequence in self.roster.running.values())
-        for page, record in (item for arrival in plan.arrivals for item in arrival.records):
-            self.write(page.blocks + page.sinks, record)
-        for page in plan.rebuilds:
-            self.write(page.copy, ("hot", *self.read(page.blocks)[1:]))
+        done = [id for id in self.fetches if self.tier_kind == "empty" or (self.rng and self.rng.random() < 0.4)]
+        fetched, layout = {id: self.fetches.pop(id) for id in done}, self.layout
+        plan = pickle.loads(pickle.dumps(self.scheduler.schedule({id: len(found) for id, found in fetched.items()})))
+        assert plan.chunks or any(vars(plan.cache_operations).values()) or self.pending or self.fetches
+        for id in plan.ended_ids:
+            self.requests.pop(id, None)
+        self.requests |= {request.id: request for request in plan.new_requests}
+        self.move_pages(plan.cache_operations, fetched)
         spans = [chunk.span for chunk in plan.chunks]
         tokens = sum(span.end - span.start for span in spans)
         assert tokens <= self.budget
-        assert sum(geometry.slots_for(span.start, span.end, bool(span.hot)) for span in spans) <= geometry.scratch_pages
-        for sequence, span, _ in plan.chunks:
-            self.compute(sequence, span)
+        assert sum(layout.slots_for(s.start, s.end, bool(s.tables[0].hot)) for s in spans) <= layout.scratch_pages
+        for id, span, _ in plan.chunks:
+            if span.end > len((sequence := self.sequences[id]).tokens):
+                assert span.end == len(sequence.tokens) + 1 < len(sequence.prompt) + sequence.params.max_tokens
+                assert any(chunk.request_id == id and chunk.completes for chunk in self.pending.chunks)
+            for group in range(len(layout.groups)):
+                self.compute(self.requests[id], span, group)
         seconds = 20 if plan.slow else 1
         self.seconds, self.computed = self.seconds + seconds, self.computed + tokens
-        self.scheduler.commit(plan)
+        self.scheduler.mark_launched(plan)
         self.scheduler.charge(plan, seconds)
-        before, self.flight = self.flight, plan if self.overlap and plan.chunks and not plan.slow else None
-        for landed in filter(None, (before, None if self.flight else plan)):
-            self.tier |= {key: self.read(page.blocks) for key, page in self.scheduler.publish(landed)}
-            for sequence, _, completes in landed.chunks:
-                if completes and self.roster.holds(sequence) and sequence.append(sequence.tokens[-1]):
-                    self.roster.remove(sequence.id)
+        previous, self.pending = self.pending, plan if self.overlap and plan.chunks and not plan.slow else None
+        for ended in filter(None, (previous, None if self.pending else plan)):
+            drawn = [self.sequences[id].prompt[0] if completes else None for id, _, completes in ended.chunks]
+            self.scheduler.update(ended, [ChunkResult([], token) for token in drawn])
         return plan
 
     def held(self):
-        leases = [s.lease for s in (*self.roster.running.values(), *self.roster.waiting.values())]
-        pages, hot = {p for lease in leases for p in lease.pages}, {p for x in leases for p in x.pages[: x.copies]}
-        return [
-            b
-            for part in (*(p.blocks + p.sinks for p in pages), *(p.copy for p in hot), *(x.tail for x in leases))
-            for b in part
-        ]
+        all_held = [h for s in (*self.scheduler.running.values(), *self.scheduler.waiting.values()) for h in s.held]
+        pages, hot = {p for h in all_held for p in h.pages}, {p for h in all_held for p in h.pages[: h.copies]}
+        parts = (*(p.blocks + p.sinks for p in pages), *(p.copy for p in hot), *(h.tail for h in all_held))
+        return [block for part in parts for block in part]
 
     @property
     def busy(self):
-        return self.roster.running or self.roster.waiting
+        return self.scheduler.has_work
 
     def drain(self):
         for _ in range(10_000):
@@ -132,63 +152,63 @@ class Simulation:
 
 
 @pytest.mark.parametrize("form", [*BLOCKS, "adaptive", "adaptive"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_nothing(form, seed, request):
     rng = random.Random(request.node.name)
     budget, longest = rng.choice([7, 100, 128, 300, 1000]), rng.randint(1, 6)
-    geometry = make_geometry(form, rng.randint(0, 70 if form == "adaptive" else 14), longest, budget)
-    tier = rng if geometry.record_blocks and seed % 2 else None
-    run = Simulation(geometry, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0)
+    layout = make_layout(form, rng.randint(0, 70 if form == "adaptive" else 14), longest, budget, 1 + (seed >= 12))
+    tier = rng if layout.page.record and seed % 2 else None
+    run = Simulation(layout, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0)
     for _ in range(20_000):
         if len(run.sequences) < 16 and (not run.busy or rng.random() < 0.1):
-            total = rng.randint(2, geometry.max_length)
+            total = rng.randint(2, layout.max_length)
             prompt = rng.randint(max(1, total - 200), total - 1)
             run.add(prompt, total - prompt, text=rng.randrange(3), salt=rng.choice(["", "", "x"]))
         if not run.busy:
             break
         run.step()
         held = run.held()
-        assert len(set(held)) == len(held) == geometry.blocks - run.roster.pool.available
-        assert all(0 <= block < geometry.blocks for block in held)
+        assert len(set(held)) == len(held) == layout.blocks - run.cache.pool.available
+        assert all(0 <= block < layout.blocks for block in held)
         if rng.random() < 0.01:
-            run.roster.remove(rng.choice(run.sequences).id)
+            run.scheduler.remove(rng.choice(run.sequences).id)
     assert not run.busy and len(run.sequences) == 16
-    assert run.roster.pool.available == geometry.blocks
+    assert run.cache.pool.available == layout.blocks
 
 
 @pytest.mark.parametrize("form", BLOCKS)
 def test_a_long_prompt_never_makes_a_running_stream_miss_a_step(form):
-    run = Simulation(make_geometry(form, 200), budget=256)
+    run = Simulation(make_layout(form, 200), budget=256)
     stream = run.add(5, 99)
     run.step()
     long = run.add(2000, 1)
     steps = 1
-    while not long.generated:
+    while not long.num_generated:
         steps += bool(run.step())
-    assert stream.generated == steps > 8
+    assert stream.num_generated == steps > 8
 
 
 def test_sequences_take_turns_when_scratch_holds_only_one():
-    run = Simulation(make_geometry("aqua", 99, longest=4))
+    run = Simulation(make_layout("aqua", 99, longest=4))
     sequences = [run.add(3 * PAGE + 1, 50) for _ in range(3)]
     for _ in range(30):
         run.step()
-    assert all(8 <= sequence.generated <= 11 for sequence in sequences)
+    assert all(8 <= sequence.num_generated <= 11 for sequence in sequences)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("form", BLOCKS)
 def test_choices_that_arrive_together_compute_their_prompt_once(form, overlap):
-    run = Simulation(make_geometry(form, 200), overlap=overlap)
+    run = Simulation(make_layout(form, 200), overlap=overlap)
     choices = [run.add(10 * PAGE + 3, 2, text=7) for _ in range(4)]
     run.drain()
-    assert [choice.cached for choice in choices] == [0, 10 * PAGE, 10 * PAGE, 10 * PAGE]
+    assert [choice.num_cached for choice in choices] == [0, 10 * PAGE, 10 * PAGE, 10 * PAGE]
     assert run.computed == 10 * PAGE + 4 * 4
 
 
 @pytest.mark.parametrize("form", BLOCKS)
 def test_a_stream_that_is_planned_ahead_has_a_token_in_every_step_and_none_past_its_last(form):
-    run = Simulation(make_geometry(form, 200), overlap=True)
+    run = Simulation(make_layout(form, 200), overlap=True)
     run.add(PAGE - 2, PAGE + 9)
     sizes = []
     while run.busy:
@@ -197,67 +217,65 @@ def test_a_stream_that_is_planned_ahead_has_a_token_in_every_step_and_none_past_
 
 
 def test_a_hit_needs_the_same_salt_and_leaves_the_last_token_and_any_to_be_scored():
-    run, cached = Simulation(make_geometry("exact", 99)), []
+    run, cached = Simulation(make_layout("exact", 99)), []
     for params in ({}, {}, {"salt": "other"}, {"prompt_logprobs": 0}):
         sequence = run.add(3 * PAGE, 1, text=7, **params)
         run.drain()
-        cached.append(sequence.cached)
+        cached.append(sequence.num_cached)
     assert cached == [0, 2 * PAGE, 0, 0]
 
 
 def test_idle_hot_copies_are_dropped_before_any_record():
-    run = Simulation(make_geometry("adaptive", 44))  # room for 4 conversations' records, and one of them hot
+    run = Simulation(make_layout("adaptive", 44))  # room for 4 conversations' records, and one of them hot
     for turn in range(2):
         for text in range(4):
             sequence = run.add(4 * PAGE + 9, 2, text=text)
             run.drain()
-            assert sequence.cached == turn * 4 * PAGE
-    assert run.scheduler.rebuilds > 0
+            assert sequence.num_cached == turn * 4 * PAGE
+    assert run.cache.num_rebuilds > 0
 
 
 def test_a_preempted_request_keeps_its_records_and_recomputes_one_page_at_most():
-    run = Simulation(make_geometry("adaptive", 120), caching=False)
+    run = Simulation(make_layout("adaptive", 120), caching=False)
     for _ in range(4):
         run.add(2 * PAGE, 6 * PAGE)
     run.drain()
-    assert 0 < run.roster.preemptions <= 4
-    assert run.computed <= 4 * 8 * PAGE + run.roster.preemptions * PAGE
+    assert 0 < run.scheduler.preemptions <= 4
+    assert run.computed <= 4 * 8 * PAGE + run.scheduler.preemptions * PAGE
 
 
 def test_streams_keep_half_their_pace_beside_a_context_too_long_to_be_hot():
-    geometry = make_geometry("adaptive", 40)
-    run = Simulation(geometry)
-    long, stream = run.add(geometry.hot_length + 1, 300), run.add(5, 200)
-    while stream.generated < 200:
+    layout = make_layout("adaptive", 40)
+    run = Simulation(layout)
+    long, stream = run.add(layout.hot_length + 1, 300), run.add(5, 200)
+    while stream.num_generated < 200:
         run.step()
-    assert not long.hot and long.generated > 0
+    assert not long.hot and long.num_generated > 0
     assert run.seconds <= 2 * 200 + 20
 
 
 def test_a_request_waiting_for_a_lower_tier_holds_up_no_other():
-    run = Simulation(make_geometry("aqua", 99))
-    run.roster.fetcher = lambda keys, first_page: lambda: None
+    run = Simulation(make_layout("aqua", 99), tier="stuck")
     stuck, twin, other = run.add(3 * PAGE, 1, text=7), run.add(3 * PAGE, 1, text=7), run.add(9, 5)
     for _ in range(5):
         run.step()
-    assert (stuck.computed, twin.computed, other.generated) == (0, 0, 5)
+    assert (stuck.num_computed, twin.num_computed, other.num_generated) == (0, 0, 5)
 
 
 @pytest.mark.parametrize("form", ["aqua", "adaptive"])
 def test_a_burst_of_prompts_is_served_in_order_also_with_a_lower_tier(form):
-    run = Simulation(make_geometry(form, 2000), seqs=16)
-    run.roster.fetcher = lambda keys, first_page: list
+    run = Simulation(make_layout(form, 2000), seqs=16, tier="empty")
     burst, first_tokens = [run.add(2000, 1) for _ in range(16)], []
     for step in range(100):
-        first_tokens += [step] * (sum(sequence.generated for sequence in burst) - len(first_tokens))
-        assert len(run.roster.running) <= 2
+        first_tokens += [step] * (sum(sequence.num_generated for sequence in burst) - len(first_tokens))
+        assert len(run.scheduler.running) <= 2
         if run.busy:
             run.step()
     assert len(first_tokens) == 16 and first_tokens[0] <= 6
 
 
 def test_tails_that_fill_together_are_sealed_over_several_steps():
-    run = Simulation(make_geometry("adaptive", 3000), budget=256, seqs=100)
+    run = Simulation(make_layout("adaptive", 3000), budget=256, seqs=100)
     for _ in range(100):
         run.add(1, PAGE + 9)
     sealed = []

@@ -10,8 +10,9 @@ import openai
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from aquaserve.config.option import options_of
+from aquaserve.config.settings import ChatConfig, Config, ModelConfig, ServerConfig
 from aquaserve.engine.client import EngineClient
-from aquaserve.server.config import ServerConfig
 from aquaserve.server.lifetime import HttpServer
 
 NAME = "acme/tiny"
@@ -25,21 +26,27 @@ def eventually(condition, seconds=30, pause=0.01):
     return result
 
 
+def config_for(folder, aliases=(), **settings):
+    chat = {name: settings.pop(name) for name in options_of(ChatConfig) if name in settings}
+    server = ServerConfig(served_model_name=(NAME, *aliases), port=0, **settings)
+    return Config(ModelConfig("/models/tiny", folder=folder), chat=ChatConfig(**chat), server=server)
+
+
 class LiveServer:
     def __init__(self, load, folder, **settings):
         self.status = Future()
         started = Future()
-        config = ServerConfig(NAME, "/models/tiny", port=0, **settings)
+        config = config_for(folder, **settings)
 
         async def run():
             self._loop = asyncio.get_running_loop()
-            self._server = HttpServer(self.engine, folder, config)
+            self._server = HttpServer(self.engine, config)
             started.set_result(await self._server.start())
             return await self._server.wait()
 
         def main():
             try:
-                with EngineClient(load, config.stall_seconds) as self.engine:
+                with EngineClient(load, config.engine.stall_seconds) as self.engine:
                     status = uvloop.run(run())
                 self.status.set_result(status)
             except Exception as error:
@@ -48,7 +55,7 @@ class LiveServer:
         threading.Thread(target=main, daemon=True).start()
         self.url = started.result(180)
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        key = config.api_keys[0] if config.api_keys else "unused"
+        key = config.server.api_key[0] if config.server.api_key else "unused"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key,

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -9,26 +10,38 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from aquaserve.frontend.grammar_trial import GrammarTrial
 from aquaserve.frontend.input_processor import InputProcessor
-from aquaserve.frontend.output_processor import Choice
-from aquaserve.scheduler.sequence import Sequence
-from aquaserve.server.openai.reply import Reply
+from aquaserve.frontend.output_processor import OutputProcessor, join_outputs
+from aquaserve.kernels.choose import choose_backend
+from aquaserve.server.openai.reply import OpenAIReply
+from aquaserve.server.openai.requests import ChatBody, CompletionBody
 from aquaserve.tokenizer.tokenizer import Tokenizer
-from aquaserve.worker.request import EngineOutput, Request
-from aquaserve.worker.sampler import sample
+from aquaserve.worker.request import EngineOutput, SamplingParams
 from tests.server.scripted_engine import EOS, INFO
+from tests.worker.sampling import Drawing, sample
 
 HELLO = [{"role": "user", "content": "hello"}]
+_OPS = choose_backend("cpu")
 _TRIAL = GrammarTrial()  # one process for all tests
+
+
+def inputs_of(tokenizer, defaults=None, info=INFO, reasoning_parser=None):
+    inputs = InputProcessor(SimpleNamespace(info=info), tokenizer, defaults or SamplingParams(), reasoning_parser)
+    inputs.trial = _TRIAL
+    return inputs
+
+
+def prepare(inputs, **body):
+    parsed = (ChatBody if "messages" in body else CompletionBody).parse(json.dumps(body).encode())
+    return inputs.prepare(parsed.to_request(inputs.defaults))
 
 
 class Chat:
     def __init__(self, pretrained, reasoning_parser=None, **template):
         self.pretrained = pretrained
-        self.planner = InputProcessor("tiny", Tokenizer(pretrained, **template), {}, INFO, reasoning_parser)
-        self.planner.trial = _TRIAL
+        self.inputs = inputs_of(Tokenizer(pretrained, **template), reasoning_parser=reasoning_parser)
 
     def plan(self, **body):
-        plan = self.planner.chat(json.dumps({"messages": HELLO} | body).encode())
+        plan = prepare(self.inputs, **{"messages": HELLO} | body)
         plan.check_grammar()
         return plan
 
@@ -43,8 +56,8 @@ class Chat:
         ]
         plan = self.plan(**body)
         deltas = self._deltas(plan, outputs)
-        whole, state = self._whole(plan, deltas), ChatCompletionStreamState()
-        events = self._reply(replace(plan, stream=True)).chunks(deltas, 0, 0).split(b"\n\n")[:-1]
+        whole, state = self._whole(deltas), ChatCompletionStreamState()
+        events = self._reply(True).chunks(deltas, 0, 0).split(b"\n\n")[:-1]
         for event in events:
             state.handle_chunk(ChatCompletionChunk.model_validate_json(event.removeprefix(b"data: ")))
         assert summary(state.current_completion_snapshot.choices[0]) == summary(whole)
@@ -54,7 +67,7 @@ class Chat:
     def allows(self, text, **body):
         sequence = self._sequence(self.plan(**body), 0)
         for token in [*self.tokens(text), EOS]:
-            if sequence.guide.banned(sequence.tokens[len(sequence.prompt) :], INFO.vocab_size, may_end=True)[token]:
+            if sequence.state.matcher.banned(sequence.tokens, INFO.vocab_size, may_end=True)[token]:
                 return False
             sequence.append(token)
         return True
@@ -67,23 +80,23 @@ class Chat:
         for seed in range(count):
             sequence, outputs = self._sequence(plan, seed), []
             while not (outputs and outputs[-1].finish):
-                (token,) = sample(logits, [sequence])
+                (token,) = sample(logits, [sequence], _OPS)
                 outputs.append(EngineOutput(0, token, finish=sequence.append(token)))
-            yield self._whole(plan, self._deltas(plan, outputs))
+            yield self._whole(self._deltas(plan, outputs))
 
     def _sequence(self, plan, seed):
         prompt, params = plan.choices[0]
-        return Sequence(Request(0, prompt.tokens, replace(params, seed=seed)), INFO.eos_token_ids)
+        return Drawing(prompt.tokens, replace(params, seed=seed), INFO.eos_token_ids)
 
     def _deltas(self, plan, outputs):
-        choice = Choice(plan, 0, self.planner.tokenizer.vocabulary)
+        choice = OutputProcessor(plan, 0, 0, self.inputs.tokenizer.vocabulary)
         return [choice.push(output) for output in outputs if not choice.finish]
 
-    def _reply(self, plan):
-        return Reply("id", "tiny", plan, self.planner.tokenizer.vocabulary)
+    def _reply(self, stream):
+        return OpenAIReply("id", "tiny", ChatBody(messages=HELLO, stream=stream), 0, self.inputs.tokenizer.vocabulary)
 
-    def _whole(self, plan, deltas):
-        return ChatCompletion.model_validate_json(self._reply(plan).whole(deltas, 0, 0)).choices[0]
+    def _whole(self, deltas):
+        return ChatCompletion.model_validate_json(self._reply(False).whole([join_outputs(deltas)], 0, 0)).choices[0]
 
 
 def calls_of(choice):

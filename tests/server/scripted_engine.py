@@ -11,23 +11,16 @@ import signal
 import sys
 import time
 
-from aquaserve.system.errors import UserError
-from aquaserve.worker.request import (
-    CacheUsage,
-    EngineInfo,
-    EngineOutput,
-    EngineStats,
-    InvalidRequest,
-    Logprob,
-    PathLoss,
-)
+from aquaserve.engine.info import CacheUsage, EngineInfo, EngineStats, PathLoss
+from aquaserve.system.errors import InvalidRequest, UserError
+from aquaserve.worker.request import EngineOutput, Logprob
 
 EOS = 2
 INFO = EngineInfo(
     vocab_size=512,
     max_model_len=400_000,
     eos_token_ids=frozenset({EOS}),
-    cache_form="exact",
+    cache_mode="exact",
     block_size=16,
     num_blocks=25_000,
     cache_bytes=1 << 20,
@@ -111,7 +104,7 @@ class ScriptedEngine:
         if params.seed == WARNS:
             logging.getLogger("aquaserve").warning("The kernels are slow.")
         if params.seed == TOO_COMPLEX:
-            yield EngineOutput(request.id, EOS, finish="error")
+            yield EngineOutput(request.id, finish="error", error="Its grammar is too complex.", error_code="grammar")
         while params.seed == STUCK:  # as in an endless prefill
             time.sleep(0.005)
             yield None

@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from aquaserve.engine.config import EngineConfig, ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.loop import load_engine
 from tests.server.live_server import NAME, LiveServer, eventually
 
@@ -20,7 +20,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module")
 def server(smollm):
-    engine = EngineConfig(cache_bytes=128 << 20, max_model_len=1024)
+    engine = EngineConfig(kv_cache_memory_bytes=128 << 20, max_model_len=1024)
     with LiveServer(partial(load_engine, ModelConfig(smollm, dtype="float32"), engine), smollm) as server:
         yield server
 

@@ -16,7 +16,6 @@ import pytest
 from aquaserve.engine import client as process
 from aquaserve.frontend.grammar_trial import GrammarTrial
 from aquaserve.frontend.grammars import Constraint
-from aquaserve.frontend.input_processor import InputProcessor
 from aquaserve.server.http import limits as service
 from aquaserve.server.openai.requests import CompletionBody
 from aquaserve.tokenizer.tokenizer import Tokenizer
@@ -139,8 +138,8 @@ def test_a_full_queue_answers_429_until_there_is_room(folder):
     [("exact", (901, 0, 0)), ("aqua", (141, 0, 760)), ("direct", (141, 760, 0)), ("adaptive", (141, 252, 508))],
 )
 def test_the_log_line_counts_tokens_by_the_form_that_they_are_read_in(server, caplog, monkeypatch, form, tokens):
-    info = replace(scripted_engine.INFO, cache_form=form, hot_length=300)
-    monkeypatch.setattr(InputProcessor, "info", property(lambda _: info), raising=False)
+    info = replace(scripted_engine.INFO, cache_mode=form, hot_length=300)
+    monkeypatch.setattr(server.engine, "info", info)
     with caplog.at_level(logging.INFO, "aquaserve"):
         answer = server.complete([[5] * 299, [5] * 600], max_tokens=2)
         (line,) = eventually(lambda: [line for line in caplog.messages if answer.id in line])
@@ -169,11 +168,11 @@ def test_large_bodies_take_turns_within_a_budget_and_hold_up_no_small_one(server
     monkeypatch.setattr(service, "MAX_HELD_BYTES", 3 * service.LARGE_BYTES)
     entered, release, parse = [], threading.Event(), CompletionBody.parse
 
-    def slowly(raw):
+    def slowly(raw, names):
         if len(raw) > service.LARGE_BYTES:
             entered.append(len(raw))
             assert release.wait(60)
-        return parse(raw)
+        return parse(raw, names)
 
     monkeypatch.setattr(CompletionBody, "parse", slowly)
     body = {"prompt": "x", "unknown": "x" * service.LARGE_BYTES}

@@ -18,7 +18,7 @@ ASKING = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Heade
 @pytest.fixture(scope="module")
 def guarded(folder):
     settings = {"allowed_origins": (ORIGIN,), "allowed_methods": ("GET", "POST"), "allow_credentials": True}
-    with LiveServer(ScriptedEngine, folder, api_keys=KEYS, aliases=("gpt-4o",), **settings) as server:
+    with LiveServer(ScriptedEngine, folder, api_key=KEYS, aliases=("gpt-4o",), **settings) as server:
         yield server
 
 

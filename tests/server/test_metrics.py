@@ -20,8 +20,8 @@ VLLMS = {
 
 
 def families(name="tiny"):
-    engine = SimpleNamespace(stats=ScriptedEngine().stats(), unfinished=0)
-    return list(text_string_to_metric_families(Metrics(name, engine, INFO).text().decode()))
+    engine = SimpleNamespace(stats=ScriptedEngine().stats(), unfinished=0, info=INFO)
+    return list(text_string_to_metric_families(Metrics(name, engine).text().decode()))
 
 
 def test_each_metric_has_vllms_name_and_type_or_our_prefix():

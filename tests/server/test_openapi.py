@@ -21,7 +21,7 @@ CALLING = {"messages": [{"role": "user", "content": CALL}], "tools": TOOLS}
 def server(folder):
     """Its template is the bare message, so that the engine, which says its prompt back, can be made to call a tool."""
     template = "{% if tools %}{% endif %}{{ messages[-1].content }}"
-    with LiveServer(ScriptedEngine, folder, chat_template=template, tool_parser="hermes") as server:
+    with LiveServer(ScriptedEngine, folder, chat_template=template, tool_call_parser="hermes") as server:
         yield server
 
 

@@ -45,7 +45,7 @@ def guarded(browser, tmp_path_factory):
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = "pondering</think>{{ messages[-1].content }}<think>"
     tokenizer.save_pretrained(folder)
-    with LiveServer(AdaptiveEngine, folder, api_keys=(KEY,), reasoning_parser="deepseek_r1") as server:
+    with LiveServer(AdaptiveEngine, folder, api_key=(KEY,), reasoning_parser="deepseek_r1") as server:
         yield server
 
 

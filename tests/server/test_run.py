@@ -9,22 +9,24 @@ import sys
 import httpx
 import pytest
 
-from aquaserve.server.config import ServerConfig
-from aquaserve.server.run import check_address, serve_engine
+from aquaserve.config.settings import ServerConfig
+from aquaserve.server.http.listener import listen
+from aquaserve.server.run import serve
 from aquaserve.system.errors import UserError
+from tests.server.live_server import config_for
 from tests.server.scripted_engine import SLOW, refuse_to_load
 
 SERVE = """
 import logging, pathlib, sys
 from aquaserve.cli import main, serve
-from aquaserve.server.config import ServerConfig
-from aquaserve.server.run import serve_engine
+from aquaserve.config.settings import Config, ModelConfig, ServerConfig
+from aquaserve.server import run
 from tests.server import scripted_engine
 
 assert not {"torch", "transformers", "fastapi"} & sys.modules.keys(), "the engine would start late"
 logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(message)s")
 load, folder = getattr(scripted_engine, sys.argv[1]), pathlib.Path(sys.argv[2])
-serve.run = lambda _: serve_engine(load, folder, ServerConfig("tiny", "tiny", port=0))
+serve.run = lambda _: run.serve(load, Config(ModelConfig("tiny", folder=folder), server=ServerConfig(port=0)))
 sys.exit(main.main(["serve", "tiny"]))
 """
 
@@ -66,19 +68,19 @@ def test_sigterm_during_start_up_ends_both_processes_quietly(folder, pytestconfi
 
 def test_an_engine_that_refuses_to_load_raises_its_one_line(folder):
     with pytest.raises(UserError, match=r"^The architecture Mamba is not supported\.$"):
-        serve_engine(refuse_to_load, folder, ServerConfig("tiny", "tiny", port=0))
+        serve(refuse_to_load, config_for(folder))
 
 
 def test_a_port_that_is_taken_is_refused_by_name_until_it_is_free():
     with socket.create_server(("127.0.0.1", 0)) as other:
-        config = ServerConfig("tiny", "tiny", port=other.getsockname()[1])
+        config = ServerConfig(port=other.getsockname()[1])
         with pytest.raises(UserError, match=f"port {config.port}: address already in use"):
-            check_address(config)
-    check_address(config)
-    check_address(config)
+            listen(config).close()
+    listen(config).close()
+    listen(config).close()
 
 
 @pytest.mark.parametrize(("address", "cause"), [({"port": 70000}, "0 to 65535"), ({"host": "a..b"}, "not known")])
 def test_an_impossible_address_is_refused_with_the_cause(address, cause):
     with pytest.raises(UserError, match=cause):
-        check_address(ServerConfig("tiny", "tiny", **address))
+        listen(ServerConfig(**address))

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from aquaserve.server.http.limits import MAX_BODY_BYTES
-from aquaserve.server.openai.tokenizer_routes import MAX_DETOKENIZED
+from aquaserve.server.openai.requests import MAX_DETOKENIZED
 from aquaserve.tokenizer.tokenizer import Tokenizer
 from tests.server.scripted_engine import EOS, INFO
 from tests.tokenizer.tiny_tokenizers import TEMPLATE

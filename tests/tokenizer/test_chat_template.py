@@ -3,8 +3,9 @@ import random
 
 import pytest
 
+from aquaserve.server.openai.requests import ChatBody
+from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.tool_calls import FORMATS
-from aquaserve.worker.request import InvalidRequest
 from tests.server.replies import HELLO, Chat, calls_of, tool
 from tests.tokenizer import tiny_tokenizers
 
@@ -23,7 +24,9 @@ def chat_of(template, **settings):
 
 
 def prompt(chat, **body):
-    return chat.planner.chat_tokens(json.dumps({"messages": HELLO} | body).encode())
+    return list(
+        chat.inputs.encode_chat(ChatBody.parse(json.dumps({"messages": HELLO} | body).encode()).to_chat()).tokens
+    )
 
 
 def text(chat, **body):

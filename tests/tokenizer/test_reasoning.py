@@ -69,7 +69,7 @@ def test_a_grammar_starts_after_the_thought(chat):
 def test_a_server_takes_the_operators_template_and_parsers(tmp_path):
     tiny_tokenizers.tagged().save_pretrained(tmp_path)
     template = "{% if tools %}{{ messages[0].content }}{% endif %}"  # which the scripted engine says back
-    settings = {"chat_template": template, "tool_parser": "llama3_json", "reasoning_parser": "qwen3"}
+    settings = {"chat_template": template, "tool_call_parser": "llama3_json", "reasoning_parser": "qwen3"}
     with LiveServer(ScriptedEngine, tmp_path, **settings) as server:
         (choice,) = server.chat('<think>So.</think>{"name": "go", "parameters": {}}', tools=[tool("go")]).choices
         assert server.metric("vllm:request_success_total", finished_reason="stop") == 1

@@ -4,9 +4,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer, LlamaConfig
 
-from aquaserve.system.errors import UserError
+from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.tokenizer import Tokenizer
-from aquaserve.worker.request import InvalidRequest
 from tests.tokenizer import tiny_tokenizers
 from tests.tokenizer.tiny_tokenizers import BOS
 

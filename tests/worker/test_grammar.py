@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
+from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.client import EngineClient
-from aquaserve.engine.config import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.loading.model import load_model
-from aquaserve.scheduler.sequence import Sequence
+from aquaserve.system.errors import InvalidRequest
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
-from aquaserve.worker.request import InvalidRequest, Request, SamplingParams
-from aquaserve.worker.sampler import sample
+from aquaserve.worker.request import Request, SamplingParams
 from tests.server.scripted_engine import ScriptedEngine
 from tests.worker.gated_vocabulary import GatedVocabulary
+from tests.worker.sampling import Drawing, sample
 
 EOS, PADDED = 2, 301
 TOKENS = [b"", b"a", b"b", *(bytes([byte]) for byte in range(256)), b"ab"]
@@ -38,7 +38,7 @@ def draw(regex, likeliest, **params):
     logits = torch.zeros(1, PADDED)
     logits[0, likeliest] = torch.arange(len(likeliest), 0.0, -1)
     params = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params, grammar=grammar(regex))
-    sequence, finish = Sequence(Request(0, (5,), params), frozenset({EOS})), None
+    sequence, finish = Drawing((5,), params, {EOS}), None
     while not finish:
         finish = sequence.append(sample(logits, [sequence])[0])
     return sequence.tokens[1:], finish
@@ -74,7 +74,7 @@ def test_a_grammar_that_held_up_one_step_holds_up_no_other(monkeypatch):
 
 
 def test_preempted_choices_of_one_grammar_each_keep_their_place_beside_a_free_request(tiny):
-    config = EngineConfig(cache_bytes=4 * PAGE * 3 * 2 * 128 * 4, prefix_caching=False)
+    config = EngineConfig(kv_cache_memory_bytes=4 * PAGE * 3 * 2 * 128 * 4, enable_prefix_caching=False)
     engine, regex = Engine(load_model(ModelConfig(tiny[0])), config), "([a-z]{9}[0-9]){15}"
     shared = LEXICON.compile(grammar(regex).source)
     work = [SamplingParams(200, seed=seed, logprobs=1, grammar=shared) for seed in range(2)]

@@ -1,24 +1,28 @@
+from dataclasses import fields
+from functools import partial
+
 import pytest
 import torch
 import transformers as hf
 
-from aquaserve.scheduler.sequence import Sequence
+from aquaserve.kernels.choose import choose_backend
+from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.worker import sampler
-from aquaserve.worker.request import Request, SamplingParams
-from aquaserve.worker.sampler import logprobs, sample
+from aquaserve.worker.grammar import Grammar, GrammarVocabulary
+from aquaserve.worker.request import SamplingParams
+from tests.worker import sampling
 
 LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
 DRAWS = 6000
 
 
-@pytest.fixture(params=["C++", "torch"], autouse=True)
-def implementation(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(sampler, "native", None)
+@pytest.fixture(params=["C++", "torch"])
+def sample(request):
+    return partial(sampling.sample, ops=choose_backend("cpu") if request.param == "C++" else sampling.REFERENCE)
 
 
 def sequence(prompt=(0,), eos=(), **params):
-    return Sequence(Request(0, prompt, SamplingParams(max_tokens=99, **params)), frozenset(eos))
+    return sampling.Drawing(prompt, SamplingParams(max_tokens=99, **params), eos)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ def sequence(prompt=(0,), eos=(), **params):
         {"repetition_penalty": 3.0},
     ],
 )
-def test_draws_follow_the_distribution_of_transformers_processors(params):
+def test_draws_follow_the_distribution_of_transformers_processors(sample, params):
     settings, prompt = SamplingParams(**params), tuple(range(0, 40, 2))
     want = LOGITS[None].clone()
     for processor in (
@@ -52,7 +56,7 @@ def test_draws_follow_the_distribution_of_transformers_processors(params):
     assert ((counts - DRAWS * chances).abs() <= 4 * (DRAWS * chances).sqrt() + 1).all()
 
 
-def test_a_seeded_draw_does_not_depend_on_its_batch():
+def test_a_seeded_draw_does_not_depend_on_its_batch(sample):
     settings = [{"top_p": 0.4, "temperature": 5.0}, {"temperature": 0.0}, {"top_k": 3}, {}, {"min_p": 0.1}]
     sequences = [sequence(seed=seed, **settings[seed % 5]) for seed in range(60)]
     assert sample(LOGITS.repeat(60, 1), sequences) == [sample(LOGITS[None], [one])[0] for one in sequences]
@@ -62,17 +66,17 @@ def test_a_seeded_draw_does_not_depend_on_its_batch():
     "params",
     [{"temperature": 0}, {"temperature": 1e-300}, {"top_p": 0.0}, {"top_p": 1e-40}, {"top_k": 1}, {"min_p": 1.0}],
 )
-def test_extreme_settings_act_as_greedy(params):
+def test_extreme_settings_act_as_greedy(sample, params):
     assert set(sample(LOGITS.repeat(50, 1), [sequence(seed=s, **params) for s in range(50)])) == {int(LOGITS.argmax())}
 
 
-def test_extreme_settings_never_draw_a_banned_token():
+def test_extreme_settings_never_draw_a_banned_token(sample):
     params = {"temperature": 1e308, "top_k": 10**30, "repetition_penalty": 1e-320, "min_tokens": 1, "eos": range(30)}
     sequences = [sequence(seed=seed - 2**70, **params) for seed in range(300)]
     assert set(sample(LOGITS.repeat(300, 1), sequences)) == set(range(30, 40))
 
 
-def test_penalties_count_the_output_and_leave_the_logits_alone():
+def test_penalties_count_the_output_and_leave_the_logits_alone(sample):
     logits = torch.tensor([[3.0, 2.0, 0.0]])
 
     def greedy(**params):
@@ -87,15 +91,48 @@ def test_penalties_count_the_output_and_leave_the_logits_alone():
     assert logits.tolist() == [[3, 2, 0]]
 
 
-def test_logits_that_are_not_numbers_spoil_only_their_own_row():
+def test_logits_that_are_not_numbers_spoil_only_their_own_row(sample):
     logits = LOGITS.repeat(3, 1)
     logits[0, 7], logits[2, 7] = torch.nan, torch.inf
     tokens = sample(logits, [sequence(seed=1) for _ in range(3)])
-    assert tokens == [None, sample(LOGITS[None], [sequence(seed=1)])[0], None]
+    assert tokens == [-1, sample(LOGITS[None], [sequence(seed=1)])[0], -1]
 
 
 def test_logprobs_are_finite_and_each_row_gets_its_own_number():
-    first, second = logprobs(torch.tensor([[0.0, -torch.inf, 0.0], [1.0, 2.0, 3.0]]), [1, 0], [0, 20])
+    first, second = sampler.logprobs(
+        torch.tensor([[0.0, -torch.inf, 0.0], [1.0, 2.0, 3.0]]), torch.tensor([1, 0]), [0, 20]
+    )
     assert (first.value, first.top) == (-9999, ())
     assert [token for token, _ in second.top] == [2, 1, 0]
     assert second.value == second.top[2][1] == pytest.approx(-2.4076, abs=1e-4)
+
+
+def test_an_end_is_held_back_by_position_though_the_host_has_none_of_the_output():
+    logits, state = (
+        LOGITS.repeat(2, 1),
+        sequence(eos={2}, temperature=0, logit_bias={2: 100, 5: 50}, min_tokens=3).state,
+    )
+    assert sampler.sample(sampling.REFERENCE, logits, [(state, 2), (state, 3)]).tolist() == [5, 2]
+    assert logits.equal(LOGITS.repeat(2, 1))
+
+
+def test_no_setting_makes_it_read_the_device():
+    settings = {"top_k": 3, "top_p": 0.5, "logit_bias": {1: 1}, "repetition_penalty": 2}, {"temperature": 0}
+    logits, rows = torch.empty(2, 24, device="meta"), [(sequence(**one).state, 0) for one in settings]
+    assert sampler.sample(ReferenceBackend(logits.device), logits, rows).shape == (2,)
+
+
+def test_every_setting_that_reads_earlier_tokens_keeps_its_steps_from_overlapping():
+    by_position = {"temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "min_tokens", "stop_token_ids"}
+    no_part_of_a_draw = {"max_tokens", "ignore_eos", "hidden_states", "cache_salt"}
+    others = {field.name for field in fields(SamplingParams)} - by_position - no_part_of_a_draw
+    grammar = Grammar('%llguidance {"no_forcing": true}\nstart: "a"', GrammarVocabulary([b"a"], frozenset()))
+    values = dict.fromkeys(others, 2) | {"grammar": grammar}
+    assert [name for name, value in values.items() if sequence(**{name: value}).state.allows_overlap] == []
+
+
+def test_a_seed_draws_on_a_cpu_what_it_did_in_the_first_release():
+    drawing, ops = sequence(seed=7, temperature=1.5, top_p=0.9), choose_backend("cpu")
+    for _ in range(8):
+        drawing.append(*sampling.sample(LOGITS[None], [drawing], ops))
+    assert drawing.tokens[1:] == [18, 32, 39, 32, 23, 28, 30, 23]

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Matrix, Selector, Source
+from aquaserve.kernels.layout import ExpertInput, Matrix, Selector
 from aquaserve.models.layers.weights import Weights
-from aquaserve.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,8 @@ class Routed(Experts):
         ops = self.ops
         choice = ops.select(ops.linear(x, self.router), self.selector)
         dispatch = ops.dispatch(choice, self.load)
-        wide = ops.grouped_linear(x, self.gate_up, dispatch, Source.TOKEN)
-        return ops.combine(ops.grouped_linear(wide, self.down, dispatch, Source.PAIR), choice, residual, scale)
+        wide = ops.grouped_linear(x, self.gate_up, dispatch, ExpertInput.TOKEN)
+        return ops.combine(ops.grouped_linear(wide, self.down, dispatch, ExpertInput.PAIR), choice, residual, scale)
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,9 @@ class Autonomous(Experts):
         low = ops.linear(x, self.w_down)
         choice = ops.select(low, self.selector)
         dispatch = ops.dispatch(choice, self.load)
-        gate = ops.grouped_linear(low, self.w_up, dispatch, Source.EXPERT)
-        wide = ops.grouped_linear(x, self.w_p, dispatch, Source.TOKEN, gate)
-        return ops.combine(ops.grouped_linear(wide, self.w_o, dispatch, Source.PAIR), choice, residual, scale)
+        gate = ops.grouped_linear(low, self.w_up, dispatch, ExpertInput.EXPERT)
+        wide = ops.grouped_linear(x, self.w_p, dispatch, ExpertInput.TOKEN, gate)
+        return ops.combine(ops.grouped_linear(wide, self.w_o, dispatch, ExpertInput.PAIR), choice, residual, scale)
 
 
 class RoutedWeights(NamedTuple):
@@ -101,8 +100,8 @@ def take_routed(weights: Weights, layer: str, experts: int, d: int) -> RoutedWei
     return RoutedWeights(router, stack(gate_up, (ffn, d)), stack([out], (d, ffn)))
 
 
-def load_feed_forward(weights: Weights, layer: str, spec: ModelSpec) -> Dense | Routed | Autonomous:
-    ops, d, selector, mlp = weights.backend, spec.hidden, spec.selector, f"{layer}.mlp"
+def load_feed_forward(weights: Weights, layer: str, d: int, selector: Selector | None) -> Dense | Routed | Autonomous:
+    ops, mlp = weights.backend, f"{layer}.mlp"
     if selector is None or f"{mlp}.gate_proj.weight" in weights:
         ffn = len(weights.take(f"{mlp}.gate_proj.weight", (None, d)))
         gate_up = weights.matrix({f"{mlp}.gate_proj": ffn, f"{mlp}.up_proj": ffn}, d, gated=True)

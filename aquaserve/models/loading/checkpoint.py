@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from aquaserve.models.families.registry import read_json
+from aquaserve.models.loading.configs import read_json
 from aquaserve.system.errors import UserError
 
 _SAMPLES = 256  # values of each tensor that go into a fingerprint

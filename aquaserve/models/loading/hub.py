@@ -5,12 +5,16 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
-from aquaserve.models.families.registry import read_spec
+from aquaserve.config.settings import NO_MODEL, ModelConfig
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.overrides import with_overrides
+from aquaserve.system.cache_folder import cache_folder
 from aquaserve.system.errors import UserError
 
 log = logging.getLogger("aquaserve")
@@ -18,8 +22,24 @@ log = logging.getLogger("aquaserve")
 _FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 
 
+def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
+    """Sets the config's folder, with its overrides applied, and refuses a model that we can't run."""
+    if not config.model:
+        raise UserError(NO_MODEL)
+    name, overrides = str(config.model), config.hf_overrides
+    folder = locate(name, config.revision, vet=not overrides) if weights else locate_config(name, config.revision)
+    if overrides:
+        folder = with_overrides(folder, overrides, cache_folder() / "models")
+    try:
+        read_spec(folder)
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # transformers checks only some fields
+        source = "--hf-overrides" if overrides else folder / "config.json"
+        raise UserError(f"{source} has a value that can't be used: {error}") from None
+    return replace(config, folder=folder)
+
+
 def locate(name: str, revision: str | None = None, *, vet: bool = True) -> Path:
-    """A folder, or a hub name. With no network, a model that is cached is used as it is.
+    """The folder of a model that is named by its path or on the hub. With no network, a cached one is used.
 
     With `vet`, a model that we can't run is refused before its weights are fetched.
     """

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from aquaserve.models.families.registry import read_json
+from aquaserve.models.loading.configs import read_json
 from aquaserve.system.errors import UserError
 
 log = logging.getLogger("aquaserve")

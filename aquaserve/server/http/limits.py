@@ -1,4 +1,4 @@
-"""What all requests share, and the way in for their bodies.
+"""The way in for requests' bodies, and the limits on their size and number.
 
 Parsing and tokenizing a body can take hundreds of times its size in memory. So large ones take turns on a thread of
 their own, where they hold up no ordinary request, and only so many bytes of them may wait.
@@ -14,11 +14,11 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from aquaserve.engine.client import EngineClient
-from aquaserve.frontend.input_processor import InputProcessor
+from aquaserve.frontend.frontend import Frontend
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.listener import IDLE_SECONDS
 from aquaserve.server.http.metrics import Metrics
-from aquaserve.worker.request import InvalidRequest
+from aquaserve.system.errors import InvalidRequest
 
 T = TypeVar("T")
 
@@ -29,9 +29,11 @@ _THREADS = 4  # for the other bodies. asyncio's own number would follow the host
 
 
 class Service:
-    def __init__(self, engine: EngineClient, planner: InputProcessor, metrics: Metrics, max_unfinished: int) -> None:
+    """What all routes share: the generation path, the metrics, and the queue that leads to them."""
+
+    def __init__(self, engine: EngineClient, frontend: Frontend, metrics: Metrics, max_unfinished: int) -> None:
         self.engine = engine
-        self.planner = planner
+        self.frontend = frontend
         self.metrics = metrics
         self._max_unfinished = max_unfinished
         self._queued = 0

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from aquaserve.server.config import ServerConfig
+from aquaserve.config.settings import ServerConfig
 from aquaserve.system.errors import UserError
 
 IDLE_SECONDS = 120  # for a kept-alive connection, an upload, and a client that takes none of what we send

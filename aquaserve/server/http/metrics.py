@@ -8,17 +8,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from aquaserve.engine.client import EngineClient
-from aquaserve.worker.request import EngineInfo
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 
 
 class Metrics(Collector):
-    def __init__(self, name: str, engine: EngineClient, info: EngineInfo) -> None:
+    """The server's own counters and histograms, and what the engine last reported."""
+
+    def __init__(self, name: str, engine: EngineClient) -> None:
         self._name = name
         self._engine = engine
-        self._info = info
         prometheus_client.disable_created_metrics()
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -43,8 +43,7 @@ class Metrics(Collector):
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """What the engine last reported."""
-        stats, info = self._engine.stats, self._info
+        stats, info = self._engine.stats, self._engine.info
         # A request that arrives during a step is waiting too, though the engine hasn't seen it yet.
         waiting = max(stats.waiting, self._engine.unfinished - stats.running)
         for family, metric, meaning, value in (
@@ -67,7 +66,7 @@ class Metrics(Collector):
             "The cache holds block_size times num_gpu_blocks tokens.",
             labels=["model_name", "block_size", "num_gpu_blocks", "cache_dtype"],
         )
-        cache.add_metric([self._name, str(info.block_size), str(info.num_blocks), info.cache_form], 1)
+        cache.add_metric([self._name, str(info.block_size), str(info.num_blocks), info.cache_mode], 1)
         yield cache
 
         labels = ["model_name", "form", "tier"]

@@ -1,114 +1,92 @@
-"""OpenAI's shapes for an answer, whole or in chunks."""
+"""Translates a generation's outputs into OpenAI's replies, whole or in chunks."""
 
 import time
-from itertools import chain
 from typing import Any
 
-from pydantic_core import to_json
-
-from aquaserve.frontend.input_processor import Plan
-from aquaserve.frontend.output_processor import Delta, Score
+from aquaserve.frontend.request import ChoiceOutput, TokenScore
+from aquaserve.server.http.errors import DONE, event
+from aquaserve.server.openai import responses as api
+from aquaserve.server.openai.requests import Body, ChatBody
 from aquaserve.tokenizer.detokenizer import Vocabulary
-from aquaserve.tokenizer.tool_calls import CallDelta, join_calls
-
-DONE = b"data: [DONE]\n\n"
+from aquaserve.tokenizer.tool_calls import CallDelta
 
 
-def event(data: bytes) -> bytes:
-    # JSON leaves these three as they are, but a client that splits lines as Python does would break the event there.
-    if not data.isascii():
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: %b\n\n" % data
+class OpenAIReply:
+    """Writes the reply to one body."""
 
+    def __init__(self, id: str, model: str, body: Body, prompt_tokens: int, vocabulary: Vocabulary) -> None:
+        self.streams, self._chat, self._options = body.stream, isinstance(body, ChatBody), body.stream_options
+        self._prompt_tokens, self._vocabulary = prompt_tokens, vocabulary
+        kind = ("chat.completion.chunk" if body.stream else "chat.completion") if self._chat else "text_completion"
+        self._head: dict[str, Any] = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+        self._chunk = api.ChatCompletionChunk if self._chat else api.CompletionChunk
 
-class Reply:
-    def __init__(self, id: str, model: str, plan: Plan, vocabulary: Vocabulary) -> None:
-        self._plan = plan
-        self._vocabulary = vocabulary
-        kind = ("chat.completion.chunk" if plan.stream else "chat.completion") if plan.chat else "text_completion"
-        self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
-
-    def chunks(self, deltas: list[Delta], generated: int, cached: int) -> bytes:
-        """An event for each delta. `generated` counts the tokens that came before them."""
-        events = []
-        for delta in deltas:
-            generated += delta.generated
-            chunk = {**self._head, "choices": [self._choice(delta)]}
-            if self._plan.final_usage:
-                chunk["usage"] = self._usage(generated, cached) if self._plan.running_usage else None
-            events.append(event(to_json(chunk)))
+    def chunks(self, outputs: list[ChoiceOutput], generated: int, cached: int) -> bytes:
+        """An event for each output. `generated` counts the tokens that came before them."""
+        events, options = [], self._options
+        for output in outputs:
+            generated += output.num_tokens
+            chunk = self._chunk(**self._head, choices=[self.choice(output)])
+            if options.include_usage:
+                chunk.usage = self._usage(generated, cached) if options.continuous_usage_stats else None
+            events.append(event(chunk.dump()))
         return b"".join(events)
 
     def end_of_stream(self, generated: int, cached: int) -> bytes:
-        if not self._plan.final_usage:
-            return DONE
-        return event(to_json({**self._head, "choices": [], "usage": self._usage(generated, cached)})) + DONE
+        last = self._chunk(**self._head, choices=[], usage=self._usage(generated, cached))
+        return event(last.dump()) + DONE if self._options.include_usage else DONE
 
-    def whole(self, deltas: list[Delta], generated: int, cached: int) -> bytes:
-        """The unstreamed answer is the stream, joined, so the two can't differ."""
-        runs: list[list[Delta]] = [[] for _ in self._plan.choices]
-        for delta in deltas:
-            runs[delta.index].append(delta)
-        choices = []
-        for index, run in enumerate(runs):
-            scores = None if run[0].scores is None else list(chain.from_iterable(delta.scores or () for delta in run))
-            text = "".join(delta.text for delta in run)
-            tokens = sum(delta.generated for delta in run)
-            reasoning = "".join(delta.reasoning for delta in run)
-            calls = join_calls([call for delta in run for call in delta.calls])
-            choices.append(self._choice(Delta(index, True, tokens, text, scores, run[-1].finish, reasoning, calls)))
-        return to_json({**self._head, "choices": choices, "usage": self._usage(generated, cached)})
+    def whole(self, choices: list[ChoiceOutput], generated: int, cached: int) -> bytes:
+        kind = api.ChatCompletion if self._chat else api.Completion
+        return kind(**self._head, choices=list(map(self.choice, choices)), usage=self._usage(generated, cached)).dump()
 
-    def _usage(self, generated: int, cached: int) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self._plan.prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": self._plan.prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+    def choice(self, output: ChoiceOutput) -> Any:
+        score = self._chat_logprobs if self._chat else self._completion_logprobs
+        shared: dict[str, Any] = {"index": output.choice, "finish_reason": output.finish}
+        shared["logprobs"] = None if output.scores is None else score(output.scores)
+        if not self._chat:
+            return api.CompletionChoice(text=output.text, **shared)
+        message = api.ReplyMessage(content=output.text or (None if output.calls or output.reasoning else ""))
+        if output.first:
+            message.role = "assistant"
+        if output.reasoning:
+            message.reasoning = message.reasoning_content = output.reasoning
+        if output.calls:
+            message.tool_calls = [self._call(call) for call in output.calls]
+        return (
+            api.ChatChunkChoice(delta=message, **shared) if self.streams else api.ChatChoice(message=message, **shared)
+        )
 
-    def _choice(self, delta: Delta) -> dict[str, Any]:
-        choice: dict[str, Any] = {"index": delta.index}
-        if self._plan.chat:
-            choice["delta" if self._plan.stream else "message"] = self._message(delta)
-        else:
-            choice["text"] = delta.text
-        logprobs = self._chat_logprobs if self._plan.chat else self._completion_logprobs
-        choice["logprobs"] = None if delta.scores is None else logprobs(delta.scores)
-        choice["finish_reason"] = delta.finish
-        return choice
+    def _usage(self, generated: int, cached: int) -> api.Usage:
+        return api.Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=generated,
+            total_tokens=self._prompt_tokens + generated,
+            prompt_tokens_details=api.PromptTokensDetails(cached_tokens=cached),
+        )
 
-    def _message(self, delta: Delta) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant"} if delta.first else {}
-        message["content"] = delta.text or (None if delta.calls or delta.reasoning else "")
-        if delta.reasoning:  # vLLM's name today, and the one that it had before, which many clients still read
-            message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = [self._call(call) for call in delta.calls]
-        return message
+    def _call(self, call: CallDelta) -> api.ReplyToolCall:
+        written = api.ReplyToolCall(function=api.FunctionCall(arguments=call.arguments))
+        if self.streams:
+            written.index = call.index
+        if call.id:
+            written.id, written.type, written.function.name = call.id, "function", call.name
+        return written
 
-    def _call(self, call: CallDelta) -> dict[str, Any]:
-        place: dict[str, Any] = {"index": call.index} if self._plan.stream else {}
-        if not call.id:
-            return place | {"function": {"arguments": call.arguments}}
-        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-    def _chat_logprobs(self, scores: list[Score]) -> dict[str, Any]:
+    def _chat_logprobs(self, scores: list[TokenScore]) -> api.ChatLogprobs:
         def entry(token: int, value: float) -> dict[str, Any]:
             vocabulary = self._vocabulary
             return {"token": vocabulary.label(token), "logprob": value, "bytes": list(vocabulary.bytes_of(token))}
 
-        return {
-            "content": [
-                entry(score.token, score.logprob.value) | {"top_logprobs": [entry(*top) for top in score.logprob.top]}
-                for score in scores
-                if score.logprob
-            ]
-        }
+        content = [
+            entry(token, logprob.value) | {"top_logprobs": [entry(*top) for top in logprob.top]}
+            for token, logprob, _ in scores
+            if logprob
+        ]
+        return api.ChatLogprobs.model_validate({"content": content})
 
-    def _completion_logprobs(self, scores: list[Score]) -> dict[str, Any]:
-        def alternatives(score: Score) -> dict[str, float] | None:
+    def _completion_logprobs(self, scores: list[TokenScore]) -> api.CompletionLogprobs:
+        def alternatives(score: TokenScore) -> dict[str, float] | None:
             if not score.logprob:
                 return None
             labelled: dict[str, float] = {}
@@ -116,9 +94,9 @@ class Reply:
                 labelled.setdefault(self._vocabulary.label(token), value)  # of two that read alike, the likelier
             return labelled
 
-        return {
-            "tokens": [self._vocabulary.label(score.token) for score in scores],
-            "token_logprobs": [score.logprob.value if score.logprob else None for score in scores],
-            "top_logprobs": [alternatives(score) for score in scores],
-            "text_offset": [score.offset for score in scores],
-        }
+        return api.CompletionLogprobs(
+            tokens=[self._vocabulary.label(score.token) for score in scores],
+            token_logprobs=[score.logprob.value if score.logprob else None for score in scores],
+            top_logprobs=[alternatives(score) for score in scores],
+            text_offset=[score.offset for score in scores],
+        )

@@ -1,22 +1,27 @@
-"""Request bodies. Types are checked here; ranges that the engine depends on, in `engine.request.validate`."""
+"""OpenAI's request bodies. Types are checked here, and the ranges that the engine depends on in `engine.info`."""
 
 import contextlib
 import json
 import re
+import sys
+from collections.abc import Sequence
+from dataclasses import fields as dataclass_fields
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from aquaserve.frontend.json_limits import check_parts, excess
-from aquaserve.worker.request import MAX_LOGPROBS, InvalidRequest
+from aquaserve.frontend.request import MAX_CHOICES, Chat, GenerationRequest, OutputFormat, ToolSpec
+from aquaserve.system.errors import InvalidRequest
+from aquaserve.worker.request import MAX_LOGPROBS, SamplingParams
 
 MAX_N = 128
-MAX_CHOICES = 1024  # prompts × n
-MAX_ECHOED = 1 << 22  # prompt tokens × n × (1 + logprobs), all of which the reply holds in memory at once
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512  # and calls in a message
 MAX_ALTERNATIVES = 8192  # in structured_outputs.choice
+MAX_DETOKENIZED = 1 << 20  # tokens, each of which may stand for a hundred bytes
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
@@ -60,6 +65,11 @@ _ONLY_IN_CHATS: dict[str, tuple[object, ...]] = {
     "continue_final_message": (False,),
 }
 
+_COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
+_ANY_OBJECT = {"type": "object"}
+_TRANSLATED = {"max_tokens", "stop_token_ids", "logprobs"}
+_SAMPLING_FIELDS = {field.name for field in dataclass_fields(SamplingParams)} - _TRANSLATED  # these pass as they are
+
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -90,7 +100,7 @@ _Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNAT
 
 
 class StructuredOutputs(_Object):
-    """vLLM's field. The other ways to ask for the same are turned into it."""
+    """vLLM's field for the shape of an answer."""
 
     json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -105,10 +115,6 @@ class StructuredOutputs(_Object):
             if isinstance(fields, dict) and fields.get(name):
                 raise ValueError(f"{name} is not supported by this server")
         return fields
-
-    @property
-    def kinds(self) -> int:
-        return self.json_object + sum(kind is not None for kind in (self.json_, self.regex, self.choice))
 
 
 class JsonSchema(_Object):
@@ -162,20 +168,49 @@ class Body(_Object):
     guided_regex: str | None = None
     guided_choice: _Alternatives | None = None
 
-    def answer(self) -> tuple[str, StructuredOutputs] | None:
-        """The shape that the answer must have, after the field that asks for it. Raises InvalidRequest."""
-        format = self.response_format
-        schema = format.json_schema.schema_ if format.json_schema and format.type == "json_schema" else None
-        shapes = {
-            "response_format": StructuredOutputs(json=schema, json_object=format.type == "json_object"),
-            "structured_outputs": self.structured_outputs,
-            "guided_json": StructuredOutputs(json=self.guided_json),
-            "guided_regex": StructuredOutputs(regex=self.guided_regex),
-            "guided_choice": StructuredOutputs(choice=self.guided_choice),
-        }
-        asked = [(name, shape) for name, shape in shapes.items() for _ in range(shape.kinds)]
+    def to_request(self, defaults: SamplingParams) -> GenerationRequest:
+        """Translates the body. `defaults` are the model's. Raises InvalidRequest."""
+        raise NotImplementedError
+
+    def _request(self, prompts: Any, defaults: SamplingParams, logprobs: int | None, tokens: int) -> GenerationRequest:
+        """What both routes share. `tokens` is the route's default for max_tokens, if the context has room for it."""
+        asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        params = replace(
+            defaults,
+            **self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True),
+            max_tokens=tokens if asked is None else asked,
+            stop_token_ids=frozenset(self.stop_token_ids),
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if self.echo else None,
+        )
+        return GenerationRequest(
+            prompts,
+            params,
+            self.n,
+            fit_max_tokens=asked is None,
+            stop=tuple(filter(None, self.stop)),
+            output_format=self._output_format(),
+            echo=self.echo,
+            add_bos=self.add_special_tokens is not False,
+            skip_special_tokens=self.skip_special_tokens,
+        )
+
+    def _output_format(self) -> OutputFormat | None:
+        kind, given, vllms = self.response_format.type, self.response_format.json_schema, self.structured_outputs
+        shapes: list[tuple[str, str, Any]] = [
+            ("response_format", "json_schema", given.schema_ if given and kind == "json_schema" else None),
+            ("response_format", "json_schema", _ANY_OBJECT if kind == "json_object" else None),
+            ("structured_outputs", "json_schema", _ANY_OBJECT if vllms.json_object else None),
+            ("structured_outputs", "json_schema", vllms.json_),
+            ("structured_outputs", "regex", vllms.regex),
+            ("structured_outputs", "choices", vllms.choice),
+            ("guided_json", "json_schema", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "choices", self.guided_choice),
+        ]
+        asked = [OutputFormat(param, **{name: value}) for param, name, value in shapes if value is not None]
         if len(asked) > 1:
-            name = asked[1][0]
+            name = asked[1].param
             raise InvalidRequest(f"An answer can be constrained in only one way, and {name} adds a second.", name)
         return asked[0] if asked else None
 
@@ -193,8 +228,8 @@ class Body(_Object):
         return biases
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        """Raises InvalidRequest, which names the first fault and doesn't quote the body."""
+    def parse(cls, raw: bytes, model_names: Sequence[str] = ()) -> Self:
+        """Reads a body. Raises InvalidRequest, which names the first fault and doesn't quote the body."""
         fields = _load_json(raw)
         if not isinstance(fields, dict):
             raise InvalidRequest("The body must be a JSON object.")
@@ -210,12 +245,17 @@ class Body(_Object):
             raise InvalidRequest(f"Invalid {param}: {fault['msg'].removeprefix('Value error, ')}.", param) from None
         if body.best_of not in (None, 1, body.n):
             raise InvalidRequest("best_of is not supported, unless it equals n.", "best_of")
+        if model_names and body.model and body.model not in model_names:
+            raise unknown_model(model_names[0])
         return body
 
 
 class CompletionBody(Body):
     prompt: list[Any]  # of strings, or of lists of token ids
     logprobs: _LogprobCount | None = None
+
+    def to_request(self, defaults: SamplingParams) -> GenerationRequest:
+        return self._request(self.prompt, defaults, self.logprobs, max(_COMPLETION_TOKENS, self.min_tokens))
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -253,7 +293,7 @@ class CalledFunction(_Object):
     arguments: Any = ""
 
     def parsed_arguments(self) -> Any:
-        """As templates take them. Those that were cut short, or are past the limits, stay text."""
+        """The arguments as templates take them. Those that were cut short, or are past the limits, stay text."""
         if isinstance(self.arguments, str):
             with contextlib.suppress(InvalidRequest):
                 if not excess([parsed := _load_json(self.arguments.encode())]):
@@ -279,7 +319,7 @@ class Message(_Object):
     audio: None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates ask whether a field is there, so an empty one is left out."""
+        """The message as templates take it. They ask whether a field is there, so an empty one is left out."""
         fields = self.model_dump(exclude_none=True)
         for dumped, call in zip(fields["tool_calls"], self.tool_calls, strict=True):
             dumped["function"]["arguments"] = call.function.parsed_arguments()
@@ -327,6 +367,30 @@ class ChatBody(Body):
     include_reasoning: bool = True
     reasoning_effort: Literal["none"] | None = None
 
+    def to_request(self, defaults: SamplingParams) -> GenerationRequest:
+        if self.echo or self.add_special_tokens:
+            raise unsupported("echo" if self.echo else "add_special_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self._request(self.to_chat(), defaults, self.top_logprobs if self.logprobs else None, sys.maxsize)
+
+    def to_chat(self) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise InvalidRequest(message, "continue_final_message")
+        variables = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+        return Chat(
+            messages=[message.for_template() for message in self.messages],
+            variables=({"enable_thinking": False} if self.reasoning_effort else {}) | variables,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            tools=[ToolSpec(**dict(tool.function)) for tool in self.tools],
+            tool_choice="required" if isinstance(self.tool_choice, Tool) else self.tool_choice,
+            only_tool=self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None,
+            parallel_tool_calls=self.parallel_tool_calls,
+            include_reasoning=self.include_reasoning,
+        )
+
     @field_validator("messages")
     @classmethod
     def _arguments_are_few(cls, messages: list[Message]) -> list[Message]:
@@ -341,6 +405,35 @@ class ChatBody(Body):
             return validate(choice)
         except ValidationError:
             raise ValueError('must be none, auto, required or {"type": "function", "function": {"name": …}}') from None
+
+
+class TokenizeBody(Body):
+    """The body of /tokenize. If it has messages, it is then read again as a ChatBody."""
+
+    refused: ClassVar = {}
+
+    prompt: str | None = None
+    messages: Any = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    """The body of /detokenize."""
+
+    refused: ClassVar = {}
+
+    tokens: list[Any]
+
+    @field_validator("tokens")
+    @classmethod
+    def _are_ids(cls, tokens: list[Any]) -> list[int]:
+        if len(tokens) > MAX_DETOKENIZED or not set(map(type, tokens)) <= {int}:
+            raise ValueError(f"must be a list of at most {MAX_DETOKENIZED} token ids")
+        return tokens
+
+
+def unknown_model(served: str) -> InvalidRequest:
+    return InvalidRequest(f"That model does not exist. This server serves {served}.", "model", "model_not_found")
 
 
 def unsupported(name: str) -> InvalidRequest:

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.engine.config import EngineConfig
+from aquaserve.config.settings import EngineConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.check.cache import random_codes
-from aquaserve.kernels.check.finding import relative_error, rounding_limit
 from aquaserve.kernels.check.hot import random_hot_code
+from aquaserve.kernels.check.result import relative_error, rounding_limit
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.decoder import Decoder
-from aquaserve.models.families.registry import read_spec
 from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import Model
 from aquaserve.worker.graphs import DecodeGraphs
 from aquaserve.worker.request import Request, SamplingParams
@@ -30,16 +30,16 @@ def load(backend, folder):
 
 def serve(engine):
     """Three streams in a batch of four, of which one fills its first page, and then fewer. Each token is forced."""
-    states, layer = {}, engine.decoder.expert_layers()[0]
-    engine.runner.observer = lambda chunk, x: states.update({(chunk.sequence.id, chunk.span.start): x.clone()})
+    layer = engine.decoder.expert_layers()[0]
     work = [(PAGE - 1, 4), (2, 3), (1, 2)]
     requests = [
-        Request(id, tuple(range(length)), SamplingParams(count, 0, logit_bias={9 + id: 100}))
+        Request(id, tuple(range(length)), SamplingParams(count, 0, logit_bias={9 + id: 100}, hidden_states=True))
         for id, (length, count) in enumerate(work)
     ]
     layer.load.zero_()
-    assert not any(output.error for output in list(engine.run(requests)))
-    return torch.cat([states[key][-1:] for key in sorted(states)]), layer.load.tolist()
+    outputs = sorted(engine.run(requests), key=lambda output: output.id)
+    assert not any(output.error for output in outputs)
+    return torch.cat([part[-1:] for output in outputs for part in output.hidden_states]), layer.load.tolist()
 
 
 def replayed_and_eager(backend, folder):
@@ -47,7 +47,7 @@ def replayed_and_eager(backend, folder):
     heads = model.decoder.spec.heads
     hot = (random_hot_code(heads, 0, (8, 4), rng),)
     bundle = Bundle("", "", "", 4, tuple(random_codes(1, heads.width, 1, rng)), hot, ())
-    config = EngineConfig(cache_bytes=4 << 20, host_bytes=0, max_model_len=PAGE + 3, max_num_seqs=4)
+    config = EngineConfig(kv_cache_memory_bytes=4 << 20, kv_host_memory_bytes=0, max_model_len=PAGE + 3, max_num_seqs=4)
     engine = Engine(model, config, bundle, overlap=True)
     engine.runner.graphs = DecodeGraphs(model.decoder.ops, engine.runner.forward, engine.runner.cache, 4)
     engine.runner.cache.arena.fill_(255)
@@ -78,9 +78,12 @@ def start(backend, folder, fault):
         return [lambda result=step(): result for step in steps]  # noqa: B008
 
     config = EngineConfig(
-        cache_bytes=1 << 20, max_model_len=4, max_num_seqs=1 if fault else 2, enforce_eager=fault == "unwanted"
+        kv_cache_memory_bytes=1 << 20,
+        max_model_len=4,
+        max_num_seqs=1 if fault else 2,
+        enforce_eager=fault == "unwanted",
     )
-    with mock.patch.object(model.decoder.ops, "capture", capture), mock.patch("aquaserve.engine.engine.log") as log:
+    with mock.patch.object(model.decoder.ops, "capture", capture), mock.patch("aquaserve.engine.warmup.log") as log:
         engine = Engine(model, config, warm=True)
     outputs = engine.run([Request(0, (5,), SamplingParams(2))])
     return (

@@ -1,19 +1,38 @@
-"""API keys. They are checked before routing, so a new route is closed unless it is listed here."""
+"""Who may call the server. Keys are checked before routing, so a new route is closed unless it is listed here."""
 
 import hashlib
 import hmac
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aquaserve.config.settings import ServerConfig
 from aquaserve.server.http.errors import ApiError
 
 # Probes and scrapers have no key, and the page is where a person types one.
 OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 
 
+def with_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+    """Adds the key check and, around it, CORS: a preflight has no key, and a page must be able to read a 401."""
+    app = RequireKey(app, config.api_key) if config.api_key else app
+    if not config.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=[origin.rstrip("/") for origin in config.allowed_origins],  # as browsers send them
+        allow_methods=[method.upper() for method in config.allowed_methods],
+        allow_headers=config.allowed_headers,
+        allow_credentials=config.allow_credentials,
+        expose_headers=("x-request-id", "retry-after"),
+    )
+
+
 class RequireKey:
+    """Middleware that answers 401 unless a request has one of the keys."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
         self._digests = [_digest(key) for key in keys]

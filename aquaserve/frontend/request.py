@@ -1,0 +1,81 @@
+"""What goes into the generation path and what comes out of it, in no API's dialect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from aquaserve.tokenizer.tool_calls import CallDelta
+from aquaserve.worker.request import Logprob, SamplingParams
+
+MAX_CHOICES = 1024  # prompts × n
+
+
+class ToolSpec(NamedTuple):
+    """A function that the model may call. If it is `strict`, calls are held to the JSON schema `parameters`."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool
+
+
+class OutputFormat(NamedTuple):
+    """The shape that an answer must have: JSON that fits a schema, a regex's match, or one of some strings."""
+
+    param: str  # the caller's name for it, to blame in errors
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A conversation to be answered."""
+
+    messages: list[dict[str, Any]]  # as chat templates take them
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: Sequence[ToolSpec] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    only_tool: str | None = None  # the one that must be called
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """Prompts or a chat, and how to continue them."""
+
+    prompts: Sequence[str | Sequence[int]] | Chat
+    params: SamplingParams
+    n: int = 1  # choices for each prompt
+    fit_max_tokens: bool = False  # lowers max_tokens to the room that the context has left, rather than refusing
+    stop: tuple[str, ...] = ()
+    output_format: OutputFormat | None = None
+    echo: bool = False
+    add_bos: bool = True  # to a text prompt
+    skip_special_tokens: bool = True
+
+
+class TokenScore(NamedTuple):
+    """A token of a choice, with its log-probability."""
+
+    token: int
+    logprob: Logprob | None  # None for a prompt's first token
+    offset: int  # where the token's text starts in the choice's
+
+
+class ChoiceOutput(NamedTuple):
+    """What one token adds to a choice or, once they are joined, the whole choice."""
+
+    choice: int  # its number in the generation
+    first: bool
+    num_tokens: int  # generated
+    text: str
+    scores: list[TokenScore] | None  # None unless logprobs were asked for
+    finish: str | None  # "stop", "length" or "tool_calls"
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+    hidden_states: Sequence[Any] = ()
+    arrival: float = 0  # when it came from the engine, by the monotonic clock

@@ -1,0 +1,72 @@
+"""Attention to the pages of one group of layers. This is the exact form, and `sealed.py` has the compressed ones."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from aquaserve.config.paging import PAGE, pages_for
+from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import ExactPages, PartialAttention
+from aquaserve.kernels.transfer import upload
+from aquaserve.kernels.worklist import Segment, Worklist
+from aquaserve.kv_cache.layout import BlockTable, CacheLayout
+from aquaserve.kv_cache.placement import GroupPlacement
+
+GroupSpan = tuple[int, int, BlockTable]  # a Span's start and end, and its table in this group
+
+
+def pieces(start: int, end: int, row: int) -> Iterator[tuple[int, int, int]]:
+    """The (row, size, position) of a span's share of each page."""
+    for page in range(start // PAGE, pages_for(end)):
+        first, last = max(start, page * PAGE), min(end, (page + 1) * PAGE)
+        yield row + first - start, last - first, first
+
+
+class ExactGroup:
+    """Pages in the model's dtype. Layers are numbered by their place in the group."""
+
+    def __init__(
+        self, ops: Backend, arena: Tensor, layout: CacheLayout, placement: GroupPlacement, tokens: int, seqs: int
+    ) -> None:
+        """A step has at most this many `tokens`, of this many sequences."""
+        self.ops, self.layout, self.blocks = ops, layout, placement.blocks
+        self.heads, self.layers = placement.group.attention.heads, len(placement.group.layers)
+        self.rope = placement.group.attention.rope(layout.max_length, ops.device)
+        self.segments = Worklist(Segment, tokens, ops.device)
+        self.entries = seqs * pages_for(layout.max_length)  # sequences may share pages, so this can pass the arena's
+        table = self._table(seqs, self.blocks.tail) if layout.seals else self._table(self.entries, self.blocks.exact)
+        self.exact = ExactPages(self.heads, arena, table)
+
+    def _table(self, rows: int, blocks: int) -> Tensor:
+        return torch.zeros(rows, blocks, dtype=torch.int32, device=self.ops.device)
+
+    def prepare(self, spans: Sequence[GroupSpan]) -> None:
+        """Fills the work lists for a step whose rows are the spans' positions, in order."""
+        segments, row, entry = [], 0, 0
+        for start, end, table in spans:
+            segments += [Segment(*piece, 0, entry) for piece in pieces(start, end, row)]
+            row += end - start
+            entry += len(table.kept) // 4 // self.blocks.exact
+        upload(self.exact.table, b"".join(table.kept for _, _, table in spans))
+        self.segments.fill(segments)
+
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Stores the step's keys and values, and attends to them and to all earlier ones."""
+        rotated = self.ops.empty_like(q)
+        into = self.ops.empty_attention(rotated, self.heads)
+        for pages, segments, depth in self._exact_pages(layer):
+            self.ops.rotate_and_store((q, k, v), self.rope, pages, segments, depth, rotated)
+            self.ops.attend_exact(rotated, pages, segments, depth, into)
+        self._attend_sealed(layer, rotated, into)
+        return into.out.to(q.dtype)
+
+    def finish(self) -> None:
+        """Seals the tails that the step filled."""
+
+    def _exact_pages(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
+        """Where the step's keys and values go, with the layer that they are there. Each row is in one of the lists."""
+        return [(self.exact, self.segments, layer)]
+
+    def _attend_sealed(self, layer: int, q: Tensor, into: PartialAttention) -> None:
+        """Seals the step's whole pages, and merges in attention to all sealed ones."""

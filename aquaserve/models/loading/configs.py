@@ -1,0 +1,64 @@
+"""Reads the JSON files in a model's folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+
+from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.families.registry import FAMILIES, make_spec
+from aquaserve.models.spec import ModelSpec
+from aquaserve.system.errors import UserError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise UserError(f"{path} does not hold a JSON object.")
+    return found
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    fields = read_json(folder / "config.json")
+    family = fields.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise UserError(f"Models of type {family!r} are not supported. These are: {', '.join(FAMILIES)}.")
+    if others := [name for name in fields.get("architectures") or () if not str(name).endswith("ForCausalLM")]:
+        raise UserError(f"The architecture {others[0]} is not supported: it is not a causal language model.")
+    if fields.get("quantization_config"):
+        raise UserError("Quantized weights (quantization_config) are not supported. Use the unquantized model.")
+    try:
+        if family == AoEConfig.model_type:
+            return AoEConfig.from_dict(fields)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except UserError:
+        raise
+    except Exception as error:  # transformers' validators raise many kinds
+        raise UserError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from None
+
+
+def read_spec(folder: Path, dtype: str = "auto") -> ModelSpec:
+    return make_spec(read_config(folder), None if dtype == "auto" else getattr(torch, dtype))
+
+
+def read_eos_ids(folder: Path, vocab: int) -> frozenset[int]:
+    """Every token that any of the model's configs calls the end of a text."""
+    found: set[object] = set()
+
+    def optional(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
+    for name in ("config.json", "generation_config.json"):
+        ids = optional(name).get("eos_token_id")
+        found.update(ids if isinstance(ids, list) else [ids])
+    if token := optional("tokenizer_config.json").get("eos_token"):
+        text = token.get("content") if isinstance(token, dict) else token
+        found.update(t["id"] for t in optional("tokenizer.json").get("added_tokens", ()) if t["content"] == text)
+    return frozenset(i for i in found if isinstance(i, int) and 0 <= i < vocab)

@@ -1,0 +1,51 @@
+"""What the scheduler tells a worker to do in one step, and what it gets back. Plain data, with no torch."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from aquaserve.kv_cache.layout import PageAddress, Span
+from aquaserve.worker.request import Logprob, Request
+
+PageInEachGroup = tuple[PageAddress, ...]
+
+
+class ScheduledChunk(NamedTuple):
+    """One request's share of a step."""
+
+    request_id: int
+    span: Span
+    completes: bool  # it reaches the request's last token, so the next one is sampled
+
+
+@dataclass(frozen=True)
+class CacheOperations:
+    """Moves of pages between forms and tiers. A worker makes them in this order, before it computes any chunk."""
+
+    saves: tuple[tuple[bytes, PageInEachGroup], ...] = ()  # records to write to the lower tiers, by key
+    touches: tuple[tuple[bytes, ...], ...] = ()  # the keys of prefixes that were used
+    fetches: tuple[tuple[int, tuple[bytes, ...], int], ...] = ()  # reads to start: an id, the keys and their first page
+    installs: tuple[tuple[int, tuple[PageInEachGroup, ...]], ...] = ()  # finished reads, and where their records go
+    rebuilds: tuple[PageAddress, ...] = ()  # hot copies to make from records
+
+
+@dataclass(frozen=True)
+class SchedulerOutput:
+    """The plan of one step."""
+
+    step: int
+    chunks: tuple[ScheduledChunk, ...] = ()
+    new_requests: tuple[Request, ...] = ()  # those that have their first chunk here
+    ended_ids: tuple[int, ...] = ()  # requests to forget first, since a new one may have the same id
+    cache_operations: CacheOperations = CacheOperations()
+    slow: bool = False  # its requests attend to records, and the others sit it out
+
+
+class ChunkResult(NamedTuple):
+    """What came of one chunk."""
+
+    prompt_logprobs: list[Logprob]
+    token: int | None = None  # None if none was due
+    logprob: Logprob | None = None
+    finite: bool = True
+    grammar_failed: bool = False
+    hidden_states: Any = None
