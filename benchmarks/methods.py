@@ -10,11 +10,12 @@ from pathlib import Path
 
 from workload import bundle_of, make_parser
 
-from aquaserve.calibration.calibrate import add_lookups, tokens_wanted
+from aquaserve.calibration.calibrate import add_lookups
 from aquaserve.calibration.capture import capture
 from aquaserve.calibration.fit import fit_fisher, fit_paper
 from aquaserve.calibration.loss import Reader, score
-from aquaserve.calibration.text import CONTEXT, file_rows, sample_tokens
+from aquaserve.calibration.sizes import CONTEXT, tokens_wanted
+from aquaserve.calibration.text import file_rows, sample_tokens
 from aquaserve.config.settings import ModelConfig
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import load_model

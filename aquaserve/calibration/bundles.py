@@ -1,14 +1,11 @@
 """Finds the files that an engine needs: the model's, and a bundle, which is made if there is none."""
 
 import logging
-import pickle
-import signal
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 from aquaserve.calibration.guard import excessive
+from aquaserve.calibration.job import CalibrationJob
 from aquaserve.config.settings import CalibrationConfig, Config, ModelConfig
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
@@ -16,7 +13,6 @@ from aquaserve.models.loading.hub import locate_model
 from aquaserve.models.loading.model import check_weights_fit, open_bundle
 from aquaserve.models.loading.overrides import overrides_digest
 from aquaserve.system.cache_folder import cache_folder
-from aquaserve.system.children import start_child
 from aquaserve.system.errors import UserError
 
 log = logging.getLogger("aquaserve")
@@ -48,7 +44,9 @@ def with_bundle(config: Config) -> Config:
         return config
     if not (path := cached_path(config.model, config.calibration)).exists():
         log.info("No calibration is cached for this model. Making one takes a few minutes, once.")
-        _calibrate_apart(config, path)
+        with CalibrationJob(config.model, config.calibration, path, background=False) as job:
+            if not job.wait():
+                raise UserError(f"{job.error} `--kv-cache exact` needs none.")
     return replace(config, engine=replace(config.engine, kv_bundle=path))
 
 
@@ -66,24 +64,3 @@ def _check_settings(path: Path, model: ModelConfig, settings: CalibrationConfig)
     kl = {name: loss.kl for name, loss in bundle.losses.items()}
     if asked.kv_max_loss and not asked.bits and (failing := excessive(kl, asked.max_loss)):
         raise UserError(f"{path} loses more than --kv-max-loss allows ({failing[0]}). Calibrate again.")
-
-
-def _calibrate_apart(config: Config, path: Path) -> None:
-    """Calibrates in a process of its own, whose end returns all of its memory before the cache is sized."""
-    job = pickle.dumps((config.model, config.calibration, path)).hex()
-    with start_child(__name__, [job], stdout=subprocess.DEVNULL) as child:
-        try:
-            status = child.wait()
-        finally:
-            child.kill()
-    if status == -signal.SIGKILL:
-        raise UserError("Calibration was killed, probably for want of memory. `--kv-cache exact` needs none.")
-    if status:
-        raise UserError("Calibration failed. `--kv-cache exact` needs none.")
-
-
-def main() -> None:
-    from aquaserve.calibration.calibrate import write_bundle
-
-    logging.basicConfig(level=logging.INFO)
-    write_bundle(*pickle.loads(bytes.fromhex(sys.argv[1])))

@@ -1,21 +1,23 @@
 """Makes a bundle: sample text, capture, fit, measure each path's loss, and widen what loses too much."""
 
 import logging
-import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from aquaserve.calibration.capture import capture, check_room
+from aquaserve.calibration.capture import Capture, capture, check_room
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
 from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, excessive, widen
 from aquaserve.calibration.lookups import weave
 from aquaserve.calibration.loss import readers, score
-from aquaserve.calibration.text import CONTEXT, sample_tokens
+from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, tokens_wanted
+from aquaserve.calibration.text import sample_tokens
+from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace, open_workspace
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import Bundle, save_bundle
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -26,13 +28,6 @@ from aquaserve.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger("aquaserve")
 
-HELD_OUT_ROWS = 2
-
-
-def tokens_wanted(width: int) -> int:
-    """How many tokens to fit on. A predictor has up to 2C inputs, and needs many tokens for each."""
-    return max(8 * CONTEXT, 32 * width)
-
 
 def add_lookups(model: ModelConfig, rows: Tensor) -> None:
     """Weaves long-range lookups into every other row, in place."""
@@ -41,62 +36,82 @@ def add_lookups(model: ModelConfig, rows: Tensor) -> None:
         row.copy_(torch.tensor(weave(tokenizer, row.tolist(), turn)))
 
 
-def calibrate_on(model: ModelConfig, rows: Tensor, settings: CalibrationConfig) -> Bundle:
+def _fit_bundle(
+    model: ModelConfig, found: Capture, method: str, widths: Widths, narrower: Bundle | None = None
+) -> Bundle:
+    """Fits both forms. The records' codes are taken from an earlier attempt, if only the hot copy is to be wider."""
+    fit = fit_paper if method == "paper" else fit_fisher
+    codes = narrower.codes if narrower and narrower.bits == widths.record else tuple(fit(found, widths.record))
+    statistics = narrower.statistics if narrower else tuple(head_statistics(found, i) for i in range(found.layers))
+    hot = fit_hot(codes, statistics, read_spec(model.path).attention.frequencies, widths.hot)
+    return Bundle(str(model.model), Checkpoint(model.path).fingerprint(), method, widths.record, codes, hot, statistics)
+
+
+def _with_losses(model: ModelConfig, bundle: Bundle, rows: Tensor) -> Bundle:
+    # The model is loaded anew each time, so that it and the fit never need memory together.
+    scores = score(readers(load_model(model), bundle, rows.shape[1]), rows.tolist())
+    losses = {path: result.loss for path, result in scores.items() if path != "exact"}
+    for path, loss in losses.items():
+        log.info("%s, %.2f bits: %s", path, scores[path].bits, loss)
+    return replace(bundle, losses=losses)
+
+
+def calibrate_on(
+    model: ModelConfig, rows: Tensor, settings: CalibrationConfig, workspace: Workspace = NO_WORKSPACE
+) -> Bundle:
     """Fits a bundle to two or more rows of token ids. The last are held out, to measure the loss."""
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
-    fingerprint, spec = Checkpoint(model.path).fingerprint(), read_spec(model.path)
-    fit = fit_paper if method == "paper" else fit_fisher
-    widths, fitted = Widths(settings.bits or RECORD_BITS[method][0], HOT_BITS[0]), None
-    with capture(model.path, rows[:-held_out]) as found:
-        statistics = tuple(head_statistics(found, layer) for layer in range(found.layers))
+    workspace = workspace.given(rows.numpy().tobytes())
+    widths, found = Widths(settings.bits or RECORD_BITS[method][0], HOT_BITS[0]), None
+    bundle: Bundle | None = None
+    with ExitStack() as stack:
         while True:
-            if fitted != widths.record:
-                codes, fitted = tuple(fit(found, widths.record)), widths.record
-            hot = fit_hot(codes, statistics, spec.attention.frequencies, widths.hot)
-            bundle = Bundle(str(model.model), fingerprint, method, widths.record, codes, hot, statistics)
-            # The model is loaded anew each time, so that it and the fit never need memory together.
-            scores = score(readers(load_model(model), bundle, rows.shape[1]), rows[-held_out:].tolist())
-            losses = {path: result.loss for path, result in scores.items() if path != "exact"}
-            for path, loss in losses.items():
-                log.info("%s, %.2f bits: %s", path, scores[path].bits, loss)
-            kl = {path: loss.kl for path, loss in losses.items()}
+            name, narrower = f"{method}-{widths.record:g}-{widths.hot:g}", bundle
+            if not (bundle := workspace.load_bundle(name, model)):
+                found = found or stack.enter_context(capture(model.path, rows[:-held_out], workspace))
+                workspace.save_bundle(name, bundle := _fit_bundle(model, found, method, widths, narrower))
+            if not bundle.losses:
+                workspace.save_bundle(name, bundle := _with_losses(model, bundle, rows[-held_out:]))
+            kl = {path: loss.kl for path, loss in bundle.losses.items()}
             if settings.bits or not (wider := widen(method, widths, kl, settings.max_loss)):
                 break
             log.info("That loses more than %.2f%%, so it will be widened.", 100 * settings.max_loss)
             widths = wider
     if failing := excessive(kl, settings.max_loss):
-        log.warning(
-            "At --kv-bits %g, more than %.2f%% is lost by: %s.", fitted, 100 * settings.max_loss, ", ".join(failing)
-        )
-    return replace(bundle, losses=losses)
+        percent, paths = 100 * settings.max_loss, ", ".join(failing)
+        log.warning("At --kv-bits %g, more than %.2f%% is lost by: %s.", bundle.bits, percent, paths)
+    return bundle
 
 
-def calibrate(model: ModelConfig, settings: CalibrationConfig, data: Path | None = None) -> Bundle:
+def calibrate(
+    model: ModelConfig, settings: CalibrationConfig, data: Path | None = None, workspace: Workspace = NO_WORKSPACE
+) -> Bundle:
+    """Fits a bundle to the text in `data`, or to text that the model writes."""
     spec = read_spec(model.path)
     wanted = tokens_wanted(spec.heads.width) + HELD_OUT_ROWS * CONTEXT
     if data is None:  # a user's text may be shorter, and is read at once
         check_room(spec, wanted)
     try:
-        rows = sample_tokens(model, wanted, data)
+        saved = None if data else workspace.load_tensors("text")
+        rows = saved["rows"].clone() if saved else sample_tokens(model, wanted, data)
+        if not (data or saved):
+            workspace.save_tensors("text", rows=rows)
         if rows.numel() < wanted:
             log.warning("There are only %d tokens to calibrate on. With %d the cache loses less.", rows.numel(), wanted)
         add_lookups(model, rows[:-HELD_OUT_ROWS])
-        return calibrate_on(model, rows, settings)
+        return calibrate_on(model, rows, settings, workspace)
     except torch.OutOfMemoryError:
         raise UserError(
             "Calibration ran out of GPU memory. Pass a --kv-bundle from a larger GPU, or use --kv-cache exact."
         ) from None
 
 
-def write_bundle(model: ModelConfig, settings: CalibrationConfig, path: Path, data: Path | None = None) -> None:
-    """Calibrates and saves. The place is tried first, so that minutes of work aren't lost at the end."""
-    if path.is_dir():
-        raise UserError(f"Can't write the bundle to {path}: it is a folder.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"Can't write the bundle to {path}: {error.strerror}.") from None
-    start = time.monotonic()
-    save_bundle(calibrate(model, settings, data), path)
-    log.info("Calibrated in %.0f s.", time.monotonic() - start)
+def write_bundle(
+    model: ModelConfig, settings: CalibrationConfig, path: Path, data: Path | None = None, *, if_absent: bool = False
+) -> None:
+    """Calibrates and saves, resuming an attempt that was killed. `if_absent` accepts another process's result."""
+    with open_workspace(path, model) as workspace:
+        if not (if_absent and path.exists()):
+            start = time.monotonic()
+            save_bundle(calibrate(model, settings, data, workspace), path)
+            log.info("Calibrated in %.0f s.", time.monotonic() - start)

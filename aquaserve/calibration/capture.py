@@ -16,8 +16,9 @@ from typing import IO
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from aquaserve.calibration.progress import stage
+from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace
 from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.layout import Heads
@@ -98,20 +99,28 @@ def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
     return torch.cat(parts)
 
 
-def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
-    setting = decoder.spec, torch.arange(rows.shape[1], device=found.device)
-    whole, tapped = CachelessAttention(*setting), _TappedAttention(*setting)
+def _forward(found: Capture, decoder: Decoder, row: int, ids: Tensor) -> list[Tensor]:
+    """Stores one row's keys and values. Returns each layer's input, and the last one's output."""
+    attention = CachelessAttention(decoder.spec, torch.arange(len(ids), device=found.device))
+
+    def keep(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        found.write(layer, row, k, v)
+        return attention(layer, q, k, v)
+
+    inputs = [decoder.embed(ids)]
+    for layer in decoder.layers:
+        inputs.append(layer(inputs[-1], keep))
+    return inputs
+
+
+@torch.enable_grad()
+def _measure(found: Capture, decoder: Decoder, rows: Tensor) -> None:
+    """Runs each row forward and backward."""
+    tapped = _TappedAttention(decoder.spec, torch.arange(rows.shape[1], device=found.device))
     rng = torch.Generator().manual_seed(0)
-    with tqdm(desc="Measuring sensitivity", total=len(rows) * found.layers, unit=" layers") as progress:
-        for row, ids in enumerate(rows.to(found.device)):
-
-            def keep(layer: int, q: Tensor, k: Tensor, v: Tensor, row: int = row) -> Tensor:
-                found.write(layer, row, k, v)
-                return whole(layer, q, k, v)
-
-            inputs = [decoder.embed(ids)]
-            for layer in decoder.layers:
-                inputs.append(layer(inputs[-1], keep))
+    with stage("sensitivity", len(rows) * found.layers) as advance:
+        for row, ids in enumerate(rows):
+            inputs = _forward(found, decoder, row, ids)
             gradient = _loss_gradient(decoder, inputs.pop(), rng)
             for layer in reversed(decoder.layers):
                 x = inputs.pop().requires_grad_()
@@ -121,13 +130,24 @@ def _fill(found: Capture, decoder: Decoder, rows: Tensor) -> None:
                     g = tap[SINKS:].float()
                     found.fisher[layer.index, half].addmm_(g.T, g, alpha=1 / found.tokens)
                     found.importance[layer.index, half, row] = g.square().sum(1)
-                progress.update()
+                advance()
     if not found.fisher.isfinite().all():
         raise UserError("The model's activations are not finite on the calibration text. Its weights may be damaged.")
 
 
+def _fill(found: Capture, decoder: Decoder, rows: Tensor, workspace: Workspace) -> None:
+    if saved := workspace.load_tensors("sensitivity"):
+        found.fisher.copy_(saved["fisher"])
+        found.importance.copy_(saved["importance"])
+        for row, ids in enumerate(rows):  # the keys and values are gigabytes, and cheap beside the backward pass
+            _forward(found, decoder, row, ids)
+    else:
+        _measure(found, decoder, rows)
+        workspace.save_tensors("sensitivity", fisher=found.fisher, importance=found.importance)
+
+
 def check_room(spec: ModelSpec, tokens: int) -> None:
-    """For the temporary file, before the text is written."""
+    """Raises UserError unless the temporary folder has room for the keys and values of so many tokens."""
     size = tokens * len(spec.layers) * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
     folder = tempfile.gettempdir()
     if size > (free := shutil.disk_usage(folder).free):
@@ -135,13 +155,12 @@ def check_room(spec: ModelSpec, tokens: int) -> None:
 
 
 @contextmanager
-def capture(folder: Path, rows: Tensor) -> Iterator[Capture]:
-    """`rows` are token ids. The model is loaded for this, and is gone again by the time of the `yield`."""
+def capture(folder: Path, rows: Tensor, workspace: Workspace = NO_WORKSPACE) -> Iterator[Capture]:
+    """Captures rows of token ids. The model is loaded for this, and is gone again by the time of the `yield`."""
     device = best_device()
     dtype = fastest_dtype(device)
     spec = read_spec(folder, "bfloat16" if dtype == torch.bfloat16 else "auto")
     with tempfile.TemporaryFile() as file:
         found = Capture(file, spec.heads, len(spec.layers), rows, device)
-        with torch.enable_grad():
-            _fill(found, Decoder(spec, Checkpoint(folder), ReferenceBackend(device, dtype)), rows)
+        _fill(found, Decoder(spec, Checkpoint(folder), ReferenceBackend(device, dtype)), rows.to(device), workspace)
         yield found

@@ -20,11 +20,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from aquaserve.calibration.capture import Capture
 from aquaserve.calibration.grids import grid_table, lloyd_max
 from aquaserve.calibration.headroom import headroom
+from aquaserve.calibration.progress import stage
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import MAX_WIDTH, SCALE_BYTES, Code, LayerCode
 from aquaserve.kernels.reference import quantize
@@ -75,9 +75,15 @@ def token_weights(importance: Tensor) -> Tensor:
 
 
 def _chain(
-    found: Capture, coder: Coder, grids: Tensor, progress: tqdm, weights: Tensor | None = None, *, predict: bool = True
+    found: Capture,
+    coder: Coder,
+    grids: Tensor,
+    advance: Callable[[], object],
+    weights: Tensor | None = None,
+    *,
+    predict: bool = True,
 ) -> list[LayerCode]:
-    """`weights` are [layers, 2, tokens]."""
+    """Fits each layer's predictors and codes on the decoded layer before it. `weights` are [layers, 2, tokens]."""
     width, grids = found.heads.width, grids.to(found.device)
     state = torch.zeros(found.tokens, 2 * width, device=found.device)
     parts: list[Code] = []
@@ -97,12 +103,12 @@ def _chain(
                 parts.append(code.to(torch.device("cpu")))
                 offset += code.nbytes
             state[:, half * width : (half + 1) * width] = x
-        progress.update()
+        advance()
     return [LayerCode(layer, *parts[2 * layer : 2 * layer + 2]) for layer in range(len(parts) // 2)]
 
 
 def components(covariance: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Their costs, dearest first, the map to them (whitened), and the map back."""
+    """Finds a residual's components. Returns their costs, dearest first, the whitening map to them, and its inverse."""
     size = covariance.diagonal().sqrt()  # work in these units, so that damping treats every number alike
     fisher = fisher * size * size[:, None]
     values, vectors = torch.linalg.eigh(fisher)
@@ -114,7 +120,7 @@ def components(covariance: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _errors(device: torch.device) -> Tensor:
-    """By width, from 0."""
+    """The squared error of the best grid for a unit normal variable, for each width from 0."""
     return torch.tensor([1.0] + [lloyd_max(width)[1] for width in range(1, MAX_WIDTH + 1)], device=device)
 
 
@@ -127,13 +133,13 @@ def allocate(costs: Tensor, bits: int) -> Tensor:
 
 
 def token_bits(bits: float, parts: int, width: int) -> int:
-    """For one token's codes in all parts: what `bits` a value leave after scales and a block's padding."""
+    """The bits for one token's codes in all parts: what `bits` a value leave after scales and a block's padding."""
     record_bytes = int(bits * PAGE * parts * width / 8) // 256 * 256
     return max(record_bytes - parts * SCALE_BYTES, 0) * 8 // PAGE
 
 
 def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
-    """`bits` a value, with scales and a block's padding."""
+    """Fits codes that spend bits where the model notices errors. `bits` a value include scales and padding."""
     parts, width = 2 * found.layers, found.heads.width
     budget = token_bits(bits, parts, width)
     costs = torch.zeros(parts, width, dtype=torch.float64, device=found.device)
@@ -151,9 +157,9 @@ def fit_fisher(found: Capture, bits: float) -> list[LayerCode]:
 
     grids = grid_table(1, set(range(1, MAX_WIDTH + 1)))
     weights = token_weights(found.importance.flatten(2))
-    with tqdm(desc="Fitting codes", total=PASSES * found.layers, unit=" layers") as progress:
+    with stage("fit", PASSES * found.layers) as advance:
         for _ in range(PASSES):
-            codes = _chain(found, coder, grids, progress, weights)
+            codes = _chain(found, coder, grids, advance, weights)
             widths = allocate(costs, budget)
     return codes
 
@@ -168,7 +174,7 @@ def random_rotation(size: int, rng: torch.Generator) -> Tensor:
 
 
 def fit_paper(found: Capture, bits: float, *, predict: bool = True) -> list[LayerCode]:
-    """The nearest of 2, 3 and 4 bits a value, before scales. Without `predict` it is plain HIGGS, for comparison."""
+    """Fits the paper's codes, at the nearest of 2, 3 and 4 bits before scales. Without `predict`, plain HIGGS."""
     width, rng, usual = found.heads.width, torch.Generator().manual_seed(0), 2 * min(max(round(bits), 2), 4)
 
     def coder(part: int, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -176,8 +182,8 @@ def fit_paper(found: Capture, bits: float, *, predict: bool = True) -> list[Laye
         widths = torch.full((width // 2,), MAX_WIDTH if part < 2 else usual, dtype=torch.int32, device=found.device)
         return rotation, rotation.T, widths
 
-    with tqdm(desc="Fitting codes", total=found.layers, unit=" layers") as progress:
-        return _chain(found, coder, grid_table(2, {usual, MAX_WIDTH}), progress, predict=predict)
+    with stage("fit", found.layers) as advance:
+        return _chain(found, coder, grid_table(2, {usual, MAX_WIDTH}), advance, predict=predict)
 
 
 def head_statistics(found: Capture, layer: int) -> tuple[HeadStatistics, HeadStatistics]:

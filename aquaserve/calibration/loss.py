@@ -1,13 +1,13 @@
 """What each way of reading the cache costs in quality, measured through the engine that serves."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from aquaserve.calibration.progress import stage
 from aquaserve.config.settings import PATHS, EngineConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kv_cache.bundle import Bundle, Loss
@@ -60,12 +60,24 @@ def readers(model: Model, bundle: Bundle, context: int) -> dict[str, Reader]:
     return {path: Reader(model, bundle, path, context) for path in ("exact", *PATHS["adaptive"])}
 
 
+def _read(
+    readers: Mapping[str, Reader], rows: Sequence[Sequence[int]]
+) -> Iterator[tuple[Sequence[int], dict[str, Tensor]]]:
+    """Yields each row with each reader's hidden states, at the positions that predict a token of it."""
+    with stage("loss", len(rows) * len(readers)) as advance:
+        for row in rows:
+            states = {}
+            for name, reader in readers.items():
+                states[name] = reader.states(row)[:-1]
+                advance()
+            yield row, states
+
+
 def score(readers: Mapping[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:
     """Scores every token but the first of each row. The reader named "exact" is the baseline."""
     decoder = readers["exact"].engine.decoder
     surprise, divergence = dict.fromkeys(readers, 0.0), dict.fromkeys(readers, 0.0)
-    for row in tqdm(rows, desc="Measuring loss", unit=" texts"):
-        states = {name: reader.states(row)[:-1] for name, reader in readers.items()}
+    for row, states in _read(readers, rows):
         targets = torch.tensor(row[1:], device=decoder.ops.device)[:, None]
         for start in range(0, len(targets), LOGIT_ROWS):
             part = slice(start, start + LOGIT_ROWS)

@@ -6,14 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from aquaserve.calibration.sizes import CONTEXT
 from aquaserve.calibration.writing import ESSAYS, Style, write
 from aquaserve.config.settings import ModelConfig
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.system.errors import UserError
 from aquaserve.system.user_files import read_corpus
 from aquaserve.tokenizer.loading import load_tokenizer
-
-CONTEXT = 2048
 
 
 def file_rows(path: Path, folder: Path, context: int, tokens: int) -> list[list[int]]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from aquaserve.calibration.progress import stage
+from aquaserve.calibration.sizes import AT_ONCE, PIECE
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.loading.model import load_model
@@ -81,21 +82,24 @@ def _subjects(tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]
 
 
 class Style(NamedTuple):
+    """A kind of text for the model to write."""
+
     openings: Callable[[PreTrainedTokenizerBase, int], list[list[int]]]  # as many as are asked for
     piece: int  # tokens written from one opening. Left to go on, small models repeat themselves.
     temperature: float
     top_p: float
 
 
-ESSAYS = Style(_genres, 512, 0.9, 0.98)  # long enough to refer back
-SKETCHES = Style(_subjects, 128, 1.0, 1.0)  # four times as many subjects in as much text, and rarer words
+ESSAYS = Style(_genres, PIECE, 0.9, 0.98)  # long enough to refer back
+SKETCHES = Style(_subjects, PIECE // 4, 1.0, 1.0)  # four times as many subjects in as much text, and rarer words
 
 
 def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) -> Tensor:
-    """int32 [rows, context]."""
+    """Has the model write in this style. Returns token ids, int32 [rows, context]."""
     piece = min(style.piece, context)
     openings = style.openings(load_tokenizer(model.path), rows * -(-context // piece))
-    engine = Engine(load_model(model), EngineConfig(max_model_len=piece, enable_prefix_caching=False))
+    config = EngineConfig(max_model_len=piece, max_num_seqs=min(len(openings), AT_ONCE), enable_prefix_caching=False)
+    engine = Engine(load_model(model), config)
     texts = [opening[-(piece // 2) :] or [0] for opening in openings]
     requests = []
     for i, text in enumerate(texts):
@@ -104,11 +108,11 @@ def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) 
             wanted, temperature=style.temperature, top_p=style.top_p, seed=(seed << 32) + i, min_tokens=wanted
         )
         requests.append(Request(i, tuple(text), params))
-    with tqdm(desc="Writing text", total=sum(r.params.max_tokens for r in requests), unit=" tokens") as progress:
+    with stage("text", sum(request.params.max_tokens for request in requests)) as advance:
         for output in engine.run(requests):
             if output.token is None:
                 raise UserError(output.error)
             texts[output.id].append(output.token)
-            progress.update()
+            advance()
     # Row r takes pieces r, r + rows, …, so that rows begin with different kinds of text.
     return torch.tensor(texts, dtype=torch.int32).view(-1, rows, piece).transpose(0, 1).flatten(1)[:, :context]

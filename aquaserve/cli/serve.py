@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from aquaserve.engine.loop import load_engine
+    from aquaserve.calibration.background import loader
     from aquaserve.server.http.listener import listen
     from aquaserve.server.run import serve
 
@@ -37,11 +37,12 @@ def run(args: argparse.Namespace) -> int:
     if not server.api_key and not re.fullmatch(r"localhost|::1|127(\.\d+){3}", server.host):
         log.warning("There is no --api-key, so anyone who can reach this machine can use the server.")
 
-    from aquaserve.calibration.bundles import locate_files, with_bundle  # takes seconds, so quick refusals come first
+    from aquaserve.calibration.bundles import locate_files  # takes seconds, so quick refusals come first
+    from aquaserve.calibration.first_start import plan_start
 
-    config = with_bundle(locate_files(config, runs_here=not server.ray_address))
+    config = plan_start(locate_files(config, runs_here=not server.ray_address))
     if server.replicas:
         from aquaserve.replicas.run import serve_replicas
 
-        return serve_replicas(config)
-    return serve(partial(load_engine, config.model, config.engine), config)
+        return serve_replicas(config, loader(config))
+    return serve(partial(loader(config), config.model, config.engine), config)

@@ -109,6 +109,7 @@ class EngineConfig:
     kv_cache_dir_bytes: int | None = option(None, "the most that it may hold", size, unset="16 GiB")
     kv_bundle: Path | None = option(None, "a file that calibrate wrote", Path, unset="made once, and cached")
     enable_prefix_caching: bool = option(True, "reuse the pages of prompts that begin alike")
+    reserved_bytes: int = 0  # of the device, which the cache's default size leaves to a calibration beside it
     via_records: bool = False  # makes every hot copy a rebuilt one, to measure that path
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import pickle
 import signal
@@ -9,15 +10,19 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, Self
 
-from aquaserve.engine.info import EngineInfo, EngineStats
+from aquaserve.config.settings import EngineConfig
+from aquaserve.engine.info import CalibrationStatus, EngineInfo, EngineStats
 from aquaserve.engine.loop import LENGTH, PING, EngineCommand, Loader, StepReport, frame
 from aquaserve.system.children import start_child
 from aquaserve.system.errors import UserError
 from aquaserve.worker.grammar import GrammarVocabulary
 from aquaserve.worker.request import EngineOutput, Request, SamplingParams
+
+log = logging.getLogger("aquaserve")
 
 MAX_BACKLOG = 16384  # outputs that may arrive for a batch while its reader waits on a client
 FROZEN_SECONDS = 5  # without an answer to a ping, or a thread that is trying to run
@@ -112,6 +117,8 @@ class EngineClient(asyncio.Protocol):
 
     def __init__(self, load: Loader, stall_seconds: float) -> None:
         self.stats = EngineStats()
+        self.calibration: CalibrationStatus | None = None  # of one that runs beside this engine, or ran
+        self._switching = False
         self.failure: str | None = None  # why the engine is gone
         self.stopped = asyncio.Event()
         self._stall_seconds = stall_seconds
@@ -152,6 +159,11 @@ class EngineClient(asyncio.Protocol):
     def unfinished(self) -> int:
         return len(self._batches)
 
+    @property
+    def busy(self) -> bool:
+        """Whether it has work to do now. Deferred requests are none."""
+        return not self._idle
+
     async def connect(self) -> EngineInfo:
         """Waits until the engine has loaded. Raises UserError if it doesn't."""
         loop = asyncio.get_running_loop()
@@ -184,6 +196,27 @@ class EngineClient(asyncio.Protocol):
         """Ends these requests, of which no further output is delivered. Finished ones are ignored."""
         if unfinished := tuple(id for id in ids if self._batches.pop(id, None)):
             self._send(EngineCommand(abort=unfinished))
+
+    def follow_calibration(self, status: CalibrationStatus, config: EngineConfig) -> None:
+        """Notes a calibration's status. At its end, it has the engine switch to the cache in `config`.
+
+        If it failed, that is an exact cache again, which now gets the memory that was set aside.
+        """
+        if self._switching or (self.calibration and self.calibration.state != "running"):
+            return
+        if status.state == "running":
+            self.calibration = status
+        else:  # the status changes once the engine has switched
+            self.calibration, self._switching = replace(status, state="running", stage="switching"), True
+            self._send(EngineCommand(switch_to=config if status.state == "done" else replace(config, kv_bundle=None)))
+
+    def _switched(self, info: EngineInfo) -> None:
+        assert self.calibration
+        self.info, self._switching = info, False
+        self.calibration = replace(self.calibration, state="failed" if info.cache_mode == "exact" else "done", stage="")
+        log.info("The cache is now %s.", "exact for good" if info.cache_mode == "exact" else "compressed")
+        for line in info.summary:
+            log.info("%s", line)
 
     def stop(self, reason: str) -> None:
         """Kills the engine and fails every unfinished batch. The first reason stands."""
@@ -244,6 +277,8 @@ class EngineClient(asyncio.Protocol):
         self._silent_ticks = 0
         self._idle = report.commands == self._commands and not report.busy
         self.stats = report.stats or self.stats
+        if report.info:
+            self._switched(report.info)
         for id, error in report.refused.items():
             if batch := self._batches.get(id):
                 batch.fail(error)
@@ -253,7 +288,7 @@ class EngineClient(asyncio.Protocol):
 
     def _watch(self) -> None:
         # Ticks are counted instead of seconds, so that a pause of this process isn't blamed on the engine.
-        self._silent_ticks += not self._idle
+        self._silent_ticks += not (self._idle or self._switching)  # like a start, a switch may compile kernels
         if self._silent_ticks > _WATCHDOG_TICKS:
             self.stop(f"The engine made no progress for {self._stall_seconds:g} seconds.")
         elif not self.failure:

@@ -47,18 +47,22 @@ class Engine:
         overlap: bool | None = None,
     ) -> None:
         """With no bundle the cache is exact. `warm` runs `warm_up` first. By default steps `overlap` only on a GPU."""
-        self.decoder, device = model.decoder, model.decoder.ops.device.type
-        self.overlap = device != "cpu" if overlap is None else overlap
+        self.model, self.decoder = model, model.decoder
+        self.overlap = self.on_gpu if overlap is None else overlap
         self._pending: PendingStep | None = None
         self._loads: Download | None = None
-        tokens = config.step_tokens(device)
-        seqs = min(config.max_num_seqs, tokens)
-        cache = make_cache(model, config, bundle, tokens, seqs)
-        self.runner = ModelRunner(model, cache, tokens, make_tiers(cache, self.decoder.spec, config, bundle))
-        decoding = warm_up(self.runner, seqs, config.enforce_eager) if warm else None
-        self.info = describe(self.runner, config, bundle, decoding)
-        manager = KVCacheManager(cache.layout, config.enable_prefix_caching, has_tiers=bool(self.runner.tiers))
-        self.scheduler = Scheduler(manager, tokens, seqs)
+        tokens = config.step_tokens(self.decoder.ops.device.type)
+        self._step_limits = tokens, min(config.max_num_seqs, tokens)
+        self.scheduler = Scheduler(self._allocate(config, bundle, warm), *self._step_limits)
+
+    def _allocate(self, config: EngineConfig, bundle: Bundle | None, warm: bool) -> KVCacheManager:
+        """Makes the cache and the runner that uses it, and returns the cache's manager."""
+        tokens, seqs = self._step_limits
+        cache = make_cache(self.model, config, bundle, tokens, seqs)
+        runner = ModelRunner(self.model, cache, tokens, make_tiers(cache, self.decoder.spec, config, bundle))
+        decoding = warm_up(runner, seqs, config.enforce_eager) if warm else None
+        self.runner, self.info = runner, describe(runner, config, bundle, decoding)
+        return KVCacheManager(cache.layout, config.enable_prefix_caching, has_tiers=bool(runner.tiers))
 
     @classmethod
     def load(cls, model: ModelConfig, config: EngineConfig) -> Self:
@@ -69,6 +73,10 @@ class Engine:
         if on_gpu:
             check_kernels(loaded.decoder.ops, loaded.decoder.spec, bundle)
         return cls(loaded, config, bundle, warm=on_gpu)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.decoder.ops.device.type != "cpu"
 
     @property
     def busy(self) -> bool:
@@ -129,7 +137,8 @@ class Engine:
         scheduler, manager = self.scheduler, self.scheduler.cache
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.deferred),
+            deferred=len(scheduler.deferred),
             cache_usage=1 - manager.pool.available / manager.layout.blocks,
             holdings=self._holdings(),
             preemptions=scheduler.preemptions,

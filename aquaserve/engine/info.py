@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from aquaserve.system.errors import InvalidRequest, context_overflow
 from aquaserve.worker.request import MAX_LOGPROBS, SamplingParams
@@ -19,7 +20,7 @@ class PathLoss:
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What the engine became at start-up."""
+    """The engine's limits and its cache's shape. They change only when the cache is replaced."""
 
     vocab_size: int
     max_model_len: int  # the longest sequence, prompt and output together, that both the model and the cache allow
@@ -32,6 +33,16 @@ class EngineInfo:
     summary: tuple[str, ...]  # lines for the operator
     losses: tuple[PathLoss, ...] = ()
     hot_length: int = 0  # in the adaptive mode, longer sequences attend to records and not to hot copies
+
+
+@dataclass(frozen=True)
+class CalibrationStatus:
+    """How far along the calibration is that runs beside a server."""
+
+    state: Literal["running", "done", "failed"] = "running"
+    stage: str = "starting"  # then each of calibration.progress.STAGES, "switching", and at the end none
+    progress: float = 0.0  # 0 to 1. It falls back when a fit has to be widened.
+    seconds_left: float | None = None  # None until there is a pace to go by
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class EngineStats:
 
     running: int = 0
     waiting: int = 0
+    deferred: int = 0  # of those waiting, the ones that only the compressed cache will hold
     cache_usage: float = 0.0  # 0 to 1. What could be evicted counts as free.
     holdings: tuple[CacheUsage, ...] = ()
     preemptions: int = 0  # this and the rest count from start-up

@@ -21,7 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, runtime_checkable
 
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.info import EngineInfo, EngineStats
@@ -49,6 +49,13 @@ class EngineInterface(Protocol):
     def stats(self) -> EngineStats: ...
 
 
+@runtime_checkable
+class SwitchesCache(Protocol):
+    """An engine that can replace its cache while it has requests."""
+
+    def switch_cache(self, config: EngineConfig) -> list[EngineOutput]: ...
+
+
 Loader = Callable[[], EngineInterface]  # runs in the child, so it must pickle
 
 
@@ -59,6 +66,7 @@ class EngineCommand:
     add: tuple[Request, ...] = ()
     abort: tuple[int, ...] = ()
     vocabulary: GrammarVocabulary | None = None  # for the grammars of this command and later ones
+    switch_to: EngineConfig | None = None  # the cache to replace the engine's with
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class StepReport:
     stats: EngineStats | None
     commands: int  # how many the engine has taken since start-up
     busy: bool
+    info: EngineInfo | None = None  # if the cache was replaced
 
 
 def frame(message: object) -> bytes:
@@ -166,7 +175,7 @@ def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
             outputs.append(EngineOutput(request.id, finish="error", error="The engine failed to take the request."))
 
     while True:
-        outputs, refused = [], {}
+        outputs, refused, info = [], {}, None
         # An idle engine sleeps on its next command. Counting first keeps a flood of commands from starving the steps.
         taken = parent.inbox.qsize() or int(not engine.busy)
         for _ in range(taken):
@@ -182,6 +191,11 @@ def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
             for id in command.abort:
                 compiling.abort(id)
                 engine.abort(id)
+            if command.switch_to:
+                assert isinstance(engine, SwitchesCache)
+                outputs += engine.switch_cache(command.switch_to)
+                info = engine.info
+                gc.freeze()
         if compiling.waiting:
             for request, compiled in compiling.ready():
                 add(request, compiled)
@@ -191,7 +205,7 @@ def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
         now = time.monotonic()
         if taken or now >= stats_due or not engine.busy or any(output.finish for output in outputs):
             stats, stats_due = engine.stats(), now + _STATS_SECONDS
-        parent.send(StepReport(outputs, refused, stats, commands, engine.busy or bool(compiling.waiting)))
+        parent.send(StepReport(outputs, refused, stats, commands, engine.busy or bool(compiling.waiting), info))
 
 
 def main() -> NoReturn:

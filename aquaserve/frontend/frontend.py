@@ -16,6 +16,7 @@ from aquaserve.engine.client import EngineClient, EngineConnection
 from aquaserve.frontend.input_processor import InputProcessor, PreparedRequest, read_sampling_defaults
 from aquaserve.frontend.output_processor import OutputProcessor, join_outputs
 from aquaserve.frontend.request import ChoiceOutput
+from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.detokenizer import Vocabulary
 from aquaserve.tokenizer.tokenizer import Tokenizer
 from aquaserve.worker.request import EngineOutput
@@ -80,6 +81,8 @@ def whole_choices(outputs: list[ChoiceOutput]) -> list[ChoiceOutput]:
 def _failure(prepared: PreparedRequest, output: EngineOutput) -> Exception:
     if output.error_code == "grammar" and prepared.constraint:
         return prepared.constraint.refusal("it proved too complex partway through the output")
+    if output.error_code == "context_length_exceeded":
+        return InvalidRequest(output.error or "", "prompt", output.error_code)
     return GenerationFailed(output.error or "The engine failed to finish the request.")
 
 

@@ -28,13 +28,14 @@ class CacheRequirements:
     sequences: int | None  # the most that could be cached at once, if there is a limit
     utilization: float = 1.0  # with no budget on a GPU: the share of its memory that this process may have in all
     step_bytes: int = 0  # and how much of that a step needs
+    reserved: int = 0  # with no budget: bytes to leave for another process
 
 
 def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloaded: int) -> tuple[int, int]:
     """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
     if device.type == "cpu":
         free = max(available_memory() - unloaded - 2 * code_bytes, 0)  # the codes in fp32
-        return free, default_cache_bytes(free)
+        return free, default_cache_bytes(max(free - needs.reserved, 0))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(needs.utilization * total) - torch.cuda.memory_reserved(device)
@@ -44,7 +45,7 @@ def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloa
             (allowed - free) >> 20,
         )
     coming = unloaded + code_bytes
-    return max(free - coming, 0), min(allowed, free) - coming - needs.step_bytes - GPU_RESERVE
+    return max(free - coming, 0), min(allowed, free) - coming - needs.step_bytes - needs.reserved - GPU_RESERVE
 
 
 def find_budget(device: torch.device, placement: Placement, needs: CacheRequirements, unloaded: int = 0) -> int:

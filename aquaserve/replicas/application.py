@@ -8,11 +8,12 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from aquaserve.calibration.background import Load, calibrates_beside
 from aquaserve.config.settings import Config, ServerConfig
 from aquaserve.engine.loop import load_engine
 from aquaserve.replicas.files import Files
 from aquaserve.replicas.gateway import Gateway
-from aquaserve.replicas.replica import Blueprint, Load, Replica
+from aquaserve.replicas.replica import Blueprint, Replica
 from aquaserve.replicas.router import ConversationRouter
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}  # a request has its one line already
@@ -27,7 +28,7 @@ def bind_replicas(config: Config, cores: float | None, load: Load = load_engine)
         load=load,
         config=replace(config, engine=engine, server=replace(server, allowed_origins=())),  # CORS is the gateway's
         model_files=Files.of_model(config.model.path),
-        bundle_file=Files.of(bundle.parent, [bundle.name]) if bundle else None,
+        bundle_file=Files.of(bundle.parent, [bundle.name]) if bundle and not calibrates_beside(config) else None,
         origin=ray.get_runtime_context().get_node_id(),
     )
     return serve.deployment(

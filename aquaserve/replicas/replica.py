@@ -4,28 +4,27 @@ import asyncio
 import gc
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import ray
 from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from starlette.types import Message
 
-from aquaserve.config.settings import Config, EngineConfig, ModelConfig
+from aquaserve.calibration.background import Load, calibrates_beside
+from aquaserve.config.settings import Config, EngineConfig
 from aquaserve.engine.client import EngineClient, EngineUnavailable
-from aquaserve.engine.loop import EngineInterface
+from aquaserve.engine.info import CalibrationStatus
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.cluster import keep_replica_on_loopback
-from aquaserve.replicas.files import Files, read_piece
+from aquaserve.replicas.files import Files, Read, read_piece
 from aquaserve.replicas.shares import with_memory
+from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
 
 logger = logging.getLogger("aquaserve")
-
-Load = Callable[[ModelConfig, EngineConfig], EngineInterface]
 
 # Ray's cost is for each message, not each byte. So a replica sends one in this time, however many replies it writes.
 _MESSAGE_SECONDS = 0.002
@@ -52,9 +51,11 @@ class Replica:
         keep_replica_on_loopback()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._running: set[asyncio.Task[None]] = set()
-        config = _on_this_node(blueprint)
-        load = partial(blueprint.load, config.model, _take_share(config.engine))
+        config, self._read = _on_this_node(blueprint), _reader(blueprint.origin)
+        self._engine_config = _take_share(config.engine)
+        load = partial(blueprint.load, config.model, self._engine_config)
         self._engine = EngineClient(load, config.engine.stall_seconds)
+        self._engine.calibration = CalibrationStatus() if calibrates_beside(blueprint.config) else None
         from aquaserve.server.app import start_app  # takes seconds, in which the engine loads
 
         self._app, _ = await start_app(self._engine, config)
@@ -89,6 +90,20 @@ class Replica:
         finally:
             inbox.put_nowait({"type": "http.disconnect"})
 
+    async def follow_calibration(self, status: CalibrationStatus, bundle: Files | None) -> bool:
+        """Takes a calibration's status, and its bundle once there is one. Returns whether the engine is busy."""
+        config = self._engine_config
+        if bundle and config.kv_bundle and self._engine.calibration and self._engine.calibration.state == "running":
+            try:
+                config = replace(
+                    config, kv_bundle=await asyncio.to_thread(bundle.here, self._read) / config.kv_bundle.name
+                )
+            except UserError as error:
+                logger.error("%s", error)
+                status = replace(status, state="failed")
+        self._engine.follow_calibration(status, config)
+        return self._engine.busy
+
     async def scrape(self) -> tuple[str, bytes]:
         """This replica's name, and its /metrics. They are empty once its engine is gone."""
         call = Call({"type": "http", "method": "GET", "path": "/metrics", "query_string": b"", "headers": []})
@@ -96,16 +111,19 @@ class Replica:
         return self._name, b"".join(message.get("body", b"") for batch in batches for message in batch)
 
 
+def _reader(node: str) -> Read:
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = ray.remote(read_piece).options(num_cpus=0, scheduling_strategy=there)
+    return lambda path, offset: ray.get(task.remote(path, offset))
+
+
 def _on_this_node(blueprint: Blueprint) -> Config:
-    at_origin = NodeAffinitySchedulingStrategy(blueprint.origin, soft=False)
-    reader = ray.remote(read_piece).options(num_cpus=0, scheduling_strategy=at_origin)
-
-    def read(path: Path, offset: int) -> bytes:
-        return ray.get(reader.remote(path, offset))
-
+    read = _reader(blueprint.origin)
     model, engine = replace(blueprint.config.model, folder=blueprint.model_files.here(read)), blueprint.config.engine
     if engine.kv_bundle and blueprint.bundle_file:
         engine = replace(engine, kv_bundle=blueprint.bundle_file.here(read) / engine.kv_bundle.name)
+    if ray.get_runtime_context().get_node_id() != blueprint.origin:  # calibration runs there
+        engine = replace(engine, reserved_bytes=0)
     return replace(blueprint.config, model=model, engine=engine)
 
 

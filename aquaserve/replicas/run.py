@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
+from aquaserve.calibration.background import Load
 from aquaserve.config.settings import Config, ModelConfig
 from aquaserve.engine.loop import load_engine
 from aquaserve.replicas.cluster import import_ray, joined_cluster, local_cluster
@@ -20,12 +21,10 @@ if TYPE_CHECKING:
     from ray.serve import Application
     from ray.serve.handle import DeploymentHandle
 
-    from aquaserve.replicas.replica import Load
-
 logger = logging.getLogger("aquaserve")
 
 
-def serve_replicas(config: Config, load: "Load" = load_engine) -> int:
+def serve_replicas(config: Config, load: Load = load_engine) -> int:
     """Serves until a signal. A fault at start-up raises UserError."""
     server, ray_address = config.server, config.server.ray_address
     import_ray(local=not ray_address)
@@ -33,7 +32,6 @@ def serve_replicas(config: Config, load: "Load" = load_engine) -> int:
 
     from aquaserve.replicas.application import bind_replicas
     from aquaserve.replicas.front import serve_until_signal
-    from aquaserve.replicas.gateway import Gateway
 
     with (
         contextlib.suppress(KeyboardInterrupt),  # during start-up
@@ -44,7 +42,7 @@ def serve_replicas(config: Config, load: "Load" = load_engine) -> int:
             serve.delete(name)
         cores = _cores_each(config.model, server.replicas or 1, shared=bool(ray_address))
         with _deployed(bind_replicas(config, cores, load), name) as handle:
-            uvloop.run(serve_until_signal(Gateway(handle, server), config))
+            uvloop.run(serve_until_signal(handle, config))
     return 0
 
 

@@ -64,7 +64,12 @@ class KVCacheManager:
     # Memory: admitting, growing and dropping
 
     def add(self, sequence: Sequence) -> None:
-        sequence.held = [RequestPages(group) for group in range(len(self.layout.groups))]
+        """Takes on a sequence, which has nothing in this cache yet."""
+        sequence.held, sequence.num_computed = [RequestPages(group) for group in range(len(self.layout.groups))], 0
+
+    def could_hold(self, sequence: Sequence) -> bool:
+        """Whether a sequence's tokens so far would fit if it had the cache to itself."""
+        return sequence.length <= self.layout.max_length
 
     def keys_in_progress(self, running: Iterable[Sequence]) -> set[bytes | None]:
         """The keys of the pages that are about to be cached, and that nobody else should compute."""

@@ -1,7 +1,8 @@
 """The queues, and one budget of work for each step.
 
 Requests start in the order of their arrival. When the running ones outgrow the cache, the youngest is preempted. What
-fits, and what a step's work costs, is for the KVCacheManager to say.
+fits, and what a step's work costs, is for the KVCacheManager to say. A request that is too long for the cache is
+deferred until a larger one replaces it, and holds up no other.
 """
 
 from collections import OrderedDict
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from aquaserve.scheduler.kv_cache_manager import KVCacheManager, StepBudget
 from aquaserve.scheduler.sequence import Sequence
+from aquaserve.system.errors import context_overflow
 from aquaserve.worker.plan import ChunkResult, ScheduledChunk, SchedulerOutput
 from aquaserve.worker.request import EngineOutput
 
@@ -33,6 +35,7 @@ class Scheduler:
         self.cache, self.step_tokens, self.max_num_seqs = cache, step_tokens, max_num_seqs
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
+        self.deferred: OrderedDict[int, Sequence] = OrderedDict()
         self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
         self._open: dict[int, _OpenStep] = {}
         self._ended_ids: list[int] = []
@@ -43,21 +46,40 @@ class Scheduler:
         return bool(self.running or self.waiting or self.cache.has_writes)
 
     def find(self, id: int) -> Sequence | None:
-        return self.running.get(id) or self.waiting.get(id)
+        return self.running.get(id) or self.waiting.get(id) or self.deferred.get(id)
 
     def is_active(self, sequence: Sequence) -> bool:
-        """Whether this sequence is waiting or running. It compares objects, since an ended request's id is reused."""
+        """Whether this sequence has yet to end. It compares objects, since an ended request's id is reused."""
         return self.find(sequence.id) is sequence
 
     def add(self, sequence: Sequence) -> None:
         self.cache.add(sequence)
-        self.waiting[sequence.id] = sequence
+        self._queue_for(sequence)[sequence.id] = sequence
+
+    def _queue_for(self, sequence: Sequence) -> OrderedDict[int, Sequence]:
+        return self.waiting if self.cache.could_hold(sequence) else self.deferred
 
     def remove(self, id: int) -> None:
         """Ends a request, whether it has finished or is aborted. An unknown id is ignored."""
-        if sequence := self.running.pop(id, None) or self.waiting.pop(id, None):
+        if sequence := self.running.pop(id, None) or self.waiting.pop(id, None) or self.deferred.pop(id, None):
             self.cache.free(sequence)
             self._ended_ids.append(id)
+
+    def replace_cache(self, cache: KVCacheManager) -> list[EngineOutput]:
+        """Moves every request to a new, empty cache, in which its tokens so far are computed again.
+
+        No step may be open. Each request now ends at the new cache's longest length. Returns those that end there.
+        """
+        assert not self._open
+        sequences, longest = (self.running | self.deferred | self.waiting).values(), cache.layout.max_length
+        self.cache, self.running, self.deferred, self.waiting = cache, {}, OrderedDict(), OrderedDict()
+        outputs = []
+        for sequence in sequences:
+            self.add(sequence)
+            if not sequence.limit_to(longest):
+                self.remove(sequence.id)
+                outputs.append(_too_long(sequence, longest))
+        return outputs
 
     def schedule(self, fetched: Mapping[int, int]) -> SchedulerOutput:
         """Plans the next step. `fetched` has the number of pages that each newly finished fetch found."""
@@ -87,6 +109,8 @@ class Scheduler:
     def _grow(self) -> None:
         """Gives running sequences the pages that their new tokens open, and preempts the youngest until they fit."""
         for sequence in list(self.running.values()):
+            if sequence.id in self.running and not self.cache.could_hold(sequence):
+                self._preempt(sequence)
             while sequence.id in self.running and not self.cache.grow(sequence):
                 if len(self.running) > 1:
                     self._preempt(self.running[next(reversed(self.running))])
@@ -95,8 +119,9 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.cache.preempt(sequence)
-        self.waiting[sequence.id] = self.running.pop(sequence.id)
-        self.waiting.move_to_end(sequence.id, last=False)
+        queue = self._queue_for(sequence)
+        queue[sequence.id] = self.running.pop(sequence.id)
+        queue.move_to_end(sequence.id, last=False)
         self.preemptions += 1
 
     def admit(self, tokens: int) -> None:
@@ -179,3 +204,10 @@ class Scheduler:
     def charge(self, plan: SchedulerOutput, seconds: float) -> None:
         """Notes how long a step took, so that slow steps get at most half of the time."""
         self._debt = self._debt + seconds if plan.slow else max(self._debt - seconds, 0)
+
+
+def _too_long(sequence: Sequence, longest: int) -> EngineOutput:
+    if sequence.num_generated:
+        return EngineOutput(sequence.id, finish="length")
+    error = context_overflow(longest, f"the prompt has {len(sequence.prompt)}", "prompt")
+    return EngineOutput(sequence.id, finish="error", error=str(error), error_code=error.code)

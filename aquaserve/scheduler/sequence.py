@@ -55,6 +55,11 @@ class Sequence:
             self._keys.append(next_key(self._keys[-1], self.tokens[known * PAGE : (known + 1) * PAGE]))
         return self._keys[page + 1]
 
+    def limit_to(self, longest: int) -> bool:
+        """Ends its output at this length at the latest. Returns False if that leaves no room for its next step."""
+        self.max_length = min(self.max_length, longest)
+        return len(self.tokens) + bool(self.params.max_tokens) <= longest
+
     def append(self, token: int) -> FinishReason | None:
         """Adds a sampled token, and returns why the sequence ends with it, if it does."""
         self.tokens.append(token)

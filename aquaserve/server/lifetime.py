@@ -10,8 +10,10 @@ import signal
 
 import uvloop
 
+from aquaserve.calibration.background import calibrate_beside, calibrates_beside
 from aquaserve.config.settings import Config
 from aquaserve.engine.client import EngineClient
+from aquaserve.engine.info import CalibrationStatus
 from aquaserve.server.app import start_app
 from aquaserve.server.http.listener import listen, url_of
 from aquaserve.server.http.web_server import LAST_WORDS_SECONDS, WebServer
@@ -26,6 +28,7 @@ class HttpServer:
 
     def __init__(self, engine: EngineClient, config: Config) -> None:
         self._engine, self._config = engine, config
+        self._calibrating: asyncio.Task[CalibrationStatus] | None = None
 
     async def start(self) -> str:
         """Waits for the engine, then listens. Returns the server's URL."""
@@ -34,7 +37,14 @@ class HttpServer:
         url = url_of(listener)
         self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
         logger.info("Serving %s at %s/v1", self._config.model_names[0], url)
+        if calibrates_beside(self._config):
+            self._engine.calibration = CalibrationStatus()
+            work = calibrate_beside(self._config, lambda: self._engine.busy, self._follow_calibration)
+            self._calibrating = asyncio.create_task(work)
         return url
+
+    async def _follow_calibration(self, status: CalibrationStatus) -> None:
+        self._engine.follow_calibration(status, self._config.engine)
 
     def drain(self) -> None:
         """Refuses new requests and gives running ones a bounded time. A second call ends them at once."""
@@ -43,13 +53,19 @@ class HttpServer:
             return
         logger.info("Shutting down. Running requests have %g seconds to finish.", self._config.server.drain_seconds)
         self._uvicorn.should_exit = True
+        self._stop_calibrating()
         asyncio.get_running_loop().call_later(self._config.server.drain_seconds, self._engine.stop, _SHUTTING_DOWN)
+
+    def _stop_calibrating(self) -> None:
+        if self._calibrating:
+            self._calibrating.cancel()
 
     async def wait(self) -> int:
         """Returns the exit status once the server has ended."""
         stopped = asyncio.create_task(self._engine.stopped.wait())
         await asyncio.wait([self._serving, stopped], return_when=asyncio.FIRST_COMPLETED)
         self._engine.stop(_SHUTTING_DOWN)
+        self._stop_calibrating()
         failed = self._engine.failure != _SHUTTING_DOWN
         if failed:
             logger.error("%s", self._engine.failure)

@@ -25,7 +25,9 @@ def make_cache(model: Model, config: EngineConfig, bundle: Bundle | None, tokens
     placement, length = place(config.cache_mode, spec.cache_groups, bundle), spec.longest_sequence(config.max_model_len)
     profiled = step_bytes(model, tokens, seqs) if budget is None and ops.device.type == "cuda" else 0
     limit = None if config.enable_prefix_caching else seqs
-    needs = CacheRequirements(budget, length, tokens, limit, config.gpu_memory_utilization, profiled)
+    needs = CacheRequirements(
+        budget, length, tokens, limit, config.gpu_memory_utilization, profiled, config.reserved_bytes
+    )
     layout = plan_memory(ops, placement, needs, find_budget(ops.device, placement, needs))
     return KVCache(ops, layout, placement, tokens, seqs, config.via_records)
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from aquaserve.calibration.calibrate import HELD_OUT_ROWS, calibrate_on, tokens_wanted
-from aquaserve.calibration.text import CONTEXT, sample_tokens
+from aquaserve.calibration.calibrate import calibrate_on
+from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, tokens_wanted
+from aquaserve.calibration.text import sample_tokens
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import Bundle, save_bundle
 from gpu.scale import Scale

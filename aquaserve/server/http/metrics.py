@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from aquaserve.engine.client import EngineClient
+from aquaserve.engine.info import CalibrationStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -87,6 +88,9 @@ class Metrics(Collector):
             rise.add_metric([self._name, loss.path, str(loss.context)], loss.perplexity_rise)
         yield from (kl, rise)
 
+        if status := self._engine.calibration:
+            yield from self._calibration(status, stats.deferred)
+
         if stats.expert_load:
             experts = CounterMetricFamily(
                 "aquaserve:expert_tokens", "Tokens that each expert took.", labels=["model_name", "layer", "expert"]
@@ -95,3 +99,18 @@ class Metrics(Collector):
                 for expert, tokens in enumerate(loads):
                     experts.add_metric([self._name, str(layer), str(expert)], tokens)
             yield experts
+
+    def _calibration(self, status: CalibrationStatus, deferred: int) -> Iterator[Metric]:
+        labels = ["model_name", "state", "stage"]
+        state = GaugeMetricFamily("aquaserve:calibration_info", "The calibration beside this server.", labels=labels)
+        state.add_metric([self._name, status.state, status.stage], 1)
+        yield state
+        for metric, meaning, value in (
+            ("aquaserve:calibration_progress", "Share of the calibration that is done, 0 to 1.", status.progress),
+            ("aquaserve:calibration_seconds_left", "At the calibration's pace so far.", status.seconds_left),
+            ("aquaserve:num_requests_deferred", "Queued choices that need the compressed cache.", deferred),
+        ):
+            single = GaugeMetricFamily(metric, meaning, labels=["model_name"])
+            if value is not None:
+                single.add_metric([self._name], value)
+            yield single

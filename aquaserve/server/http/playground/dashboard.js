@@ -2,6 +2,7 @@
 
 const FORMS = { record: "records", hot: "hot copies", exact: "exact" };
 const KEPT = { adaptive: "record", aqua: "record", direct: "hot" }; // the form that every page has, by mode
+const STAGES = { text: "writing text", sensitivity: "measuring sensitivity", fit: "fitting codes", loss: "measuring loss" };
 const HISTORY = 60; // readings of the speed
 const speeds = Array(HISTORY + 1).fill(0);
 let previous = null;
@@ -37,6 +38,24 @@ function showSpeed(metric) {
   $("history").setAttribute("points", speeds.map((value, x) => `${x},${20 - (20 * value) / most}`).join(" "));
   const [running, waiting] = ["running", "waiting"].map((state) => total(metric(`vllm:num_requests_${state}`)));
   $("requests").textContent = `${count(running)} running, ${count(waiting)} waiting, ${count(now.tokens)} tokens so far`;
+}
+
+function showCalibration(metric) {
+  const status = metric("aquaserve:calibration_info").find(({ state }) => state !== "done");
+  $("calibration").hidden = !status;
+  if (!status) return;
+  const failed = status.state === "failed";
+  const [progress, left] = ["progress", "seconds_left"].map((name) => metric(`aquaserve:calibration_${name}`)[0]?.value);
+  const time = !left ? "" : `, about ${left >= 90 ? `${count(left / 60)} min` : `${count(left)} s`} left`;
+  const deferred = total(metric("aquaserve:num_requests_deferred"));
+  Object.assign($("progress"), { value: progress, hidden: failed });
+  $("stage").className = failed ? "error" : "";
+  $("stage").textContent = failed
+    ? "Calibration failed. The server's log says why."
+    : `${count(100 * progress)}% done, ${STAGES[status.stage] ?? status.stage}${time}`;
+  $("meanwhile").textContent = failed
+    ? "The cache stays exact."
+    : `Until then the cache is exact.${deferred ? ` Requests that are too long for it, and wait: ${count(deferred)}.` : ""}`;
 }
 
 function showCache(metric) {
@@ -113,7 +132,7 @@ async function poll() {
     } else {
       text = await (await request("metrics", { signal: AbortSignal.timeout(15000) })).text();
       const metric = parseMetrics(text);
-      for (const show of [showSpeed, showCache, showExperts]) show(metric);
+      for (const show of [showSpeed, showCalibration, showCache, showExperts]) show(metric);
     }
   } catch (error) {
     problem = `No figures. ${error.message}`;

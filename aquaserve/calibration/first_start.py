@@ -1,0 +1,66 @@
+"""Decides how a server with no bundle starts: at once, with calibration beside it, if memory can hold both."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from aquaserve.calibration.bundles import cached_path, with_bundle
+from aquaserve.calibration.sizes import AT_ONCE, CONTEXT, HELD_OUT_ROWS, PIECE, tokens_wanted
+from aquaserve.config.settings import Config, ModelConfig
+from aquaserve.kv_cache.budget import GPU_RESERVE
+from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.model import runs_on_cpu, weight_bytes
+from aquaserve.system.machine import available_memory, default_cache_bytes
+
+log = logging.getLogger("aquaserve")
+
+CALIBRATION_OVERHEAD = 2 << 30  # torch, transformers, one layer's backward pass, and what the allocator keeps
+SERVER_OVERHEAD = 1 << 30  # torch and transformers in the server's two processes, and a step
+LEAST_CACHE = 256 << 20  # that is worth serving from
+
+
+def calibration_bytes(model: ModelConfig) -> int:
+    """An upper estimate of the memory that calibration takes on its device."""
+    spec = read_spec(model.path, model.dtype)
+    layers, width = len(spec.layers), spec.heads.width
+    tokens = min(tokens_wanted(width) + HELD_OUT_ROWS * CONTEXT, AT_ONCE * PIECE)
+    writing = tokens * layers * 2 * width * spec.dtype.itemsize * 5 // 4  # an exact cache, and its spare pages
+    # Four engines hold the codes while loss is measured, and the fit holds the Fisher matrices and layers' inputs.
+    fitting = layers * (8 * 14 * width**2 + 8 * width**2 + 4 * CONTEXT * spec.hidden)
+    return CALIBRATION_OVERHEAD + weight_bytes(model) + max(writing, fitting)
+
+
+def _server_bytes_and_room(config: Config) -> tuple[int, int]:
+    """The least memory that the servers on calibration's device need, and how much that device has."""
+    weights, cache = weight_bytes(config.model), config.engine.kv_cache_memory_bytes
+    if not runs_on_cpu(config.model):
+        total = torch.cuda.get_device_properties(0).total_memory
+        room = total if cache else int(config.engine.gpu_memory_utilization * total)
+        return weights + 4 * GPU_RESERVE + (cache or LEAST_CACHE), room  # with the largest step's activations
+    room, replicas = available_memory(), config.server.replicas or 1
+    if config.server.replicas:  # their caches are sized from the whole node, and a cluster's are mostly elsewhere
+        cache, replicas = cache or default_cache_bytes(room // replicas), 1 if config.server.ray_address else replicas
+    return replicas * (weights + SERVER_OVERHEAD + (cache or LEAST_CACHE)), room
+
+
+def plan_start(config: Config) -> Config:
+    """Names the bundle to serve with, after calibrating if need be.
+
+    If calibration can instead run beside the server, the bundle is yet to be made, and `reserved_bytes` is set.
+    """
+    engine = config.engine
+    if engine.kv_cache or engine.kv_bundle or (path := cached_path(config.model, config.calibration)).exists():
+        return with_bundle(config)
+    calibration, (server, room) = calibration_bytes(config.model), _server_bytes_and_room(config)
+    if server + calibration > room:
+        log.warning(
+            "Memory can't hold the server (%s MiB) beside its calibration (%s MiB) in %s MiB, so calibration comes "
+            "first. `--kv-cache exact` serves at once.",
+            *(f"{size >> 20:,}" for size in (server, calibration, room)),
+        )
+        return with_bundle(config)
+    log.info(
+        "No calibration is cached for this model. The cache is exact while one is made, which takes minutes, once."
+    )
+    return replace(config, engine=replace(engine, kv_bundle=path, reserved_bytes=calibration))
