@@ -8,6 +8,8 @@ Points = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Series:
+    """One named set of points in a chart, drawn as a line if `joined`."""
+
     name: str
     points: Points
     joined: bool = True
@@ -33,6 +35,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
+    """One plot of the HTML report: its title, axes and series."""
+
     title: str
     x: Axis
     y: Axis

@@ -18,6 +18,8 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Call:
+    """One request to send: a prompt and its limit on output tokens."""
+
     prompt: str | list[int] | tuple[Message, ...]  # messages go to the chat route, the others to /v1/completions
     max_tokens: int
 
@@ -51,7 +53,7 @@ class Reply:
 
 
 class _Failure(Exception):
-    pass
+    """A reply that failed or broke the protocol. The message goes into the report."""
 
 
 def _one_line(text: str) -> str:
@@ -143,6 +145,8 @@ def api_root(url: str) -> str:
 
 @dataclass
 class Client:
+    """Sends streamed requests for one model to one server, and times their replies."""
+
     session: aiohttp.ClientSession
     root: str
     model: str

@@ -29,6 +29,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Stage:
+    """The replies and the timing of one part of a run, at one load."""
+
     load: Load
     start: float
     seconds: float  # until its last reply ended

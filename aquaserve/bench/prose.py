@@ -39,6 +39,8 @@ def sentence(rng: random.Random) -> str:
 
 
 class Prose:
+    """Generates random English prompts of a given length in tokens."""
+
     def __init__(self, count: Count, rng: random.Random) -> None:
         self._count, self._rng = count, rng
         self._stock = [(text, count(text)) for text in (" " + sentence(rng) for _ in range(_STOCK))]

@@ -11,6 +11,8 @@ from aquaserve.bench.prose import Prose, sentence
 
 @dataclass(frozen=True)
 class Shape:
+    """The token lengths and the number of turns of a synthetic workload's conversations."""
+
     input_tokens: int  # new in each turn
     output_tokens: int
     prefix_tokens: int = 0  # of a system prompt that all conversations share
@@ -28,6 +30,8 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Turn:
+    """One request of a conversation."""
+
     messages: tuple[Mapping[str, Any], ...]  # what it adds to the conversation
     max_tokens: int
 

@@ -15,6 +15,8 @@ HOT_BITS = (5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
 
 
 class Widths(NamedTuple):
+    """The bits per value of the record and of the hot copy."""
+
     record: float
     hot: float
 

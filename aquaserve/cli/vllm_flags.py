@@ -79,6 +79,8 @@ _SHORT = {
 
 
 class _Refuse(argparse.Action):
+    """Rejects an unsupported flag. `const` holds the reason, and then any values that are accepted."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         reason, *accepted = self.const
         if values not in accepted and not str(option_string).startswith("--no-"):

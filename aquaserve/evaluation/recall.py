@@ -64,6 +64,8 @@ _THINGS = [
 
 
 class Haystack(NamedTuple):
+    """A context with facts planted in it, followed by the questions about them."""
+
     tokens: list[int]
     answers: list[range]  # the positions of each code, where it is asked for
 

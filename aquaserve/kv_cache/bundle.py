@@ -49,6 +49,8 @@ class HeadStatistics:
 
 @dataclass(frozen=True)
 class Bundle:
+    """Calibration's result for one model: the codes of both compressed forms, and their measured loss."""
+
     model: str  # its name, for messages
     fingerprint: str
     method: str

@@ -52,6 +52,8 @@ POOR_AGREEMENT = 0.95
 
 
 class Plan(NamedTuple):
+    """What a conversion will write, worked out from the source's config and shapes before any fitting."""
+
     config: AoEConfig
     kept: list[str]  # the source's tensors that are copied as they are
     size: int  # of all the converted weights, in bytes

@@ -22,6 +22,8 @@ UNFINISHED = ".unfinished"
 
 
 class Destination:
+    """Writes a conversion's files atomically, and records its settings so that it can be resumed."""
+
     def __init__(self, folder: Path, settings: Mapping[str, object]) -> None:
         self.folder, self.scratch, self._settings = folder, folder / UNFINISHED, settings
         self._record = self.scratch / "settings.json"

@@ -27,6 +27,8 @@ _CACHE = "cache" if any(field.name == "cache" for field in fields(MoeCausalLMOut
 
 
 class AoEExperts(nn.Module):
+    """The parameters of one layer's experts, stacked over the experts."""
+
     def __init__(self, config: AoEConfig) -> None:
         super().__init__()
         n, d, low, wide = config.num_experts, config.hidden_size, config.d_low, config.d_wide
@@ -54,6 +56,8 @@ def _dense(config: AoEConfig) -> nn.Module:
 
 
 class AoELayer(GradientCheckpointingLayer):
+    """The parameters of one decoder layer, which `forward` runs through `models.decoder.Layer`."""
+
     def __init__(self, config: AoEConfig, spec: ModelSpec, index: int) -> None:
         super().__init__()
         self.spec, self.index = spec, index

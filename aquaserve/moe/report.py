@@ -31,6 +31,8 @@ class Side:
 
 @dataclass(frozen=True)
 class Report:
+    """A converted model compared with its source on held-out text. It prints as a table."""
+
     tokens: int
     source: Side
     converted: Side

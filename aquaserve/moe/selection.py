@@ -11,6 +11,8 @@ from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
 class Selection(NamedTuple):
+    """Each token's scores for all the experts of one layer, and the experts that it chose."""
+
     scores: Tensor  # fp32 [T, E]: a router's logits, or the experts' norms
     chosen: Tensor  # int64 [T, K]
 

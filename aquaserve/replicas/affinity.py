@@ -20,6 +20,8 @@ def overloaded(load: int, least: int) -> bool:
 
 
 class Affinity:
+    """Remembers which replica served each conversation, and sends the next turn there unless it is overloaded."""
+
     def __init__(self, capacity: int = 128 << 20) -> None:
         self._room = capacity
         self._sorted: list[bytes] = []  # so a transcript's longest matches are its neighbours

@@ -29,6 +29,8 @@ def read_piece(path: Path, offset: int) -> bytes:
 
 @dataclass(frozen=True)
 class Files:
+    """A listing of files in one node's folder, by which another node finds or copies them."""
+
     folder: Path
     # Each name, size and time. Two fine-tunes at one path on two nodes differ only in the last.
     listing: tuple[tuple[str, int, int], ...]

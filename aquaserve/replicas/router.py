@@ -13,6 +13,8 @@ _PATIENCE_SECONDS = 3  # with a chosen replica that is full, or doesn't answer R
 
 
 class ConversationRouter(RequestRouter):
+    """A Ray Serve request router that prefers the replica which has a conversation's prefix cached."""
+
     def initialize_state(self, **_: Any) -> None:
         self._affinity = Affinity()
         self._in_flight: Counter[str] = Counter()  # Ray's own counts expire while long replies run

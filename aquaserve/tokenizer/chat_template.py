@@ -23,12 +23,16 @@ _Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class ChatOptions:
+    """The tools to offer the model, and how the rendered prompt ends."""
+
     tools: list[dict[str, Any]] = field(default_factory=list)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
 class ChatTemplate:
+    """Renders chats with a model's Jinja template, and adds tool support where the template has none."""
+
     def __init__(self, pretrained: Any, controls: list[str], source: str | None, tool_parser: str | None) -> None:
         """`source` and `tool_parser` are the operator's, if they chose any."""
         self._pretrained = pretrained

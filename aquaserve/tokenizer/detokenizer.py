@@ -60,6 +60,8 @@ class Vocabulary:
 
 
 class Detokenizer:
+    """Decodes one sequence's tokens into text incrementally."""
+
     def __init__(self, vocabulary: Vocabulary, verbatim: bool = False) -> None:
         """`verbatim` keeps a first space, as text that was held to a grammar must."""
         self._vocabulary = vocabulary

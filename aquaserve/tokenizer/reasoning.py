@@ -9,6 +9,8 @@ GAP = "\n\n"  # between the thought and the answer, and part of neither
 
 
 class Thinking(Enum):
+    """Whether a reply starts inside a reasoning block."""
+
     NO = auto()
     MAYBE = auto()  # if the reply starts with OPEN
     YES = auto()  # until CLOSE

@@ -18,6 +18,8 @@ _PIECE = 1 << 14  # characters
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt."""
+
     tokens: tuple[int, ...]
     text: str | None = None  # as the client wrote it, if it sent text
     added: int = 0  # leading tokens, such as BOS, that the client didn't write
@@ -29,6 +31,8 @@ def check_bytes(text: bytes, most: int, param: str) -> None:
 
 
 class Tokenizer:
+    """Encodes prompts and chats with a transformers tokenizer, and holds its vocabulary and chat template."""
+
     def __init__(self, pretrained: Any, chat_template: str | None = None, tool_parser: str | None = None) -> None:
         self.pretrained = pretrained
         self._backend = backend = pretrained.backend_tokenizer

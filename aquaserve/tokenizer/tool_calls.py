@@ -39,6 +39,8 @@ FORMATS = {
 
 @dataclass(frozen=True, slots=True)
 class CallDelta:
+    """A piece of a streamed tool call: more of the arguments of the call with this index."""
+
     index: int
     arguments: str
     id: str = ""  # this and the name are in a call's first delta

@@ -22,6 +22,8 @@ from aquaserve.models.layers.weights import Weights
 
 @dataclass(frozen=True)
 class Dense:
+    """A SwiGLU feed-forward layer with no experts."""
+
     ops: Backend
     gate_up: Matrix
     down: Matrix
@@ -36,6 +38,8 @@ class Dense:
 
 @dataclass(frozen=True)
 class Experts:
+    """The base of both kinds of expert layer: how experts are chosen, and how often each has been."""
+
     ops: Backend
     selector: Selector
     load: Tensor  # int64 [E]: how many tokens have chosen each expert
@@ -43,6 +47,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class Routed(Experts):
+    """A mixture-of-experts layer in which a router chooses each token's experts."""
+
     router: Matrix
     gate_up: Matrix
     down: Matrix
@@ -57,6 +63,8 @@ class Routed(Experts):
 
 @dataclass(frozen=True)
 class Autonomous(Experts):
+    """An Autonomy-of-Experts layer, in which the experts with the largest activation norms are chosen."""
+
     w_down: Matrix  # [E·d_low, d]
     w_up: Matrix
     w_p: Matrix
@@ -73,6 +81,8 @@ class Autonomous(Experts):
 
 
 class RoutedWeights(NamedTuple):
+    """A routed layer's tensors, stacked over its experts, before a back end packs them."""
+
     router: Tensor  # [E, d]
     gate_up: Tensor  # [E, 2·d_ffn, d]
     down: Tensor  # [E, d, d_ffn]

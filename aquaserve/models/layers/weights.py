@@ -13,6 +13,8 @@ Shape = tuple[int | None, ...]  # None matches any size
 
 
 class Weights:
+    """Loads a checkpoint's tensors by name for a back end, and tracks those that nothing has used."""
+
     def __init__(self, tensors: Mapping[str, Tensor], backend: Backend, dtype: torch.dtype) -> None:
         self.tensors, self.backend, self.dtype = tensors, backend, dtype
         self.unused = set(tensors)

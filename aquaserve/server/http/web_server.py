@@ -13,6 +13,8 @@ LAST_WORDS_SECONDS = 2  # for errors to reach their clients, and for /health to 
 
 
 class WebServer(uvicorn.Server):
+    """A uvicorn server that uses our `Connection` protocol, and leaves signals to its caller."""
+
     def __init__(self, app: ASGIApp) -> None:
         super().__init__(
             uvicorn.Config(

@@ -75,6 +75,8 @@ _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class _Object(BaseModel):
+    """A JSON object in a request. A field that is null counts as absent."""
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
@@ -84,6 +86,8 @@ class _Object(BaseModel):
 
 
 class StreamOptions(_Object):
+    """Whether a stream reports token usage: in a last chunk, and optionally in every chunk too."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -118,10 +122,14 @@ class StructuredOutputs(_Object):
 
 
 class JsonSchema(_Object):
+    """The JSON Schema that the answer must match."""
+
     schema_: _Schema = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(_Object):
+    """The format of the answer: free text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -251,6 +259,8 @@ class Body(_Object):
 
 
 class CompletionBody(Body):
+    """The body of /v1/completions."""
+
     prompt: list[Any]  # of strings, or of lists of token ids
     logprobs: _LogprobCount | None = None
 
@@ -277,6 +287,8 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Function(_Object):
+    """A function that the model may call, with a JSON Schema of its parameters."""
+
     name: _Name
     description: str = ""
     parameters: dict[str, Any] = {}
@@ -284,11 +296,15 @@ class Function(_Object):
 
 
 class Tool(_Object):
+    """A tool that is offered to the model or, in tool_choice, the one that it must call."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class CalledFunction(_Object):
+    """The name and the arguments of a function that the assistant called."""
+
     name: str
     arguments: Any = ""
 
@@ -302,12 +318,16 @@ class CalledFunction(_Object):
 
 
 class ToolCall(_Object):
+    """A tool call in an earlier message of the assistant's."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class Message(_Object):
+    """One message of a chat. Its content is a string or a list of text parts."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
@@ -352,6 +372,8 @@ class Message(_Object):
 
 
 class ChatBody(Body):
+    """The body of /v1/chat/completions."""
+
     refused: ClassVar = _UNSUPPORTED
 
     # Without fail_fast, pydantic would collect an error for each of millions of bad calls.
