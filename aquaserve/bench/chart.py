@@ -17,7 +17,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Axis:
-    """From zero to a round number."""
+    """A chart's axis, which runs from zero to a round number."""
 
     label: str
     ticks: list[float]

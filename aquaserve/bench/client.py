@@ -26,7 +26,7 @@ class Call:
 
 @dataclass
 class Reply:
-    """Filled in as the stream arrives. Times are by `perf_counter`, and counts are the server's own, from `usage`."""
+    """One request's result, filled in as it streams. Times are by `perf_counter`, and counts from `usage`."""
 
     due: float = field(default_factory=perf_counter)
     sent: float = 0.0
@@ -46,7 +46,7 @@ class Reply:
 
     @property
     def per_token(self) -> float | None:
-        """The mean time of a token after the first. Output that came in one chunk has none."""
+        """The mean time per output token after the first, or None if the output came in one chunk."""
         if len(self.times) < 2 or self.output_tokens < 2:
             return None
         return (self.times[-1] - self.times[0]) / (self.output_tokens - 1)
@@ -57,7 +57,7 @@ class _Failure(Exception):
 
 
 def _one_line(text: str) -> str:
-    """A server's words go to the terminal, which must not obey them."""
+    """Makes a server's message safe for the terminal: one short line, with no control characters."""
     return "".join(letter for letter in " ".join(text.split())[:300] if letter.isprintable())
 
 
@@ -118,7 +118,7 @@ async def _on_reuse(_: aiohttp.ClientSession, context: SimpleNamespace, __: obje
 
 
 async def _post(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]) -> aiohttp.ClientResponse:
-    """A server may close a kept connection just as it is used again; llama-server does, after each stream."""
+    """Posts, and retries if the server had closed a reused connection, as llama-server does after each stream."""
     while True:
         connection = {"reused": False}
         try:
@@ -129,7 +129,7 @@ async def _post(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any
 
 
 def api_root(url: str) -> str:
-    """A bare address gets /v1. One with a path is a client's base URL, or one of its routes."""
+    """The API's base URL, from a bare address (which gets /v1), a client's base URL or one of its routes."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -154,7 +154,7 @@ class Client:
     chat_limit: str = "max_tokens"
 
     async def send(self, call: Call, reply: Reply | None = None) -> Reply:
-        """A failure is the reply's `error`. Pass a reply to set when it was due, or to watch it fill."""
+        """Sends a call, and puts any failure in the reply's `error`. Pass `reply` to set `due` or watch it fill."""
         reply = reply or Reply()
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **self.fields}
         if isinstance(call.prompt, tuple):

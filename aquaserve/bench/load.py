@@ -1,4 +1,4 @@
-"""When requests are sent: by a fixed number of users, at Poisson arrivals, or in a sweep of both."""
+"""Schedules the requests: by a fixed number of users, at Poisson arrivals, or in a sweep of both."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ SWEEP_SHARES = (0.3, 0.5, 0.7, 0.9)  # of the best throughput, as arrival rates
 
 @dataclass(frozen=True)
 class Load:
-    """One or the other."""
+    """The load of one stage: either a number of concurrent users, or a Poisson arrival rate."""
 
     concurrency: int | None = None
     rate: float | None = None  # requests a second
@@ -50,7 +50,7 @@ def as_call(turn: Turn, chat: bool) -> Call:
 
 @dataclass(frozen=True)
 class Driver:
-    """A stage stops sending at either limit, and then waits for every reply: the slowest are never left out."""
+    """Runs stages. Each stops sending at either limit, then waits for every reply, so that the slowest count."""
 
     client: Client
     users: Users

@@ -1,4 +1,4 @@
-"""The few requests before a run. They warm the server up, and find what it accepts and how it counts tokens."""
+"""Trial requests before a run, which warm the server up and find what it accepts and how it counts tokens."""
 
 import logging
 import random
@@ -27,7 +27,7 @@ async def _ask(client: Client, text: str, chat: bool) -> Reply:
 
 
 async def probe(client: Client, chat: bool, rng: random.Random) -> Count:
-    """Estimates tokens from characters. The difference between two prompts leaves the chat template out."""
+    """Returns an estimate of tokens from characters. It subtracts two prompts' counts, to cancel the template."""
     short, long = sentence(rng), " ".join(sentence(rng) for _ in range(12))
     few, many = [(await _ask(client, text, chat)).prompt_tokens for text in (short, long)]
     if many <= few:
@@ -37,7 +37,7 @@ async def probe(client: Client, chat: bool, rng: random.Random) -> Count:
 
 
 def local_count(name: str) -> Count:
-    """By a tokenizer.json, a folder that has one, or a model on the hub."""
+    """Returns an exact token counter, from a tokenizer.json, a folder that has one, or a model on the hub."""
     from tokenizers import Tokenizer
 
     path = Path(name).expanduser()

@@ -33,7 +33,7 @@ _STOCK = 512  # sentences that are counted once, and make up the body of every t
 
 
 def sentence(rng: random.Random) -> str:
-    """One of some 200 million."""
+    """A random sentence, one of some 200 million."""
     text = rng.choice(_SHAPES).format_map({kind: rng.choice(words) for kind, words in _WORDS.items()})
     return text[0].upper() + text[1:]
 
@@ -46,7 +46,7 @@ class Prose:
         self._stock = [(text, count(text)) for text in (" " + sentence(rng) for _ in range(_STOCK))]
 
     def write(self, tokens: int, ending: str = "") -> str:
-        """It opens with a new sentence, so no two texts share more than a few tokens of prefix."""
+        """A text of about `tokens` tokens. Its first sentence is new, so texts share only a few tokens of prefix."""
         ending = ending if 2 * self._count(ending) <= tokens else ""
         parts, left = [], tokens - self._count(ending)
         cost = self._count(text := sentence(self._rng))

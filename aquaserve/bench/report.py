@@ -35,7 +35,7 @@ COLUMNS: dict[str, Callable[[Figures], str]] = {
 
 
 def table_line(stage: Figures | None) -> str:
-    """With no stage, the heading."""
+    """A stage's row of the terminal's table, or the heading if `stage` is None."""
     (_, load), *cells = ((name, show(stage) if stage else name) for name, show in COLUMNS.items())
     return f"{load:<15}" + "".join(f" {cell:>{max(len(name), 6) + 1}}" for name, cell in cells)
 

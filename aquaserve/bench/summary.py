@@ -13,7 +13,7 @@ from aquaserve.bench.load import Stage
 
 @dataclass(frozen=True)
 class Target:
-    """A request that succeeds within both counts towards goodput."""
+    """The latency limits, in seconds. A request that succeeds within both counts towards goodput."""
 
     first_token: float
     per_token: float

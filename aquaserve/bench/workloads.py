@@ -53,7 +53,7 @@ def invented(shape: Shape, spread: float, prose: Prose, rng: random.Random) -> I
 
 
 def repeated(turns: Sequence[Turn], rng: random.Random) -> Iterator[Conversation]:
-    """Each pass after the first opens with a sentence of its own: prefixes are shared within a pass, and no further."""
+    """Cycles through `turns`. Each later pass opens with its own sentence, so passes share no prefix."""
     yield from ([turn] for turn in turns)
     while True:
         opening = sentence(rng) + "\n"
@@ -72,7 +72,7 @@ class Users:
         self._answered: deque[Conversation] = deque()
 
     def take(self) -> Conversation:
-        """Its first turn is the one to send, and holds all that was said before."""
+        """The next conversation. Its first turn is the one to send, and includes the history."""
         return self._answered.popleft() if self._answered else next(self._new)
 
     def answer(self, conversation: Conversation, text: str) -> None:

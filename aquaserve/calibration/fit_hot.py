@@ -1,4 +1,4 @@
-"""Derives the hot copy's bases and widths from each head's statistics. `layout.HotCode` says how they are used.
+"""Derives the hot copy's bases and widths from each head's statistics. `kernels.layout.HotCode` says how they are used.
 
 A uniform code gives every component the same error. With cᵢ the cost of leaving out whitened component i (see
 fit.py), the cheapest basis for that scales it by cᵢ^¼ and then mixes them all with a Hadamard rotation, and an error
@@ -19,7 +19,10 @@ ERRORS = {4: 0.01154, 8: 0.00009}  # of each width's uniform code, on a standard
 
 
 def _after_rope(keys: HeadStatistics, mean: Tensor, frequencies: Tensor) -> HeadStatistics:
-    """Over all positions only each RoPE pair's size survives. The mean turns too: a page's own removes only part."""
+    """The keys' statistics after RoPE, averaged over positions, which leaves only each RoPE pair's magnitude.
+
+    The mean rotates too, and subtracting a page's own mean removes only part of it.
+    """
 
     def by_pair(x: Tensor) -> Tensor:
         return x.unflatten(1, (2, -1)).mean(1).repeat(1, 2)
@@ -33,7 +36,7 @@ def _after_rope(keys: HeadStatistics, mean: Tensor, frequencies: Tensor) -> Head
 
 
 def _basis(statistics: HeadStatistics, mix: Tensor) -> tuple[float, Tensor, Tensor]:
-    """The cost of a unit of error, `analyse` and `synthesize`."""
+    """Fits each head's basis. Returns the cost of a unit of error, `analyse` and `synthesize`."""
     total, pairs = 0.0, []
     for covariance, fisher in zip(statistics.covariance.double(), statistics.fisher.double(), strict=True):
         costs, forth, back = components(damped(covariance), fisher)
@@ -44,12 +47,12 @@ def _basis(statistics: HeadStatistics, mix: Tensor) -> tuple[float, Tensor, Tens
 
 
 def code_width(bits: float, head_size: int) -> float:
-    """What `bits` a value leave for the codes, after steps and page means."""
+    """The bits per value that `bits` leaves for the codes, after the quantization steps and page means."""
     return bits - 16 / head_size - 8 / PAGE
 
 
 def allocate_widths(costs: Sequence[float], mean_width: float) -> list[int]:
-    """4 bits each, and 8 for the costliest while the budget lasts.
+    """Gives each part 4 bits per value, and the costliest 8 while the budget lasts.
 
     None gets 2. A part that looks cheap on calibration text can matter on other text, and 2 bits have ten times the
     error of 4: trading them for more parts at 8 raised the held-out KL of both SmolLM2-135M and Granite.
@@ -64,7 +67,7 @@ def fit_hot(
     frequencies: Sequence[float],
     bits: float,
 ) -> tuple[HotCode, ...]:
-    """`bits` a value, with steps and page means."""
+    """Fits each layer's hot code, at a mean of `bits` per value, which includes the steps and page means."""
     size = 2 * len(frequencies)
     mix, parts = random_rotation(size, torch.Generator().manual_seed(0)).double(), []
     for code, (keys, values) in zip(codes, statistics, strict=True):

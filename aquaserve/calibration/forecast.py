@@ -1,4 +1,4 @@
-"""Says how much a cache would hold before any calibration, by planning it for a bundle that has only shapes."""
+"""Predicts how much a cache would hold before any calibration, by planning it for a bundle that has only shapes."""
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def sketch_bundle(spec: ModelSpec, bits: float) -> Bundle:
 
 
 def forecast(ops: Backend, spec: ModelSpec, config: EngineConfig, bundle: Bundle, weight_bytes: int) -> CacheLayout:
-    """What the engine would plan once its weights are loaded. A size that is given need not fit this machine.
+    """The layout that the engine would plan once its weights are loaded. A given size need not fit this machine.
 
     With none given, a GPU's engine gets less, by the memory that it measures a step to need.
     """

@@ -1,4 +1,4 @@
-"""The points that best stand for a standard normal variable, in one dimension or two."""
+"""Quantization grids of least squared error for a standard normal variable, in one dimension or two."""
 
 import math
 from functools import cache
@@ -12,7 +12,7 @@ from aquaserve.kernels.reference.quantize import nearest
 
 @cache
 def lloyd_max(width: int) -> tuple[Tensor, float]:
-    """2^width ascending points, and their mean squared error. Each is moved to the mean of its cell until they rest."""
+    """The Lloyd-Max quantizer of `width` bits: its 2^width ascending points, and their mean squared error."""
     count = 2**width
     points = math.sqrt(3) * torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count)
     end = torch.tensor([math.inf], dtype=torch.float64)
@@ -24,7 +24,7 @@ def lloyd_max(width: int) -> tuple[Tensor, float]:
 
 
 def _sunflower(count: int, deviation: float) -> Tensor:
-    """Points spread as evenly as a normal distribution's density allows."""
+    """A sunflower spiral of `count` points, [count, 2], with the density of a normal distribution."""
     index = torch.arange(count, dtype=torch.float64)
     radius, angle = deviation * (-2 * (1 - (index + 0.5) / count).log()).sqrt(), index * math.pi * (3 - math.sqrt(5))
     return torch.stack([radius * angle.cos(), radius * angle.sin()], 1).float()
@@ -32,7 +32,7 @@ def _sunflower(count: int, deviation: float) -> Tensor:
 
 @cache
 def higgs(width: int) -> Tensor:
-    """[2^width, 2], by k-means. The best points have twice the variance of the data, so they start there."""
+    """The HIGGS grid, [2^width, 2], by k-means. The best points have twice the data's variance, so they start there."""
     samples, points = _sunflower(256 * 2**width, 1), _sunflower(2**width, math.sqrt(2))
     for _ in range(60):
         cell = nearest(samples, points)

@@ -1,4 +1,4 @@
-"""Decides what to widen when a path loses too much. No torch.
+"""Decides which form gets more bits when a path (record, hot or rebuilt) loses too much quality. No torch.
 
 It judges by KL divergence, since perplexity on a short sample is noisy. On text that the model would write, a KL of
 k nats raises perplexity by eᵏ − 1, and that is the loss which is held to the limit.
@@ -26,7 +26,7 @@ def excessive(kl: Mapping[str, float], max_loss: float) -> list[str]:
 
 
 def widen(method: str, widths: Widths, kl: Mapping[str, float], max_loss: float) -> Widths | None:
-    """None if every path is within the limit."""
+    """The next widths to try, or None if every path is within the limit. Raises UserError if none is left."""
     if not (failing := excessive(kl, max_loss)):
         return None
     ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
@@ -43,7 +43,7 @@ def widen(method: str, widths: Widths, kl: Mapping[str, float], max_loss: float)
         )
 
     def step(name: str) -> float:
-        """A bit more cuts the loss by 4 at best, so widths that can't be enough are skipped."""
+        """The form's next width. A bit more cuts the loss by 4 at best, so widths that fall short are skipped."""
         enough = getattr(widths, name) + math.log(kl[name] / math.log1p(max_loss), 4) if name in failing else 0
         return next((bits for bits in wider[name] if bits >= enough), wider[name][-1])
 

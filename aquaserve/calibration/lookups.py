@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from aquaserve.config.paging import PAGE, SINKS
 
-# One row's entries share a form, so that only the name tells them apart. None is the sentence of recall.py.
+# One row's entries share a form, so that only the name tells them apart. None is that of evaluation/recall.py.
 FORMS = (
     ("\n{name} can be reached on {value}.", string.digits),
     ('\n"{name}": "{value}",', string.ascii_uppercase + string.digits),
@@ -24,7 +24,7 @@ TOKENS_PER_ENTRY = 80  # of the row, most of them its own text
 
 
 def weave(tokenizer: PreTrainedTokenizerBase, row: Sequence[int], seed: int) -> list[int]:
-    """As many tokens as `row`: its start, with entries strewn through it, and then the same entries shuffled."""
+    """Inserts name-value entries through `row`, and repeats them shuffled at its end. The length stays the same."""
     rng, count = random.Random(seed), len(row) // TOKENS_PER_ENTRY
     words = sorted(set(re.findall(r"[^\W\d_]{4,10}", tokenizer.decode(row, clean_up_tokenization_spaces=False))))
     form, alphabet = FORMS[seed % len(FORMS)]

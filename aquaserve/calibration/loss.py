@@ -1,4 +1,4 @@
-"""What each way of reading the cache costs in quality, measured through the engine that serves."""
+"""Measures the quality that each way of reading the cache loses, through the engine that serves."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,7 +49,7 @@ class Reader:
         self.bits = shared.bits_per_value("hot" if path == "rebuilt" else path)
 
     def states(self, row: Sequence[int]) -> Tensor:
-        """The last layer's output at each position. It is far smaller than the logits that it gives."""
+        """Runs a text, and returns the last layer's output at each position, which is far smaller than its logits."""
         (output,) = self.engine.run([Request(0, tuple(row), READING)])
         if output.error:
             raise UserError(output.error)

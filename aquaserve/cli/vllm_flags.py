@@ -1,4 +1,4 @@
-"""The flags of vLLM's that set nothing here, so that its command lines either work or fail with the reason."""
+"""vLLM's flags that have no setting here. Each is ignored, or refused with the reason."""
 
 import argparse
 from typing import Any

@@ -1,4 +1,4 @@
-"""Draws loss against bits."""
+"""Plots KL divergence against bits per value."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,7 @@ _MARKERS = {"record": "o", "hot": "s", "rebuilt": "^"}
 
 
 def plot_loss(runs: Mapping[str, Mapping[str, Score]], title: str, path: Path) -> None:
-    """`runs` has each bundle's scores by path, under a label."""
+    """Saves the plot to `path`. `runs` maps each bundle's label to its scores: record, hot and rebuilt."""
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, marker in _MARKERS.items():

@@ -18,7 +18,7 @@ from aquaserve.tokenizer.tokenizer import Tokenizer
 
 
 class FrontendReader(Reader):
-    """A Reader with a Frontend before its engine. Readers share one model, so their engines stay in this process."""
+    """A Reader that goes through a Frontend. Readers share one model, so their engines stay in this process."""
 
     def __init__(self, model: Model, bundle: Bundle | None, path: str, context: int, tokenizer: Tokenizer) -> None:
         super().__init__(model, bundle, path, context)

@@ -1,4 +1,4 @@
-"""Whether a model still finds facts that were planted at many depths of a long context.
+"""Measures whether a model still finds facts that were planted at many depths of a long context.
 
 A fact gives a name a four-digit code. A page or more after the last one, each fact's sentence is begun again, and it
 counts as recalled if greedy decoding would finish it with the whole code. Perplexity barely notices such lookups.
@@ -73,7 +73,7 @@ class Haystack(NamedTuple):
 def plant(
     tokenizer: PreTrainedTokenizerBase, fillers: Sequence[Sequence[int]], context: int, facts: int
 ) -> list[Haystack]:
-    """`fillers` are rows of `context` tokens, which are used in turn."""
+    """Builds contexts that hold `facts` facts in all. `fillers` are rows of `context` tokens, used in turn."""
 
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False).input_ids

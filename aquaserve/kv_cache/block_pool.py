@@ -1,4 +1,4 @@
-"""Who holds which blocks, and which prefixes stay cached when nobody does. No torch."""
+"""Allocates the arena's blocks to pages, counts their users, and caches unused pages by prefix. No torch."""
 
 import hashlib
 from array import array
@@ -11,7 +11,7 @@ from aquaserve.kv_cache.layout import BlockTable, CacheLayout, PageAddress
 
 
 def first_key(salt: str) -> bytes:
-    """The key that comes before a sequence's first page."""
+    """The key that starts a sequence's hash chain, made from its cache salt."""
     return hashlib.sha256(b"salt " + salt.encode(errors="surrogatepass")).digest()
 
 
@@ -22,7 +22,7 @@ def next_key(key: bytes, tokens: Sequence[int]) -> bytes:
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """128 tokens of one group of layers, which sequences that begin alike share."""
+    """128 tokens in one group of layers. Sequences with a common prefix share its pages."""
 
     group: int
     blocks: tuple[int, ...]  # its kept form
@@ -39,7 +39,7 @@ class Page:
 
 @dataclass(slots=True)
 class RequestPages:
-    """What one sequence holds in one group."""
+    """The pages, hot copies and tail that one sequence holds in one group."""
 
     group: int
     pages: list[Page] = field(default_factory=list)
@@ -57,7 +57,7 @@ class RequestPages:
 class BlockPool:
     """Hands out the arena's blocks as pages, and finds cached pages by their keys.
 
-    What nobody holds stays until its blocks are needed. Then hot copies go first, and the least recently used.
+    Unused pages stay cached until their blocks are needed. Hot copies are evicted first, least recently used first.
     """
 
     def __init__(self, layout: CacheLayout) -> None:
@@ -71,7 +71,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        """Blocks that are free or evictable."""
+        """The number of blocks that are free or evictable."""
         return len(self._free) + self._idle_blocks
 
     def match(self, group: int, keys: Iterable[bytes]) -> list[Page]:
@@ -79,13 +79,13 @@ class BlockPool:
         return [self._index[group, key] for key in takewhile(lambda key: (group, key) in self._index, keys)]
 
     def publish(self, page: Page, key: bytes) -> bool:
-        """Lets others find a page, unless its key has one already. Returns whether they now can."""
+        """Adds a page to the prefix cache, unless its key has one already. Returns whether the page is in it."""
         if self._index.setdefault((page.group, key), page) is page:
             page.key = key
         return page.key is not None
 
     def cost(self, held: RequestPages, hits: Sequence[Page], count: int, hot: bool) -> int:
-        """By how much `share` and then `extend` would lower `available`."""
+        """The number of blocks that `share` and then `extend` would take from `available`."""
         sizes, known = self.groups[held.group], len(held.pages) + len(hits)
         blocks = (count - known) * sizes.kept + (0 if known else sizes.sinks)
         blocks += sum(len(page.blocks) + len(page.sinks) for page in hits if not page.users)
@@ -135,7 +135,7 @@ class BlockPool:
         del held.copy_table[:]
 
     def release(self, held: RequestPages, keep: int = 0) -> None:
-        """Lets go of all but a sequence's first `keep` pages. Later pages go idle first, so they are evicted first."""
+        """Releases all but a sequence's first `keep` pages. Later pages go idle first, so they are evicted first."""
         self.release_copies(held)
         self._free += held.tail
         held.tail = ()

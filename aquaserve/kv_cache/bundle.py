@@ -25,7 +25,7 @@ _CODE_TENSORS = ("mean", "predict", "analyse", "synthesize", "widths")
 
 @dataclass(frozen=True)
 class Loss:
-    """Of one way of reading the cache, against the exact one, on text that calibration didn't fit."""
+    """The quality that one way of reading the cache loses against the exact cache, on held-out text."""
 
     kl: float  # nats a token
     perplexity_rise: float  # a fraction
@@ -41,7 +41,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class HeadStatistics:
-    """Of one layer's keys (before RoPE) or values. Other cache forms can be derived from these and the code's mean."""
+    """Per-head statistics of a layer's keys (before RoPE) or values. With the code's mean, they give other forms."""
 
     covariance: Tensor  # fp32 [J, D, D], over tokens that calibration may have weighted
     fisher: Tensor  # fp32 [J, D, D]: the second moment of the loss's gradient
@@ -81,7 +81,7 @@ def _tensors(bundle: Bundle) -> dict[str, Tensor]:
 
 
 def identity(bundle: Bundle) -> str:
-    """Equal only for bundles whose records mean the same. Stored pages depend on it."""
+    """A hash that is equal only for bundles whose records mean the same. Pages on disk depend on it."""
     parts = [part for code in bundle.codes for part in (code.keys, code.values)]
     tensors = {f"{i}.{name}": getattr(part, name) for i, part in enumerate(parts) for name in _CODE_TENSORS}
     return _checksum(bundle.fingerprint, tensors | {"grids": parts[0].grids})
@@ -92,7 +92,7 @@ def unplaced_hot_code(layer: int, keys: HotBasis, values: HotBasis, mean: Tensor
 
 
 def save_bundle(bundle: Bundle, path: Path) -> None:
-    """`path` holds its old contents or the whole bundle, whatever happens."""
+    """Writes a bundle atomically: `path` holds its old contents or the whole bundle, whatever happens."""
     tensors = _tensors(bundle)
     fields = {name: getattr(bundle, name) for name in _NAMED}
     losses = {form: asdict(loss) for form, loss in bundle.losses.items()}
@@ -130,7 +130,7 @@ def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
 
 
 def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
-    """The kernels trust these shapes."""
+    """Whether the tensors have the shapes and dtypes that this model needs. The kernels don't check them."""
     width, square = heads.width, ((heads.kv, heads.size, heads.size), torch.float16)
     for basis in (basis for code in bundle.hot for basis in (code.keys, code.values)):
         if basis.width not in HOT_STEPS or any((m.shape, m.dtype) != square for m in (basis.analyse, basis.synthesize)):
@@ -149,7 +149,7 @@ def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
 
 
 def load_bundle(path: Path, fingerprint: str, layers: int, heads: Heads) -> Bundle:
-    """The other arguments describe the model that the bundle must be for."""
+    """Reads a bundle, and raises UserError unless it is for the model that the other arguments describe."""
     again = "Make a new one with `aquaserve calibrate`."
     damaged = f"The bundle {path} is damaged or cut short. {again}"
     if not path.is_file():

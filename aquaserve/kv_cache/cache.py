@@ -12,12 +12,12 @@ from aquaserve.kv_cache.sealed import SealedGroup
 
 
 class KVCache:
-    """One arena, and a list of groups of like layers, each with its own pages in it."""
+    """The KV cache on one device: an arena of blocks, and the groups of layers that keep their pages in it."""
 
     def __init__(
         self, ops: Backend, layout: CacheLayout, placement: Placement, tokens: int, seqs: int, via_records: bool = False
     ) -> None:
-        """A step has at most this many `tokens`, of this many sequences."""
+        """`tokens` and `seqs` are the most that one step can have."""
         self.ops, self.layout, self.placement = ops, layout, placement
         self.arena = ops.arena(layout.blocks, layout.block_bytes)
         parts = [(ops, self.arena, layout, one, tokens, seqs) for one in placement.groups]
@@ -47,9 +47,9 @@ class KVCache:
             group.rebuild([page for page in pages if page.group == index])
 
     def stored_sizes(self) -> tuple[int, int]:
-        """The bytes of a page's records outside the arena, and the bytes more that page 0 has."""
+        """The bytes of a page as the lower tiers store it, and the extra bytes of page 0's sinks."""
         return sum(g.record_bytes for g in self.sealed), sum(g.layers * g.heads.sink_bytes for g in self.sealed)
 
     def stored_parts(self, pages: Sequence[PageAddress]) -> list[Tensor]:
-        """Views that, end to end, are the same page of every group as the lower tiers hold it."""
+        """Views of the arena that, joined, are one page of every group as the lower tiers store it."""
         return [part for page in pages for part in self.sealed[page.group].stored_parts(page)]

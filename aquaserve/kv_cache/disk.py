@@ -58,11 +58,11 @@ _QUIET_SECONDS = 60.0  # between two warnings of one kind
 
 
 class _Fault(Exception):
-    """Something amiss that the system doesn't report. Its message is fixed, since it names a kind of warning."""
+    """A fault that the OS doesn't report. Its message must be constant, since warnings are throttled by it."""
 
 
 class DiskStore:
-    """Safe to call from several threads. After start-up, a fault costs a miss and a warning, and nothing raises."""
+    """An LRU store of pages on disk. Thread-safe. After start-up nothing raises: a fault is a miss and a warning."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.path = folder.absolute() / SUBFOLDER
@@ -95,7 +95,7 @@ class DiskStore:
         return None
 
     def put(self, key: bytes, data: bytes | memoryview) -> None:
-        """Only marks the page as used if it is already stored."""
+        """Stores a page or, if it is already stored, only marks it as used."""
         with self._surviving("store a page"), self._folder(make=True) as directory:
             if self._refresh(directory, key):
                 return
@@ -120,12 +120,12 @@ class DiskStore:
                     self._mark_used(directory, _name(key))
 
     def usage(self) -> tuple[int, int]:
-        """All servers' pages and their files' bytes, as of this one's last write. Never blocks."""
+        """The pages and bytes in the folder, of all servers, as of this one's last write. Never blocks."""
         return self._usage
 
     @contextmanager
     def _folder(self, make: bool = False) -> Iterator[int]:
-        """Opened and checked for each call, since it may be deleted at any time, and made again by anyone."""
+        """Opens and checks the folder. Each call does so, since anyone may delete it and make it again."""
         if make and not os.path.lexists(self.path):
             with suppress(FileExistsError):
                 self.path.mkdir(0o700, parents=True)
@@ -150,7 +150,7 @@ class DiskStore:
 
     @contextmanager
     def _turn(self, directory: int, recount: bool = False) -> Iterator[None]:
-        """The sole right to add and remove files. Whoever has it keeps `_usage` true."""
+        """Takes the exclusive right to add and remove files. The holder must keep `_usage` up to date."""
         with self._writing, _locked_ledger(directory) as ledger:
             totals = _read_totals(ledger)
             os.pwrite(ledger, bytes(_LEDGER_BYTES), 0)
@@ -250,7 +250,7 @@ def _header(key: bytes, data: bytes | bytearray | memoryview) -> bytes:
 
 @contextmanager
 def _open_page(directory: int, key: bytes) -> Iterator[tuple[BufferedReader, bytes, int]]:
-    """The file at the start of its data, its header and the data's length. All is checked but the checksum."""
+    """Yields a page's file, at the start of its data, its header and the data's length. Checks all but the CRC."""
     # Without O_NONBLOCK, opening a FIFO waits for a writer.
     descriptor = os.open(_name(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
     try:
@@ -307,7 +307,7 @@ def _open_private(directory: int, name: str, flags: int) -> int:
 
 
 def _file_status(directory: int, name: str) -> os.stat_result | None:
-    """None unless a regular file has this name."""
+    """The `lstat` of the regular file with this name, or None if there is none."""
     try:
         status = os.lstat(name, dir_fd=directory)
     except FileNotFoundError:
@@ -316,7 +316,7 @@ def _file_status(directory: int, name: str) -> os.stat_result | None:
 
 
 def _remove(directory: int, name: str) -> bool:
-    """Frees one of our names, and tells whether it was taken. A folder isn't ours, so it is only moved aside."""
+    """Removes a file, and returns whether it existed. A folder of that name isn't ours, so it is only renamed."""
     try:
         if stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
             os.rename(name, f"{name}.{uuid.uuid4().hex}", src_dir_fd=directory, dst_dir_fd=directory)

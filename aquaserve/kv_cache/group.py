@@ -17,19 +17,19 @@ GroupSpan = tuple[int, int, BlockTable]  # a Span's start and end, and its table
 
 
 def pieces(start: int, end: int, row: int) -> Iterator[tuple[int, int, int]]:
-    """The (row, size, position) of a span's share of each page."""
+    """Splits positions `start` to `end` at page boundaries, and yields each piece's (row, size, position)."""
     for page in range(start // PAGE, pages_for(end)):
         first, last = max(start, page * PAGE), min(end, (page + 1) * PAGE)
         yield row + first - start, last - first, first
 
 
 class ExactGroup:
-    """Pages in the model's dtype. Layers are numbered by their place in the group."""
+    """Stores and attends to one group's pages in the model's dtype. Layers are numbered within the group."""
 
     def __init__(
         self, ops: Backend, arena: Tensor, layout: CacheLayout, placement: GroupPlacement, tokens: int, seqs: int
     ) -> None:
-        """A step has at most this many `tokens`, of this many sequences."""
+        """`tokens` and `seqs` are the most that one step can have."""
         self.ops, self.layout, self.blocks = ops, layout, placement.blocks
         self.heads, self.layers = placement.group.attention.heads, len(placement.group.layers)
         self.rope = placement.group.attention.rope(layout.max_length, ops.device)
@@ -65,7 +65,7 @@ class ExactGroup:
         """Seals the tails that the step filled."""
 
     def _exact_pages(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
-        """Where the step's keys and values go, with the layer that they are there. Each row is in one of the lists."""
+        """The (pages, segments, layer in those pages) that take the step's keys and values. Each row is in one."""
         return [(self.exact, self.segments, layer)]
 
     def _attend_sealed(self, layer: int, q: Tensor, into: PartialAttention) -> None:

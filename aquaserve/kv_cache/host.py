@@ -1,4 +1,4 @@
-"""Records in host memory, for a GPU node. It is pinned, so that the GPU's copy engines reach it beside the compute."""
+"""The host tier: records in a GPU node's RAM, pinned so that copies overlap with compute."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ _CHUNK = 256 << 20  # memory is taken as it is needed, in powers of two, since t
 
 
 class HostStore:
-    """Drops the least recently used. Its calls wait for their copies, so they belong on a background thread."""
+    """An LRU store of pages in host memory. Its calls wait for their copies, so use a background thread."""
 
     def __init__(self, max_bytes: int, slot_bytes: int, device: torch.device) -> None:
         self._room, self._slot_bytes, self._device = max_bytes, slot_bytes, device
@@ -22,7 +22,7 @@ class HostStore:
         self._lock = threading.Lock()
 
     def usage(self) -> tuple[int, int]:
-        """Pages and bytes."""
+        """The pages and bytes that are stored."""
         return len(self._entries), self._slots_used * self._slot_bytes
 
     def put(self, key: bytes, data: Tensor) -> None:
@@ -37,7 +37,7 @@ class HostStore:
             self._slots_used += len(slots)
 
     def get(self, key: bytes) -> Tensor | None:
-        """A copy, on the device."""
+        """Returns a copy of a page on the device, or None on a miss."""
         with self._lock:
             if key not in self._entries:
                 return None

@@ -78,7 +78,7 @@ class CacheLayout:
         return self.blocks * self.block_bytes + self.side_bytes
 
     def slots_for(self, start: int, end: int, hot: bool) -> int:
-        """The scratch slots that computing these positions takes: for the records they read, and the whole pages."""
+        """The scratch slots needed to compute these positions: one for each record read or whole page sealed."""
         if not self.page.record:
             return 0
         return (start if start % PAGE else end) // PAGE - (start // PAGE if hot else 0)
@@ -106,7 +106,7 @@ class Span(NamedTuple):
 
 
 class PageAddress(NamedTuple):
-    """Where one sealed page lies."""
+    """The blocks of the arena that one sealed page occupies."""
 
     group: int
     number: int  # its place in its sequence

@@ -43,7 +43,7 @@ class Placement(NamedTuple):
         return sum(2 * len(one.group.layers) * one.group.attention.heads.width for one in self.groups)
 
     def bits_per_value(self, form: str) -> float:
-        """What a form really takes, padding included. `form` is an attribute of PageBlocks."""
+        """The bits per value that a form really takes, padding included. `form` is an attribute of PageBlocks."""
         blocks = sum(getattr(one.blocks, form) for one in self.groups)
         return 8 * blocks * self.block_bytes / (PAGE * self.values_per_token)
 
@@ -85,7 +85,7 @@ def _fewest(sizes: Sequence[int], block: int) -> int:
 
 
 def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
-    """A (block, offset) for each size."""
+    """Packs items of these sizes into few blocks, and returns each one's (block, offset)."""
     places = _first_fit(sizes, block)
     if _fewest(sizes, block) < _count(places):
         return min(places, _tightest_fit(sizes, block), key=_count)

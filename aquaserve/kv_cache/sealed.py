@@ -1,4 +1,4 @@
-"""The compressed forms. A query sees its own page and the sinks exactly, and every earlier page sealed.
+"""Attention to compressed pages. A query sees its own page and the sinks exactly, and every earlier page sealed.
 
 A prompt's whole pages pass through a staging area one layer deep, and are sealed as each layer is computed. So later
 pages of the same step already see them compressed, and they never exist whole at full precision.
@@ -42,7 +42,7 @@ class _PageToSeal(NamedTuple):
 
 
 class SealedGroup(ExactGroup):
-    """Pages as records, hot copies or both. Only each sequence's tail is exact."""
+    """Stores and attends to one group's pages as records, hot copies or both. Only a sequence's tail is exact."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class SealedGroup(ExactGroup):
         seqs: int,
         via_records: bool = False,
     ) -> None:
-        """With `via_records` every hot copy is made from its record, as a rebuilt one is. It is for measuring."""
+        """`via_records` makes every hot copy from its record, to measure the loss of rebuilt copies."""
         super().__init__(ops, arena, layout, placement, tokens, seqs)
         heads, device, staged, slots = self.heads, ops.device, layout.staging_pages, layout.scratch_pages
         self.arena = arena
@@ -184,7 +184,7 @@ class SealedGroup(ExactGroup):
                 self._copy_from_scratch(layer)
 
     def stored_parts(self, page: PageAddress) -> list[Tensor]:
-        """Views that, end to end, are a record as other tiers hold it: its layers in order, and then any sinks."""
+        """Views of the arena that, joined, are a record as the lower tiers store it: its layers, then any sinks."""
         blocks = [self.arena[block] for block in page.blocks]
         layers = [blocks[part][start:end] for part, (start, end) in zip(self.parts, self._extents, strict=True)]
         return layers + [self.arena[block, : self.layers * self.heads.sink_bytes] for block in page.sinks]

@@ -1,4 +1,4 @@
-"""Where records live on after the arena evicts them: host memory, and then disk.
+"""The lower tiers, which keep records after the arena evicts them: host memory, and then disk.
 
 A record is written through to both as soon as it is sealed, so evicting it costs nothing. All the waiting is done by
 background threads, on copies that they own, so a step never waits for a tier and an abort never races with one.
@@ -33,7 +33,7 @@ class TierManager:
     """Copies records between the arena and the lower tiers, when a step's plan says so."""
 
     def __init__(self, cache: KVCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None) -> None:
-        """`namespace` stands for everything but the tokens and the salt that a record depends on."""
+        """`namespace` identifies all that a record depends on, other than its tokens and the salt."""
         self.host, self.disk = host, disk
         self._cache, self._namespace, self._device = cache, namespace, cache.ops.device
         self._record_bytes, self._sink_bytes = cache.stored_sizes()
@@ -67,7 +67,7 @@ class TierManager:
             self._reads[read] = now + PATIENCE
 
     def finished_fetches(self) -> dict[int, int]:
-        """How many pages each fetch that has ended found. They can be installed until the next call."""
+        """Maps each ended fetch's id to the pages that it found. They can be installed until the next call."""
         self._fetched = {}
         for id, read in list(self._fetches.items()):
             if read and not read.done() and time.monotonic() < self._reads[read]:

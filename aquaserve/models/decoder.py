@@ -76,7 +76,7 @@ class Decoder:
         return self.ops.embed(ids, self.embedding, self.spec.embedding_scale)
 
     def forward(self, ids: Tensor, attention: Attention) -> Tensor:
-        """The residual stream after the last layer, [T, hidden]."""
+        """Runs all layers, and returns the residual stream after the last, [T, hidden]."""
         x = self.embed(ids)
         for layer in self.layers:
             x = layer(x, attention)

@@ -60,7 +60,7 @@ class Plan(NamedTuple):
 
 
 def convert(name: str, folder: Path, out: Path, d_low: int | None, tokens: int, data: Path | None) -> Report:
-    """`name` is what the user calls the model in `folder`."""
+    """Converts the model in `folder` into `out`, and reports what that cost. `name` is the user's name for it."""
     limit_threads()
     config = read_config(folder)
     spec = make_spec(config)
@@ -155,7 +155,7 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
 
 
 def _text(destination: Destination, folder: Path, plan: Plan, tokens: int, data: Path | None) -> Tensor:
-    """At least two rows of tokens."""
+    """Samples at least two rows of tokens to distil on, or loads those that an interrupted run saved."""
     path = destination.scratch / "text.safetensors"
     if path.exists():
         log.info("Resuming the conversion in %s.", destination.folder)

@@ -42,7 +42,7 @@ class Destination:
                 )
 
     def check_room(self, size: int) -> None:
-        """`size` is that of everything, in bytes, including what has been written already."""
+        """Raises UserError unless the disk can hold `size` bytes in all, counting those already written."""
         needed = size - sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
         free = shutil.disk_usage(self.folder).free
         if free < needed:
@@ -72,7 +72,7 @@ class Destination:
 
 @contextmanager
 def open_destination(folder: Path, settings: Mapping[str, object]) -> Iterator[Destination]:
-    """Takes a new or empty folder, or one where a conversion with the same `settings` was interrupted."""
+    """Locks the output folder, which must be new, empty, or an interrupted run's with the same `settings`."""
     destination, existed = Destination(folder, settings), os.path.lexists(folder)
     lock = FileLock(destination.scratch / "lock", blocking=False)
     try:

@@ -17,7 +17,7 @@ QUIET = 1 / 32  # the other columns' norm, over the seed column's. They then mov
 
 
 def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
-    """All the layer's experts, stacked, in the dtype of the routed weights."""
+    """Fits AoE experts to a routed layer on its inputs `x`. Returns them stacked, in the routed weights' dtype."""
     selector, ffn = routed.selector, routed.gate_up.outputs
     seeds = seed_columns(routed.router.data, x, selector)
     logits = F.linear(x, routed.router.data.to(x.dtype)).float()
@@ -40,7 +40,7 @@ def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
 
 
 def _quieten(expert: Expert, x: Tensor) -> Expert:
-    """Scales the rest of W_down down, and W_up up to match: the gate is unchanged, and the norm is the seed column."""
+    """Shrinks W_down's other columns so that the seed column sets the norm. W_up grows to keep the gate the same."""
     low = x.float() @ expert.w_down.T
     ratio = float(low[:, 1:].norm() / low[:, 0].norm().clamp(min=1e-6))
     scale = torch.full_like(low[0], 2.0 ** -math.ceil(math.log2(max(ratio / QUIET, 1))))

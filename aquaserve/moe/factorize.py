@@ -25,7 +25,7 @@ SLOPE_TOKENS = 4096  # about as many as M needs
 
 
 class Expert(NamedTuple):
-    """Each matrix is [outputs, inputs]."""
+    """The four matrices of an AoE expert, each [outputs, inputs]."""
 
     w_down: Tensor
     w_up: Tensor
@@ -34,7 +34,7 @@ class Expert(NamedTuple):
 
 
 def factorize(gate_up: Tensor, out: Tensor, seed: Tensor, x: Tensor, weights: Tensor, d_low: int) -> Expert:
-    """In fp32. `x` are the expert's inputs, and `weights` [T], whose mean is 1, say how much each matters."""
+    """Makes an fp32 AoE expert from a routed one. `weights` [T], of mean 1, say how much each input in `x` matters."""
     roots = weights.sqrt().to(x.dtype)[:, None]
     inputs = damped(second_moment(x * roots), INPUT_DAMPING)
     step = max(len(x) // SLOPE_TOKENS, 1)
@@ -52,7 +52,7 @@ def factorize(gate_up: Tensor, out: Tensor, seed: Tensor, x: Tensor, weights: Te
 
 
 def _gate_cost(gate_up: Tensor, out: Tensor, x: Tensor, roots: Tensor) -> tuple[Tensor, Tensor]:
-    """M, up to a factor, and the map from what the gate loses to what W_p gains."""
+    """Returns M, up to a factor, and the map from the gate's error to the change in W_p that offsets it."""
     g, u = F.linear(x, gate_up).chunk(2, 1)
     by_gate, by_w_p, overlap = torch.ops.aten.silu_backward(u * roots, g), F.silu(g) * roots, second_moment(out)
     cost = overlap * second_moment(by_gate)

@@ -67,7 +67,7 @@ class AoELayer(GradientCheckpointingLayer):
         self.mlp = _dense(config) if index in config.mlp_only_layers else AoEExperts(config)
 
     def forward(self, x: Tensor, attention: Attention) -> tuple[Tensor, ...]:
-        """The residual stream, and then a Selection's fields if the layer has experts."""
+        """Returns the residual stream, and then a Selection's fields if the layer has experts."""
         ops = WatchedBackend(x.device, x.dtype)
         weights = Weights(dict(self.named_parameters(f"model.layers.{self.index}")), ops, x.dtype)
         x = Layer(self.index, self.spec, weights)(x, attention)
@@ -123,7 +123,7 @@ class AoEForCausalLM(PreTrainedModel, GenerationMixin):
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
-        """The arguments are those of any causal model in transformers.
+        """Runs the model, with the arguments of any causal language model in transformers.
 
         With `labels`, `aux_loss` is the balance loss, averaged over the expert layers. In training mode `loss`
         includes it, times `config.balance_loss_coef`. `router_logits` are each expert layer's norms, [B·L, E].

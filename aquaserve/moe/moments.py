@@ -15,7 +15,7 @@ def second_moment(x: Tensor, y: Tensor | None = None) -> Tensor:
 
 
 def damped(moment: Tensor, strength: float) -> Tensor:
-    """Adds `strength` times the mean of the diagonal to the diagonal: what the text never showed still counts."""
+    """Adds `strength` times the diagonal's mean to the diagonal, so directions that the text lacks still count."""
     result = moment.clone()
     result.diagonal().add_(strength * moment.diagonal().mean().clamp(min=1e-20))
     return result

@@ -1,4 +1,4 @@
-"""Runs independent pieces of work side by side, each on its own cores.
+"""Runs independent pieces of work in parallel, each on its own cores.
 
 Fitting an expert is a long run of small operations. Split among the cores, each one would end with all of them
 waiting for the slowest, which on a busy machine takes many times longer than the arithmetic.
@@ -19,7 +19,7 @@ MEMORY = 6 << 30  # bytes, for all the pieces in progress
 def side_by_side(
     work: Callable[[Item], Result], items: Sequence[Item], device: torch.device, size: int
 ) -> list[Result]:
-    """`size` is about how many bytes one call of `work` needs."""
+    """Maps `work` over `items`, on several threads if `device` is a CPU. One call needs about `size` bytes."""
     cores = torch.get_num_threads()
     threads = min(cores, len(items), MEMORY // size)
     if device.type != "cpu" or threads < 2:

@@ -18,7 +18,7 @@ RIDGE_TOKENS = 20  # for each neuron: W_o as it was counts for as much as this m
 
 
 def refit(expert: Expert, gate_up: Tensor, x: Tensor, weights: Tensor) -> Expert:
-    """`gate_up` is the routed expert's. `x` and `weights` are as for `factorize`."""
+    """Refits W_o to imitate the routed expert that has `gate_up`. `x` and `weights` are as for `factorize`."""
     step = max(len(x) // TOKENS, 1)
     x, roots = x[::step], weights[::step, None].sqrt().to(x.dtype)
     g, u = F.linear(x, gate_up.to(x.dtype)).chunk(2, 1)

@@ -19,7 +19,7 @@ LOGIT_ROWS = 128
 
 @dataclass(frozen=True)
 class Side:
-    """One of the two models."""
+    """The quality, expert balance and cost of one model: the source or the converted one."""
 
     perplexity: float
     busiest_load: float  # a layer's busiest expert's tokens over its average expert's; the mean over the layers
@@ -64,7 +64,7 @@ class Report:
 
 
 class _Run:
-    """One model's way through the text."""
+    """Runs the text through one model a layer at a time, and counts its parameters and multiply-adds."""
 
     def __init__(self, model: StreamedModel, rows: Tensor) -> None:
         self.model, self.streams = model, model.embed(rows)
@@ -75,7 +75,7 @@ class _Run:
         self.multiply_adds, self.expert_multiply_adds = model.spec.vocab * model.spec.hidden, 0
 
     def advance(self, layer: Layer) -> list[Tensor]:
-        """Gives the feed-forward's inputs."""
+        """Runs one layer, and returns its feed-forward's inputs."""
         model, block = self.model, layer.feed_forward
         inputs, self.streams = model.advance(layer, self.streams)
         matrices = [m for field in fields(block) if isinstance(m := getattr(block, field.name), Matrix)]
@@ -101,7 +101,7 @@ class _Run:
 
 
 def _choose(block: Routed | Autonomous, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Who is chosen, bool [T, E], and the first column's part of each chosen expert's squared norm."""
+    """Returns the chosen experts, bool [T, E], and the first column's share of each one's squared norm."""
     scored = block.ops.linear(x, block.router if isinstance(block, Routed) else block.w_down)
     experts = block.ops.select(scored, block.selector).experts.long()
     squares = scored.unflatten(1, (block.selector.experts, -1)).take_along_dim(experts[..., None], 1).float().square()
@@ -110,7 +110,7 @@ def _choose(block: Routed | Autonomous, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _predictions(heads: list[Decoder], row: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """Each model's surprise and the KL divergence, summed over a row: its tokens and the two final streams."""
+    """Sums each model's negative log-likelihood and the KL divergence over `row`: tokens and both final streams."""
     ids, *streams = row
     sums = torch.zeros(3, dtype=torch.float64, device=ids.device)
     for targets, *parts in zip(

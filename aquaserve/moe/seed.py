@@ -19,7 +19,7 @@ TOKENS = 16384  # at most, for the regression, which needs fp32
 
 
 def seed_columns(router: Tensor, x: Tensor, selector: Selector) -> Tensor:
-    """fp32 [E, d], from the router's weights and a sample of its inputs."""
+    """Each expert's seed column, fp32 [E, d], from the router's weights and a sample of its inputs."""
     x, router = x[:: -(-len(x) // TOKENS)].float(), router.float()
     ranked = (x @ router.T).sort(1, descending=True).values
     least = -(ranked[:, selector.active - 1 if selector.renormalize else -1] + ranked[:, -1]) / 2

@@ -1,4 +1,4 @@
-"""Watches how a layer chooses its experts, and says how evenly it does."""
+"""Records which experts a layer chooses, and computes the load-balancing loss."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Selection(NamedTuple):
 
 
 class WatchedBackend(ReferenceBackend):
-    """The reference operations, which also keep the latest selection."""
+    """The reference back end, which also records the latest selection of experts."""
 
     latest: Selection | None = None
 
@@ -30,7 +30,7 @@ class WatchedBackend(ReferenceBackend):
 
 
 def balance_loss(selection: Selection, counted: Tensor) -> Tensor:
-    """n·Σ fᵢPᵢ over the tokens that `counted` (bool [T]) marks. It is K when the n experts share the load evenly.
+    """The load-balancing loss n·Σ fᵢPᵢ over the tokens that `counted` (bool [T]) marks. An even load gives K.
 
     fᵢ is the share of tokens that chose expert i, and Pᵢ the mean over them of a softmax of all n scores.
     """

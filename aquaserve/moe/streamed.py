@@ -18,7 +18,7 @@ LAYERS = "model.layers."
 
 
 class StreamedModel:
-    """Text goes through it as a list of residual streams, [length, hidden], one for each row of tokens."""
+    """Loads and runs one layer at a time, on a list of residual streams: [length, hidden] for each row of tokens."""
 
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], length: int) -> None:
         self.spec, self.tensors, self.length, self.device = spec, tensors, length, best_device()
@@ -38,7 +38,7 @@ class StreamedModel:
         return list(map(self.ends().embed, rows.to(self.device)))
 
     def advance(self, layer: Layer, streams: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """For each row, the feed-forward's input and the stream after the layer."""
+        """Runs one layer. Returns each row's feed-forward input, and each row's stream after the layer."""
 
         def one(stream: Tensor) -> tuple[Tensor, Tensor]:
             x, residual = layer.attend(stream, self.attention)

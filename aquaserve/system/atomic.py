@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path, draft: Path) -> Iterator[None]:
-    """The block writes `draft`, on the same file system, which then takes the place of `path`."""
+    """Renames `draft`, which the block writes on the same file system, to `path`. On failure, deletes it."""
     try:
         yield
         with draft.open("rb") as file:

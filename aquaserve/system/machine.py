@@ -21,7 +21,7 @@ def _groups(controller: str) -> list[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Empty if the file is absent or says that there is no limit."""
+    """The integers in a cgroup file, or none if the file is absent or says that there is no limit."""
     try:
         numbers = [int(word) for word in path.read_text().split()]
     except (OSError, ValueError):
@@ -60,5 +60,5 @@ def available_memory() -> int:
 
 
 def default_cache_bytes(free: int) -> int:
-    """On a CPU."""
+    """The KV cache's default size on a CPU, given the bytes of memory that are free."""
     return min(4 << 30, free // 2)

@@ -20,7 +20,7 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no to
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Any line ending becomes a newline."""
+    """Reads UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Any line ending becomes a newline."""
     try:
         raw = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
@@ -40,12 +40,12 @@ def read_text(path: Path) -> str:
 
 
 def read_json_lines(path: Path) -> list[tuple[int, object]]:
-    """Each value, with the number of its line. Blank lines are skipped."""
+    """Reads JSON Lines as (line number, value) pairs. Blank lines are skipped."""
     return list(_json_lines(read_text(path), path))
 
 
 def read_corpus(path: Path) -> str:
-    """Plain text as it is, or the texts of JSON records with a blank line between them.
+    """Reads plain text as it is, or the texts of JSON records with a blank line between them.
 
     A file is taken for records if its name or its first line says so. A .txt file is, only if all of it is records.
     """
@@ -67,7 +67,7 @@ def read_corpus(path: Path) -> str:
 
 
 def read_chat_template(given: str) -> str:
-    """As in vLLM, a file or the template itself. The file may also be a tokenizer's JSON that holds one."""
+    """Reads --chat-template: a file or the template itself, as in vLLM, or a tokenizer's JSON that holds one."""
     if any(mark in given for mark in _JINJA) and not os.path.exists(given):
         return _checked_template(given, "--chat-template")
     template = read_text(Path(given))
@@ -79,7 +79,7 @@ def read_chat_template(given: str) -> str:
 
 
 def _checked_template(template: str, source: str) -> str:
-    """Or the server would start, and then refuse every chat."""
+    """Returns the template if it is valid Jinja. Otherwise the server would start, and then refuse every chat."""
     import jinja2  # `--help` can do without it
 
     plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)  # a tag that transformers adds

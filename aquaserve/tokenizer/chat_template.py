@@ -1,4 +1,4 @@
-"""A chat as the text of a prompt, in which only the template writes control tokens."""
+"""Renders a chat as the text of a prompt, in which only the template can write control tokens."""
 
 import inspect
 import json
@@ -34,7 +34,7 @@ class ChatTemplate:
     """Renders chats with a model's Jinja template, and adds tool support where the template has none."""
 
     def __init__(self, pretrained: Any, controls: list[str], source: str | None, tool_parser: str | None) -> None:
-        """`source` and `tool_parser` are the operator's, if they chose any."""
+        """`source` and `tool_parser`, if given, override the model's own template and tool-call format."""
         self._pretrained = pretrained
         self._controls = controls
         self._initials = {control[0] for control in controls}
@@ -55,7 +55,7 @@ class ChatTemplate:
         }
 
     def render(self, messages: _Messages, variables: dict[str, Any], options: ChatOptions) -> str:
-        """Raises InvalidRequest.
+        """Returns the prompt's text, with any control tokens in the inputs made plain text. Raises InvalidRequest.
 
         Breaking the control tokens that a client spelled is not enough, since a template that cuts or joins texts can
         put one together from parts. Breaking after each character that starts one is enough, but it hides tags such
@@ -99,7 +99,7 @@ class ChatTemplate:
         return text.replace(_ESCAPED_BREAK, BREAK)
 
     def _broken(self, value: Any, spellings: Iterable[str]) -> Any:
-        """A JSON value with a break after the first character of each of these, wherever it has one."""
+        """Copies a JSON value, with BREAK after the first character of every occurrence of one of `spellings`."""
         if isinstance(value, dict):
             return {self._broken(key, spellings): self._broken(item, spellings) for key, item in value.items()}
         if isinstance(value, list):
@@ -113,7 +113,7 @@ class ChatTemplate:
 
 @cache
 def _words(source: str) -> frozenset[str]:
-    """The names and whole strings in a template's code, which show what it knows of. Its prose doesn't."""
+    """The names and string literals in a template's code, which show what it supports. Its prose is left out."""
     try:
         return frozenset(text.strip("'\"") for _, kind, text in Environment().lex(source) if kind in ("name", "string"))
     except TemplateSyntaxError:
@@ -136,7 +136,7 @@ def _with_calls_as_content(message: dict[str, Any], format: ToolFormat) -> dict[
 
 
 def _with_results_from_the_user(messages: _Messages) -> _Messages:
-    """One turn for each run of them, since many templates make the roles alternate."""
+    """Turns each run of tool results into one user message, since many templates make the roles alternate."""
     turns: _Messages = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -148,7 +148,7 @@ def _with_results_from_the_user(messages: _Messages) -> _Messages:
 
 
 def _with_tools_described(messages: _Messages, tools: list[dict[str, Any]], format: ToolFormat) -> _Messages:
-    """In the first message, since not every template takes one from the system."""
+    """Describes the tools in the first message, since not every template takes a system message."""
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     (example,) = format.write([{"name": "the tool's name", "arguments": {"a parameter": "its value"}}])
     description = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"

@@ -51,7 +51,7 @@ class Vocabulary:
         return self._bytes.get(token, b"")  # a model may pad its vocabulary beyond the tokenizer's
 
     def label(self, token: int) -> str:
-        """The token as logprobs name it. Part of a character is spelled as bytes, so that labels stay distinct."""
+        """The token's name in logprobs. Part of a character is spelled as bytes, so that names stay distinct."""
         data = self.bytes_of(token)
         try:
             return data.decode()
@@ -63,20 +63,20 @@ class Detokenizer:
     """Decodes one sequence's tokens into text incrementally."""
 
     def __init__(self, vocabulary: Vocabulary, verbatim: bool = False) -> None:
-        """`verbatim` keeps a first space, as text that was held to a grammar must."""
+        """`verbatim` keeps a leading space, which output that a grammar constrained must not lose."""
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
         self._strip_space = vocabulary.strips_first_space and not verbatim
 
     def push(self, token: int) -> str:
-        """The text that this token completes."""
+        """Adds a token, and returns the text that it completes."""
         data = self._vocabulary.bytes_of(token)
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the text ends inside a character."""
+        """Ends the text. Returns U+FFFD if it stops inside a character, and otherwise nothing."""
         return self._utf8.decode(b"", final=True)
 
 

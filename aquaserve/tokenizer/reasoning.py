@@ -1,4 +1,4 @@
-"""Whether a reply starts with thought. Its tags are tokens, so text that only spells one is text."""
+"""Decides whether a reply starts with reasoning. The tags are tokens, so text that only spells one is plain text."""
 
 from enum import Enum, auto
 
@@ -17,7 +17,7 @@ class Thinking(Enum):
 
 
 def thinking_after(prompt: tuple[int, ...], vocabulary: Vocabulary, parser: str) -> Thinking:
-    """A template may open the thought itself, or close an empty one to switch thinking off."""
+    """The state after a prompt, whose template may open the reasoning, or close an empty one to switch it off."""
     last = next((token for token in reversed(prompt) if vocabulary.bytes_of(token).strip()), None)
     if last == vocabulary.added[CLOSE]:
         return Thinking.NO
@@ -25,5 +25,5 @@ def thinking_after(prompt: tuple[int, ...], vocabulary: Vocabulary, parser: str)
 
 
 def thinking_within(message: str) -> Thinking:
-    """For a message that the reply continues."""
+    """The state at the end of a message that the reply continues."""
     return Thinking.YES if message.rfind(OPEN) > message.rfind(CLOSE) else Thinking.NO

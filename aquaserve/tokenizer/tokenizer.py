@@ -67,7 +67,7 @@ class Tokenizer:
         return bool(self.template.source)
 
     def encode(self, text: str, max_tokens: int, add_bos: bool = True) -> Prompt:
-        """A completion's prompt. Control tokens in it are tokens, and one that starts with BOS gets no second."""
+        """Tokenizes a completion's prompt. Control tokens in it are honoured, and BOS is never added twice."""
         tokens = self._encode(text, max_tokens, "prompt")
         prefix = self._prefix if add_bos and tokens and tokens[: len(self._prefix)] != self._prefix else ()
         return Prompt(prefix + tokens, text, len(prefix))
@@ -80,7 +80,7 @@ class Tokenizer:
         options: ChatOptions | None = None,
         max_bytes: int = sys.maxsize,
     ) -> Prompt:
-        """Only the template writes control tokens, BOS among them."""
+        """Renders and tokenizes a chat. Only the template writes control tokens, BOS among them."""
         text = self.template.render(messages, variables, options or ChatOptions())
         check_bytes(text.encode(), max_bytes, "messages")
         return Prompt(self._encode(text, max_tokens, "messages"))
@@ -91,7 +91,7 @@ class Tokenizer:
         return tuple(self._ids(text))
 
     def _is_far_too_long(self, text: str, max_tokens: int) -> bool:
-        """Tokenizing takes hundreds of bytes a token, so a text that may well not fit is first counted in pieces."""
+        """Whether a text surely can't fit. Counts in pieces, since tokenizing takes hundreds of bytes a token."""
         if len(text) > max_tokens * self.vocabulary.longest:
             return True
         if len(text) <= _PIECE or len(text.encode()) <= 4 * max_tokens:

@@ -1,4 +1,4 @@
-"""The ways that models write tool calls, and one reader for them all."""
+"""The formats in which models write tool calls, and one streaming parser for them all."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ _ID_LENGTH = 9  # Mistral's template takes no other
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is a JSON object with a name and arguments. Formats differ in what surrounds it."""
+    """How a model writes tool calls: what surrounds the JSON object with each call's name and arguments."""
 
     openers: tuple[str, ...]  # the first is the one that we write
     closer: str = ""
@@ -23,7 +23,7 @@ class ToolFormat:
     tagged: bool = True  # otherwise a reply may start with its call, and has only one
 
     def write(self, calls: list[dict[str, Any]]) -> tuple[str, ...]:
-        """Each call's text, or that of all if they are listed."""
+        """Returns the text of each call, or one text for all of them if the format is `listed`."""
         objects = [{"name": call["name"], self.arguments: call["arguments"]} for call in calls]
         texts = [json.dumps(one, ensure_ascii=False) for one in ([objects] if self.listed else objects)]
         opener = self.openers[0] if self.tagged else ""
@@ -49,7 +49,7 @@ class CallDelta:
 
 @dataclass(frozen=True)
 class Calling:
-    """How to read a request's replies."""
+    """A request's settings for parsing tool calls: their format, the tools' names and how many calls it wants."""
 
     format: ToolFormat
     names: frozenset[str]
@@ -78,7 +78,7 @@ class CallReader:
 
     @property
     def done(self) -> bool:
-        """It has the one call that was wanted, and ignores the rest."""
+        """Whether the only call that was wanted is complete. Any further text is ignored."""
         return self.calls > 0 and not (self.open or self._calling.parallel)
 
     def push(self, text: str) -> tuple[str, list[CallDelta]]:
@@ -91,7 +91,7 @@ class CallReader:
         return content, deltas
 
     def flush(self) -> str:
-        """At the reply's end. After a call, or where one was required, what is held is not content."""
+        """Ends the reply, and returns the held text as content, unless a call was made or required."""
         return "" if self.calls or self._calling.required else self._held
 
     @property
@@ -137,7 +137,7 @@ class CallReader:
         return character
 
     def _object(self, tagged: bool) -> Generator[None, str, bool]:
-        """Reads on from its opening brace. The arguments stream if the name came first, as it nearly always does."""
+        """Parses an object after its `{`, and says if it is a call. Arguments stream if the name came first."""
         start, scanner, announced, due = len(self._held), _Scanner(), False, None
         self._held += "{"
         while scanner.depth:
@@ -169,7 +169,7 @@ class CallReader:
         return True
 
     def _name(self, fields: dict[str, Any], tagged: bool) -> str | None:
-        """Without a tag, only the name of one of the tools tells a call from an answer in JSON."""
+        """The call's name, if valid. With no tag it must be a tool's, or any answer in JSON could be a call."""
         name = fields.get("name")
         if not isinstance(name, str) or not (tagged or name in self._calling.names):
             return None
@@ -192,14 +192,14 @@ class CallReader:
 
 
 class _Scanner:
-    """Follows the nesting of JSON, from just inside an object."""
+    """Tracks the nesting depth of JSON text, starting just inside an object."""
 
     def __init__(self) -> None:
         self.depth = 1
         self._quoted = self._escaped = False
 
     def push(self, character: str) -> bool:
-        """Whether it is outside every string."""
+        """Reads a character, and returns whether it is outside every string."""
         if self._escaped:
             self._escaped = False
         elif character == '"':
@@ -220,7 +220,7 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def join_calls(deltas: list[CallDelta]) -> list[CallDelta]:
-    """One delta for each call."""
+    """Merges the deltas of each call into one."""
     runs: dict[int, list[CallDelta]] = {}
     for delta in deltas:
         runs.setdefault(delta.index, []).append(delta)

@@ -32,7 +32,7 @@ class Dense:
         return self.ops.linear(self.ops.linear(x, self.gate_up), self.down, residual, scale)
 
     def normed(self, residual: Tensor, gain: Tensor, eps: float, scale: float) -> Tensor:
-        """The same, where x is the norm of `residual`. Only this layer reads x, so it need not be written."""
+        """Runs the layer on the RMS norm of `residual`, fused so that the norm need not be written out."""
         return self.ops.linear(self.ops.normed_linear(residual, gain, eps, self.gate_up), self.down, residual, scale)
 
 
@@ -89,7 +89,7 @@ class RoutedWeights(NamedTuple):
 
 
 def take_routed(weights: Weights, layer: str, experts: int, d: int) -> RoutedWeights:
-    """A routed layer's tensors, under any of the names that they are published with."""
+    """Loads a routed layer's tensors, under any of the names that checkpoints give them."""
     block = f"{layer}.mlp" if f"{layer}.mlp.gate.weight" in weights else f"{layer}.block_sparse_moe"
     routers = [f"{block}.{name}.weight" for name in ("gate", "router", "router.layer")]
     router = weights.take(next((name for name in routers if name in weights), routers[0]), (experts, d))

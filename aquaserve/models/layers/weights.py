@@ -35,12 +35,12 @@ class Weights:
         return tensor.to(self.dtype)
 
     def gain(self, name: str, width: int) -> Tensor:
-        """A norm's weight."""
+        """Loads a norm's weight onto the device, in the activations' dtype."""
         gain = self.take(f"{name}.weight", (width,))
         return gain.to(self.backend.device, self.backend.activation_dtype(self.dtype), copy=True)
 
     def matrix(self, parts: Mapping[str, int | None], inputs: int, *, gated: bool = False) -> Matrix:
-        """The linear layers that `parts` names, with their numbers of outputs, fused into one."""
+        """Loads linear layers and fuses them into one. `parts` maps their names to their numbers of outputs."""
         weights = [self.take(f"{name}.weight", (outputs, inputs)) for name, outputs in parts.items()]
         bias = None
         if any(f"{name}.bias" in self for name in parts):
@@ -48,6 +48,6 @@ class Weights:
         return self.backend.pack(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated=gated)
 
     def refuse_unused(self) -> None:
-        """A tensor that nothing took belongs to a feature that the decoder doesn't have."""
+        """Raises UserError if a tensor was never loaded, since it belongs to a feature that the decoder lacks."""
         if left := sorted(name for name in self.unused if not name.endswith("rotary_emb.inv_freq")):
             raise UserError(f"The checkpoint has {len(left)} tensors that are not supported, such as {left[0]}.")

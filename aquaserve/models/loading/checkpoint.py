@@ -14,7 +14,7 @@ _SAMPLES = 256  # values of each tensor that go into a fingerprint
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Holds no file open, so a file's pages leave the process as soon as its tensors do."""
+    """A model's tensors by name. No file is held open, so a tensor's memory is released as soon as it is dropped."""
 
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
@@ -44,7 +44,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._files)
 
     def fingerprint(self) -> str:
-        """Tells weights apart without reading them whole, however they are sharded. Stored bundles depend on it.
+        """A hash of samples of the weights, which is the same however they are sharded. Stored bundles depend on it.
 
         Training changes nearly every value of a tensor, so a sample of each tensor shows it.
         """

@@ -81,7 +81,7 @@ def _is_usable(folder: Path) -> bool:
 
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
-    """Puts one line in the place of the client's exception, and of its warnings at each retry."""
+    """Turns the hub client's exceptions into one-line UserErrors, and silences its warnings at each retry."""
     theirs = logging.getLogger("huggingface_hub")
     level = theirs.level
     theirs.setLevel(logging.ERROR if level == logging.WARNING else level)  # another level is the user's choice
@@ -107,7 +107,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
 
 
 def _suggestion(name: str) -> str:
-    """A cached model whose name is nearly this one."""
+    """A sentence that suggests a cached model with nearly this name, or an empty string."""
     snapshots = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
     cached = {path.parent.name.removeprefix("models--").replace("--", "/") for path in snapshots} - {name}
     near = difflib.get_close_matches(name, cached, 1, cutoff=0.85)

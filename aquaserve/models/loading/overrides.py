@@ -1,7 +1,7 @@
-"""A model with some fields of its config replaced.
+"""Applies --hf-overrides, which replaces fields of a model's config.
 
-It is a folder like any other, of links to the original's files beside a config of its own, so nothing that reads a
-model can miss the change.
+The result is a model folder like any other, with links to the original's files and a config of its own, so nothing
+that reads a model can miss the change.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ _ROPE = {"rope_scaling", "rope_parameters", "rope_theta"}
 
 
 def with_overrides(folder: Path, overrides: dict[str, Any], parent: Path) -> Path:
-    """Makes the folder under `parent`, or finds it there."""
+    """Returns a folder under `parent` that holds the model with the overrides applied, making it if need be."""
     config = read_json(folder / "config.json")
     if new := sorted(overrides.keys() - config.keys() - _ROPE):
         log.warning("--hf-overrides sets %s, which the model's config.json doesn't have.", ", ".join(new))
@@ -48,7 +48,7 @@ def with_overrides(folder: Path, overrides: dict[str, Any], parent: Path) -> Pat
 
 
 def overrides_digest(folder: Path) -> str:
-    """Empty for a model that has none."""
+    """A hash of the overrides that a folder was made with, or an empty string if it has none."""
     return _digest((folder / _RECORD).read_text()) if (folder / _RECORD).exists() else ""
 
 
@@ -57,7 +57,7 @@ def _digest(text: str) -> str:
 
 
 def _merge(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """RoPE has an old spelling and a new one. Given both, transformers drops a part of one without a word."""
+    """Applies the overrides, with RoPE in its new spelling only: given both, transformers silently drops a part."""
     merged = config | overrides
     if not _ROPE & overrides.keys():
         return merged
@@ -69,7 +69,7 @@ def _merge(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rope(fields: dict[str, Any]) -> tuple[dict[str, Any] | None, Any]:
-    """The scaling, or None if the fields don't speak of it, and the base."""
+    """Returns a config's RoPE scaling, or None if it has no field for that, and its rope_theta."""
     scaling = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     if not isinstance(scaling, dict):
         raise UserError("rope_scaling and rope_parameters must be JSON objects.")

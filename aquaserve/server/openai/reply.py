@@ -12,7 +12,7 @@ from aquaserve.tokenizer.tool_calls import CallDelta
 
 
 class OpenAIReply:
-    """Writes the reply to one body."""
+    """Serializes one request's outputs as a completion or a chat completion, whole or streamed."""
 
     def __init__(self, id: str, model: str, body: Body, prompt_tokens: int, vocabulary: Vocabulary) -> None:
         self.streams, self._chat, self._options = body.stream, isinstance(body, ChatBody), body.stream_options
@@ -22,7 +22,7 @@ class OpenAIReply:
         self._chunk = api.ChatCompletionChunk if self._chat else api.CompletionChunk
 
     def chunks(self, outputs: list[ChoiceOutput], generated: int, cached: int) -> bytes:
-        """An event for each output. `generated` counts the tokens that came before them."""
+        """Returns a server-sent event for each output. `generated` counts the tokens that came before them."""
         events, options = [], self._options
         for output in outputs:
             generated += output.num_tokens

@@ -104,7 +104,7 @@ _Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNAT
 
 
 class StructuredOutputs(_Object):
-    """vLLM's field for the shape of an answer."""
+    """vLLM's way to constrain the answer: to a JSON Schema, any JSON object, a regex or one of some choices."""
 
     json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -141,7 +141,7 @@ class ResponseFormat(_Object):
 
 
 class Body(_Object):
-    """What both routes take. A sampling field left at None takes the model's default."""
+    """The fields that completions and chats share. A sampling field left at None takes the model's default."""
 
     refused: ClassVar = _UNSUPPORTED | _ONLY_IN_CHATS
 
@@ -181,7 +181,7 @@ class Body(_Object):
         raise NotImplementedError
 
     def _request(self, prompts: Any, defaults: SamplingParams, logprobs: int | None, tokens: int) -> GenerationRequest:
-        """What both routes share. `tokens` is the route's default for max_tokens, if the context has room for it."""
+        """Builds either route's request. `tokens` is the route's default max_tokens, if the context has room."""
         asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         params = replace(
             defaults,

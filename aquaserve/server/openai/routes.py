@@ -36,7 +36,7 @@ def _json(reply: api.Response) -> Response:
 
 
 class OpenAIRoutes:
-    """The handlers. Those that take a body run off the event loop."""
+    """The handlers of the OpenAI and tokenizer routes. Those that take a body run off the event loop."""
 
     def __init__(self, service: Service, config: Config) -> None:
         self._service, self._engine, self._inputs = service, service.engine, service.frontend.inputs
