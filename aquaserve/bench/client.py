@@ -52,7 +52,7 @@ class Reply:
         return (self.times[-1] - self.times[0]) / (self.output_tokens - 1)
 
 
-class _Failure(Exception):
+class _ReplyError(Exception):
     """A reply that failed or broke the protocol. The message goes into the report."""
 
 
@@ -61,7 +61,7 @@ def _one_line(text: str) -> str:
     return "".join(letter for letter in " ".join(text.split())[:300] if letter.isprintable())
 
 
-def _complaint(body: str) -> str:
+def _error_message(body: str) -> str:
     with suppress(ValueError, AttributeError):
         error = (found := json.loads(body)).get("error", found)
         return str(error.get("message", body) if isinstance(error, dict) else error)
@@ -74,7 +74,7 @@ def _count(usage: Mapping[str, Any], name: str) -> int:
     return value
 
 
-def _note(reply: Reply, chunk: Mapping[str, Any], now: float) -> None:
+def _record_chunk(reply: Reply, chunk: Mapping[str, Any], now: float) -> None:
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
         text, finish = choice.get("text", delta.get("content")), choice.get("finish_reason")
@@ -91,7 +91,7 @@ def _note(reply: Reply, chunk: Mapping[str, Any], now: float) -> None:
         reply.cached_tokens = _count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
 
 
-async def _read(response: aiohttp.ClientResponse, reply: Reply) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, reply: Reply) -> None:
     rest = b""
     async for data in response.content.iter_any():
         now = perf_counter()
@@ -102,14 +102,14 @@ async def _read(response: aiohttp.ClientResponse, reply: Reply) -> None:
             text = event.decode(errors="replace")
             try:
                 if (chunk := json.loads(text)).get("error"):
-                    raise _Failure(f"in the stream: {_complaint(text)}")
-                _note(reply, chunk, now)
+                    raise _ReplyError(f"in the stream: {_error_message(text)}")
+                _record_chunk(reply, chunk, now)
             except (ValueError, TypeError, AttributeError):
-                raise _Failure("The stream has an event that is not a completion chunk.") from None
+                raise _ReplyError("The stream has an event that is not a completion chunk.") from None
     if not reply.finished:
-        raise _Failure("The stream ended with no finish_reason.")
+        raise _ReplyError("The stream ended with no finish_reason.")
     if not reply.prompt_tokens:
-        raise _Failure("The stream had no usage, though stream_options asked for it.")
+        raise _ReplyError("The stream had no usage, though stream_options asked for it.")
 
 
 async def _on_reuse(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
@@ -166,18 +166,19 @@ class Client:
             async with await _post(self.session, f"{self.root}/{route}", body) as response:
                 reply.status = response.status
                 if response.status != 200:
-                    raise _Failure(f"HTTP {response.status}: {_complaint(await response.text(errors='replace'))}")
-                await _read(response, reply)
-        except (_Failure, aiohttp.ClientError, OSError) as error:
-            reply.error = _reason(error, self.session)
+                    message = _error_message(await response.text(errors="replace"))
+                    raise _ReplyError(f"HTTP {response.status}: {message}")
+                await _read_stream(response, reply)
+        except (_ReplyError, aiohttp.ClientError, OSError) as error:
+            reply.error = _describe_error(error, self.session)
         reply.end = perf_counter()
         return reply
 
 
-def _reason(error: Exception, session: aiohttp.ClientSession) -> str:
+def _describe_error(error: Exception, session: aiohttp.ClientSession) -> str:
     if isinstance(error, TimeoutError):
         return f"Not done within {session.timeout.total:g} s."
-    return _one_line(str(error) if isinstance(error, _Failure) else f"{type(error).__name__}: {error}")
+    return _one_line(str(error) if isinstance(error, _ReplyError) else f"{type(error).__name__}: {error}")
 
 
 async def _only_model(session: aiohttp.ClientSession, root: str) -> str:
@@ -185,10 +186,10 @@ async def _only_model(session: aiohttp.ClientSession, root: str) -> str:
         async with session.get(f"{root}/models", allow_redirects=False) as response:
             status, body = response.status, await response.text(errors="replace")
     except (aiohttp.ClientError, OSError) as error:
-        raise UserError(f"Can't reach {root}. {_reason(error, session)}") from None
+        raise UserError(f"Can't reach {root}. {_describe_error(error, session)}") from None
     if status != 200:
         advice = "Check --api-key." if status in (401, 403) else "Check the address, or name the model with --model."
-        raise UserError(f"{root}/models answered HTTP {status} ({_one_line(_complaint(body))}). {advice}")
+        raise UserError(f"{root}/models answered HTTP {status} ({_one_line(_error_message(body))}). {advice}")
     try:
         names = [str(model["id"]) for model in json.loads(body)["data"]]
     except (ValueError, TypeError, KeyError):

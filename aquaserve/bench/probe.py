@@ -6,14 +6,14 @@ from pathlib import Path
 
 from aquaserve.bench.client import Client, Reply
 from aquaserve.bench.load import as_call
-from aquaserve.bench.prose import Count, sentence
+from aquaserve.bench.prose import TokenCounter, sentence
 from aquaserve.bench.workloads import Turn
 from aquaserve.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-async def _ask(client: Client, text: str, chat: bool) -> Reply:
+async def _send_trial(client: Client, text: str, chat: bool) -> Reply:
     call = as_call(Turn(({"role": "user", "content": text},), 2), chat)
     reply = await client.send(call)
     if reply.status in (400, 422) and "ignore_eos" in client.fields:
@@ -26,17 +26,17 @@ async def _ask(client: Client, text: str, chat: bool) -> Reply:
     return reply
 
 
-async def probe(client: Client, chat: bool, rng: random.Random) -> Count:
+async def probe(client: Client, chat: bool, rng: random.Random) -> TokenCounter:
     """Returns an estimate of tokens from characters. It subtracts two prompts' counts, to cancel the template."""
     short, long = sentence(rng), " ".join(sentence(rng) for _ in range(12))
-    few, many = [(await _ask(client, text, chat)).prompt_tokens for text in (short, long)]
+    few, many = [(await _send_trial(client, text, chat)).prompt_tokens for text in (short, long)]
     if many <= few:
         raise UserError(f"The server's usage is wrong: {few} tokens for one sentence, and {many} for twelve.")
     each = (many - few) / (len(long) - len(short))
     return lambda text: each * len(text)
 
 
-def local_count(name: str) -> Count:
+def local_count(name: str) -> TokenCounter:
     """Returns an exact token counter, from a tokenizer.json, a folder that has one, or a model on the hub."""
     from tokenizers import Tokenizer
 

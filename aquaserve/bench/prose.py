@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-Count = Callable[[str], float]  # the tokens in a text
+TokenCounter = Callable[[str], float]  # the tokens in a text
 
 _WORDS = {
     kind: words.split(", ")
@@ -41,7 +41,7 @@ def sentence(rng: random.Random) -> str:
 class Prose:
     """Generates random English prompts of a given length in tokens."""
 
-    def __init__(self, count: Count, rng: random.Random) -> None:
+    def __init__(self, count: TokenCounter, rng: random.Random) -> None:
         self._count, self._rng = count, rng
         self._stock = [(text, count(text)) for text in (" " + sentence(rng) for _ in range(_STOCK))]
 

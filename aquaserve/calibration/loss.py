@@ -18,7 +18,7 @@ from aquaserve.worker.request import Request, SamplingParams
 
 LOGIT_ROWS = 128
 STEP_TOKENS = 8192  # records are rebuilt once a step, so few steps are quickest
-READING = SamplingParams(max_tokens=0, hidden_states=True)
+HIDDEN_STATES_ONLY = SamplingParams(max_tokens=0, hidden_states=True)
 _MODES = {"exact": "exact", "record": "aqua", "hot": "direct", "rebuilt": "adaptive"}
 
 
@@ -50,7 +50,7 @@ class Reader:
 
     def states(self, row: Sequence[int]) -> Tensor:
         """Runs a text, and returns the last layer's output at each position, which is far smaller than its logits."""
-        (output,) = self.engine.run([Request(0, tuple(row), READING)])
+        (output,) = self.engine.run([Request(0, tuple(row), HIDDEN_STATES_ONLY)])
         if output.error:
             raise UserError(output.error)
         return torch.cat(output.hidden_states)
@@ -76,25 +76,25 @@ def _read(
 def score(readers: Mapping[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:
     """Scores every token but the first of each row. The reader named "exact" is the baseline."""
     decoder = readers["exact"].engine.decoder
-    surprise, divergence = dict.fromkeys(readers, 0.0), dict.fromkeys(readers, 0.0)
+    nll, divergence = dict.fromkeys(readers, 0.0), dict.fromkeys(readers, 0.0)
     for row, states in _read(readers, rows):
         targets = torch.tensor(row[1:], device=decoder.ops.device)[:, None]
         for start in range(0, len(targets), LOGIT_ROWS):
             part = slice(start, start + LOGIT_ROWS)
             with decoder.ops.exclusive():
                 exact = decoder.logits(states["exact"][part]).float().log_softmax(1)
-                chances = exact.exp()
+                probs = exact.exp()
                 for name, x in states.items():
                     found = exact if name == "exact" else decoder.logits(x[part]).float().log_softmax(1)
-                    surprise[name] -= float(found.gather(1, targets[part]).sum())
-                    divergence[name] += 0 if found is exact else float(found.sub_(exact).mul_(chances).sum().neg())
+                    nll[name] -= float(found.gather(1, targets[part]).sum())
+                    divergence[name] += 0 if found is exact else float(found.sub_(exact).mul_(probs).sum().neg())
 
     count, context = sum(len(row) - 1 for row in rows), max(map(len, rows))
     return {
         name: Score(
             reader.bits,
-            math.exp(surprise[name] / count),
-            Loss(divergence[name] / count, math.expm1((surprise[name] - surprise["exact"]) / count), count, context),
+            math.exp(nll[name] / count),
+            Loss(divergence[name] / count, math.expm1((nll[name] - nll["exact"]) / count), count, context),
         )
         for name, reader in readers.items()
     }

@@ -78,7 +78,7 @@ _SHORT = {
 }
 
 
-class _Refuse(argparse.Action):
+class _RefuseAction(argparse.Action):
     """Rejects an unsupported flag. `const` holds the reason, and then any values that are accepted."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
@@ -95,7 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag in IGNORED_VALUES:
         parser.add_argument(flag, **hidden)
     for flag, reason in REFUSED_SWITCHES.items():
-        parser.add_argument(flag, f"--no-{flag[2:]}", action=_Refuse, nargs=0, const=(reason,), **hidden)
+        parser.add_argument(flag, f"--no-{flag[2:]}", action=_RefuseAction, nargs=0, const=(reason,), **hidden)
     for flag, refusal in REFUSED_VALUES.items():
         names = (flag, _SHORT[flag]) if flag in _SHORT else (flag,)
-        parser.add_argument(*names, action=_Refuse, const=refusal, **hidden)
+        parser.add_argument(*names, action=_RefuseAction, const=refusal, **hidden)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aquaserve.calibration.loss import READING, Reader
+from aquaserve.calibration.loss import HIDDEN_STATES_ONLY, Reader
 from aquaserve.engine.client import InProcessClient
 from aquaserve.frontend.frontend import Frontend, GenerationFailed
 from aquaserve.frontend.input_processor import InputProcessor
@@ -23,10 +23,10 @@ class FrontendReader(Reader):
     def __init__(self, model: Model, bundle: Bundle | None, path: str, context: int, tokenizer: Tokenizer) -> None:
         super().__init__(model, bundle, path, context)
         client = InProcessClient(self.engine.info, self.engine.run)
-        self.frontend = Frontend(client, InputProcessor(client, tokenizer, READING))
+        self.frontend = Frontend(client, InputProcessor(client, tokenizer, HIDDEN_STATES_ONLY))
 
     def states(self, row: Sequence[int]) -> Tensor:
-        prepared = self.frontend.inputs.prepare(GenerationRequest([row], READING))
+        prepared = self.frontend.inputs.prepare(GenerationRequest([row], HIDDEN_STATES_ONLY))
         try:
             (choice,) = asyncio.run(self.frontend.complete(prepared))
         except GenerationFailed as error:

@@ -54,10 +54,10 @@ _TOTALS = struct.Struct("<qq")  # pages, bytes
 _LEDGER_BYTES = _TOTALS.size + 4
 
 _LOCK_SECONDS = 5.0  # a frozen server must not hang the others
-_QUIET_SECONDS = 60.0  # between two warnings of one kind
+_WARNING_INTERVAL_SECONDS = 60.0  # between two warnings of one kind
 
 
-class _Fault(Exception):
+class _StoreError(Exception):
     """A fault that the OS doesn't report. Its message must be constant, since warnings are throttled by it."""
 
 
@@ -70,25 +70,25 @@ class DiskStore:
         self._damaged: set[bytes] = set()  # keys whose files look whole but failed their checksum
         self._warned: dict[tuple[str, str], float] = {}
         self._last_use = 0
-        self._brief = threading.Lock()  # guards the two above, and is never held across I/O
-        self._writing = threading.Lock()  # guards the rest
+        self._state_lock = threading.Lock()  # guards the two above, and is never held across I/O
+        self._write_lock = threading.Lock()  # guards the rest
         self._usage = (0, 0)
         self._by_age: list[tuple[int, str]] = []  # (last use, name) at the last count, the oldest last
         try:
-            with self._folder(make=True) as directory, self._turn(directory, recount=True):
+            with self._folder(make=True) as directory, self._write_access(directory, recount=True):
                 self._make_room(directory, 0)
-        except (OSError, _Fault) as error:
+        except (OSError, _StoreError) as error:
             if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT):
                 raise UserError(f"Cannot keep the KV cache in {self.path}: {_cause(error)}.") from None
             self._warn("count its pages", error)  # these pass, and meanwhile pages can be read
 
     def get(self, key: bytes) -> bytearray | None:
-        with self._surviving("read a page"), self._folder() as directory, suppress(FileNotFoundError):
+        with self._warn_on_error("read a page"), self._folder() as directory, suppress(FileNotFoundError):
             with _open_page(directory, key) as (file, header, length):
                 data = bytearray(length)
                 if file.readinto(data) != length or header != _header(key, data):
                     self._damaged.add(key)
-                    raise _Fault("its checksum is wrong")
+                    raise _StoreError("its checksum is wrong")
             with suppress(OSError):  # a disk that has turned read-only still gives hits
                 self._mark_used(directory, _name(key))
             return data
@@ -96,14 +96,14 @@ class DiskStore:
 
     def put(self, key: bytes, data: bytes | memoryview) -> None:
         """Stores a page or, if it is already stored, only marks it as used."""
-        with self._surviving("store a page"), self._folder(make=True) as directory:
+        with self._warn_on_error("store a page"), self._folder(make=True) as directory:
             if self._refresh(directory, key):
                 return
             header = _header(key, data)
             size = len(header) + memoryview(data).nbytes
             if size > self.max_bytes:
-                raise _Fault("it is larger than the cap")
-            with self._turn(directory):
+                raise _StoreError("it is larger than the cap")
+            with self._write_access(directory):
                 if self._refresh(directory, key):  # stored while we waited
                     return
                 self._drop(directory, _name(key))
@@ -114,7 +114,7 @@ class DiskStore:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Marks pages as used, the last most recently. Absent ones are ignored."""
-        with self._surviving("mark pages as used"), self._folder() as directory:
+        with self._warn_on_error("mark pages as used"), self._folder() as directory:
             for key in keys:
                 with suppress(FileNotFoundError):
                     self._mark_used(directory, _name(key))
@@ -134,14 +134,14 @@ class DiskStore:
             directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError:
             if self.path.is_symlink():
-                raise _Fault("the folder is a symbolic link") from None
+                raise _StoreError("the folder is a symbolic link") from None
             raise
         try:
             status = os.fstat(directory)
             if status.st_uid != os.geteuid():
-                raise _Fault("the folder belongs to another user")
+                raise _StoreError("the folder belongs to another user")
             if status.st_mode & stat.S_IWOTH:
-                raise _Fault("the folder is not private, since anyone can write to it")
+                raise _StoreError("the folder is not private, since anyone can write to it")
             if status.st_mode & 0o077:  # Kubernetes opens a volume to the pod's group at each start
                 os.fchmod(directory, 0o700)
             yield directory
@@ -149,13 +149,13 @@ class DiskStore:
             os.close(directory)
 
     @contextmanager
-    def _turn(self, directory: int, recount: bool = False) -> Iterator[None]:
+    def _write_access(self, directory: int, recount: bool = False) -> Iterator[None]:
         """Takes the exclusive right to add and remove files. The holder must keep `_usage` up to date."""
-        with self._writing, _locked_ledger(directory) as ledger:
+        with self._write_lock, _locked_ledger(directory) as ledger:
             totals = _read_totals(ledger)
             os.pwrite(ledger, bytes(_LEDGER_BYTES), 0)
             if recount or totals is None:
-                self._count(directory)
+                self._recount(directory)
             else:
                 self._usage = totals
             try:
@@ -164,9 +164,9 @@ class DiskStore:
                 packed = _TOTALS.pack(*self._usage)
                 os.pwrite(ledger, packed + _checksum(packed), 0)
 
-    def _count(self, directory: int) -> None:
+    def _recount(self, directory: int) -> None:
         if _remove(directory, _INCOMING):
-            self._warn("finish a write", _Fault("its server died, and the partial file is now removed"))
+            self._warn("finish a write", _StoreError("its server died, and the partial file is now removed"))
         by_age, size = [], 0
         for name in filter(_PAGE_NAME.fullmatch, os.listdir(directory)):
             if status := _file_status(directory, name):
@@ -179,7 +179,7 @@ class DiskStore:
         just_counted = False  # then no page is spared for being used since, or busy readers could hold us for ever
         while self._usage[1] > max(0, self.max_bytes - size):
             if not self._by_age:
-                self._count(directory)
+                self._recount(directory)
                 just_counted = True
                 continue
             last_use, name = self._by_age.pop()
@@ -209,18 +209,18 @@ class DiskStore:
     def _refresh(self, directory: int, key: bytes) -> bool:
         """Marks the page as used if, as far as its header tells, it is stored."""
         if key not in self._damaged:
-            with suppress(OSError, _Fault), _open_page(directory, key):
+            with suppress(OSError, _StoreError), _open_page(directory, key):
                 self._mark_used(directory, _name(key))
                 return True
         return False
 
     def _mark_used(self, directory: int, name: str) -> None:
-        with self._brief:  # the kernel's own stamps are too coarse to order the pages of a prefix
+        with self._state_lock:  # the kernel's own stamps are too coarse to order the pages of a prefix
             now = self._last_use = max(time.time_ns(), self._last_use + 1)
         os.utime(name, ns=(now, now), dir_fd=directory, follow_symlinks=False)
 
     @contextmanager
-    def _surviving(self, action: str) -> Iterator[None]:
+    def _warn_on_error(self, action: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -228,8 +228,8 @@ class DiskStore:
 
     def _warn(self, action: str, error: Exception) -> None:
         kind, now = (action, _cause(error)), time.monotonic()
-        with self._brief:
-            if kind in self._warned and now - self._warned[kind] < _QUIET_SECONDS:
+        with self._state_lock:
+            if kind in self._warned and now - self._warned[kind] < _WARNING_INTERVAL_SECONDS:
                 return
             self._warned[kind] = now
         logger.warning("The KV cache in %s could not %s: %s.", self.path, *kind)
@@ -256,16 +256,16 @@ def _open_page(directory: int, key: bytes) -> Iterator[tuple[BufferedReader, byt
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise _Fault("something else is in its file's place")
+            raise _StoreError("something else is in its file's place")
         with open(descriptor, "rb", closefd=False) as file:
             header = file.read(_HEADER_BYTES)
             magic, version, owner, length = _FIELDS.unpack_from(header.ljust(_HEADER_BYTES, b"\0"))
             if magic == _MAGIC and version > _VERSION:
-                raise _Fault("a newer release wrote it")
+                raise _StoreError("a newer release wrote it")
             if (magic, version, _HEADER_BYTES + length) != (_MAGIC, _VERSION, status.st_size):
-                raise _Fault("its file is damaged or cut short")
+                raise _StoreError("its file is damaged or cut short")
             if owner != key:
-                raise _Fault("its file holds another page")
+                raise _StoreError("its file holds another page")
             yield file, header, length
     finally:
         os.close(descriptor)

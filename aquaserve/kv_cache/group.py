@@ -16,7 +16,7 @@ from aquaserve.kv_cache.placement import GroupPlacement
 GroupSpan = tuple[int, int, BlockTable]  # a Span's start and end, and its table in this group
 
 
-def pieces(start: int, end: int, row: int) -> Iterator[tuple[int, int, int]]:
+def split_by_page(start: int, end: int, row: int) -> Iterator[tuple[int, int, int]]:
     """Splits positions `start` to `end` at page boundaries, and yields each piece's (row, size, position)."""
     for page in range(start // PAGE, pages_for(end)):
         first, last = max(start, page * PAGE), min(end, (page + 1) * PAGE)
@@ -45,7 +45,7 @@ class ExactGroup:
         """Fills the work lists for a step whose rows are the spans' positions, in order."""
         segments, row, entry = [], 0, 0
         for start, end, table in spans:
-            segments += [Segment(*piece, 0, entry) for piece in pieces(start, end, row)]
+            segments += [Segment(*piece, 0, entry) for piece in split_by_page(start, end, row)]
             row += end - start
             entry += len(table.kept) // 4 // self.blocks.exact
         upload(self.exact.table, b"".join(table.kept for _, _, table in spans))

@@ -80,14 +80,14 @@ def _count(places: Sequence[tuple[int, int]]) -> int:
     return max((part + 1 for part, _ in places), default=0)
 
 
-def _fewest(sizes: Sequence[int], block: int) -> int:
+def _min_blocks(sizes: Sequence[int], block: int) -> int:
     return -(-sum(sizes) // block)
 
 
 def _pack(sizes: Sequence[int], block: int) -> list[tuple[int, int]]:
     """Packs items of these sizes into few blocks, and returns each one's (block, offset)."""
     places = _first_fit(sizes, block)
-    if _fewest(sizes, block) < _count(places):
+    if _min_blocks(sizes, block) < _count(places):
         return min(places, _tightest_fit(sizes, block), key=_count)
     return places
 
@@ -107,8 +107,8 @@ def _best_block(kinds: list[list[int]], least: int) -> int:
         return sum(blocks(kind, size) * size / sum(kind) for kind in kinds), -size
 
     best = math.inf, 0
-    for size in sorted(sizes, key=lambda size: waste(size, _fewest)):
-        if waste(size, _fewest) >= best:  # packing is slow, and none of the rest could win
+    for size in sorted(sizes, key=lambda size: waste(size, _min_blocks)):
+        if waste(size, _min_blocks) >= best:  # packing is slow, and none of the rest could win
             break
         best = min(best, waste(size, _blocks))
     return -best[1]
@@ -118,7 +118,7 @@ def _exact_blocks(group: CacheGroup, block: int) -> int:
     return -(-len(group.layers) * group.attention.heads.kv // (block // group.attention.heads.slab_bytes))
 
 
-def _coded(mode: str, group: CacheGroup, bundle: Bundle) -> tuple[list[LayerCode], list[HotCode], list[int], list[int]]:
+def _codes(mode: str, group: CacheGroup, bundle: Bundle) -> tuple[list[LayerCode], list[HotCode], list[int], list[int]]:
     """The group's codes for the forms that the mode has, and the bytes of each layer's record and each hot slab."""
     codes = [replace(bundle.codes[layer], layer=i) for i, layer in enumerate(group.layers) if mode != "direct"]
     hot = [replace(bundle.hot[layer], layer=i) for i, layer in enumerate(group.layers) if mode != "aqua"]
@@ -134,7 +134,7 @@ def place(mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None) -> Pla
         block = max(least, min(layers * heads.kv * heads.slab_bytes for layers, heads in shapes))
         return Placement("exact", block, tuple(GroupPlacement(g, PageBlocks(_exact_blocks(g, block))) for g in groups))
 
-    coded = [_coded(mode, group, bundle) for group in groups]
+    coded = [_codes(mode, group, bundle) for group in groups]
     kinds = [sizes for _, _, records, slabs in coded for sizes in (records, slabs) if sizes]
     block = _best_block(kinds, max(least, *map(max, kinds), *(layers * heads.sink_bytes for layers, heads in shapes)))
     placed = []

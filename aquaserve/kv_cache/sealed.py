@@ -23,7 +23,7 @@ from aquaserve.kernels.worklist import (
     Segment,
     Worklist,
 )
-from aquaserve.kv_cache.group import ExactGroup, GroupSpan, pieces
+from aquaserve.kv_cache.group import ExactGroup, GroupSpan, split_by_page
 from aquaserve.kv_cache.layout import CacheLayout, PageAddress
 from aquaserve.kv_cache.placement import GroupPlacement
 
@@ -75,9 +75,8 @@ class SealedGroup(ExactGroup):
             Worklist(kind, staged, device) for kind in (Segment, ExpandItem, HotEncodeItem)
         )
         self.on_records, self.on_hot = (Worklist(SealedSegment, tokens, device) for _ in range(2))
-        self.rebuilds = [
-            Worklist(RebuildItem, slots, device) for _ in range(self.blocks.record)
-        ]  # by block of a record
+        # One work list for each block of a record.
+        self.rebuilds = [Worklist(RebuildItem, slots, device) for _ in range(self.blocks.record)]
         self.seals = [Worklist(EncodeItem, staged, device) for _ in range(self.blocks.record)]
         self._full_tails: list[_PageToSeal] = []
 
@@ -95,7 +94,7 @@ class SealedGroup(ExactGroup):
             if not table.hot:
                 for part, rows in enumerate(rebuilds):
                     rows += zip(kept[part : sealed * width : width], range(slot, slot + sealed), strict=True)
-            for at, size, position in pieces(start, end, row):
+            for at, size, position in split_by_page(start, end, row):
                 page = position // PAGE
                 if (position + size) % PAGE == 0:
                     record, hot = kept[page * width : (page + 1) * width], entry + page if table.hot else None

@@ -25,7 +25,7 @@ from aquaserve.kv_cache.layout import PageAddress
 
 log = logging.getLogger("aquaserve")
 
-PATIENCE = 2.0  # seconds that a request waits for a read, before it computes the pages instead
+READ_TIMEOUT_SECONDS = 2.0  # a request waits this long for a read, and then computes the pages instead
 BACKLOG_BYTES = 256 << 20  # of records waiting to be written. More are not saved.
 
 
@@ -64,7 +64,7 @@ class TierManager:
         hangs = any(deadline < now for deadline in self._reads.values())  # then don't queue behind it
         self._fetches[id] = read = None if hangs else self._readers.submit(self._read, keys, first_page)
         if read:
-            self._reads[read] = now + PATIENCE
+            self._reads[read] = now + READ_TIMEOUT_SECONDS
 
     def finished_fetches(self) -> dict[int, int]:
         """Maps each ended fetch's id to the pages that it found. They can be installed until the next call."""

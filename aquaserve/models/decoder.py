@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.models.layers.feed_forward import Dense, Experts, load_feed_forward
+from aquaserve.models.layers.feed_forward import DenseMLP, MoELayer, load_feed_forward
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
 
@@ -46,7 +46,7 @@ class Layer:
 
     def __call__(self, x: Tensor, attention: Attention) -> Tensor:
         block, spec = self.feed_forward, self.spec
-        if isinstance(block, Dense):
+        if isinstance(block, DenseMLP):
             return block.normed(self._attend(x, attention), self.feed_forward_gain, spec.eps, spec.residual_scale)
         return block(*self.attend(x, attention), spec.residual_scale)
 
@@ -85,8 +85,8 @@ class Decoder:
     def logits(self, x: Tensor) -> Tensor:
         return self.ops.normed_linear(x, self.final_gain, self.spec.eps, self.head, self.spec.logit_scale)
 
-    def expert_layers(self) -> list[Experts]:
-        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)]
+    def expert_layers(self) -> list[MoELayer]:
+        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoELayer)]
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:

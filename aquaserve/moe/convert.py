@@ -25,7 +25,7 @@ from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.models.families.registry import make_spec
-from aquaserve.models.layers.feed_forward import Dense, Routed
+from aquaserve.models.layers.feed_forward import DenseMLP, RoutedMoE
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_config
 from aquaserve.models.spec import ModelSpec
@@ -51,7 +51,7 @@ HELD_OUT = 8  # one row of text in this many is kept for the report
 POOR_AGREEMENT = 0.95
 
 
-class Plan(NamedTuple):
+class ConversionPlan(NamedTuple):
     """What a conversion will write, worked out from the source's config and shapes before any fitting."""
 
     config: AoEConfig
@@ -99,7 +99,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low: int | None) -> Plan:
+def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low: int | None) -> ConversionPlan:
     spec = replace(spec, tied=head_is_tied(spec, checkpoint))
     dense_model = UserError(f"{name} is a dense model. Only a routed mixture of experts can be converted.")
     if spec.selector is None:
@@ -109,8 +109,8 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
     if spec.tied:
         shapes.pop("lm_head.weight", None)
     blocks = [layer.feed_forward for layer in Decoder(spec, shapes, ReferenceBackend(torch.device("meta"))).layers]
-    routed = {i: block.gate_up.outputs for i, block in enumerate(blocks) if isinstance(block, Routed)}
-    dense = {i: block.gate_up.outputs for i, block in enumerate(blocks) if isinstance(block, Dense)}
+    routed = {i: block.gate_up.outputs for i, block in enumerate(blocks) if isinstance(block, RoutedMoE)}
+    dense = {i: block.gate_up.outputs for i, block in enumerate(blocks) if isinstance(block, DenseMLP)}
     if not routed:
         raise dense_model
     if len(set(routed.values())) > 1 or len(set(dense.values())) > 1:
@@ -151,10 +151,10 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
         intermediate_size=max(dense.values(), default=None),
         **{field: getattr(config, field) for field in inherited + scales if hasattr(config, field)},
     )
-    return Plan(aoe, kept, parameters * spec.dtype.itemsize)
+    return ConversionPlan(aoe, kept, parameters * spec.dtype.itemsize)
 
 
-def _text(destination: Destination, folder: Path, plan: Plan, tokens: int, data: Path | None) -> Tensor:
+def _text(destination: Destination, folder: Path, plan: ConversionPlan, tokens: int, data: Path | None) -> Tensor:
     """Samples at least two rows of tokens to distil on, or loads those that an interrupted run saved."""
     path = destination.scratch / "text.safetensors"
     if path.exists():
@@ -170,7 +170,7 @@ def _text(destination: Destination, folder: Path, plan: Plan, tokens: int, data:
     return rows
 
 
-def _write_weights(destination: Destination, source: StreamedModel, plan: Plan, rows: Tensor) -> None:
+def _write_weights(destination: Destination, source: StreamedModel, plan: ConversionPlan, rows: Tensor) -> None:
     layers, dtype = len(source.spec.layers), source.spec.dtype
     paths = [destination.folder / f"model-{i + 1:05}-of-{layers + 1:05}.safetensors" for i in range(layers + 1)]
     names = [[key for key in plan.kept if key.startswith(f"{LAYERS}{i}.")] for i in range(layers)]
@@ -191,7 +191,7 @@ def _write_weights(destination: Destination, source: StreamedModel, plan: Plan, 
             raise UserError(f"Layer {index}'s activations are not finite. The model's weights may be damaged.")
         if not paths[index].exists():
             block = layer.feed_forward
-            experts = distil(block, torch.cat(inputs), plan.config.d_low) if isinstance(block, Routed) else ()
+            experts = distil(block, torch.cat(inputs), plan.config.d_low) if isinstance(block, RoutedMoE) else ()
             write(index, dict(zip(expert_names(index), experts, strict=True)))
         return streams
 

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aquaserve.models.layers.feed_forward import Routed
+from aquaserve.models.layers.feed_forward import RoutedMoE
 from aquaserve.moe.factorize import Expert, factorize
-from aquaserve.moe.parallel import side_by_side
+from aquaserve.moe.parallel import parallel_map
 from aquaserve.moe.refit import refit
 from aquaserve.moe.seed import seed_columns
 
 LEAST_TOKENS = 4096  # an expert that fewer chose also learns from those that came closest to choosing it
-QUIET = 1 / 32  # the other columns' norm, over the seed column's. They then move the whole norm by 0.05%.
+OTHER_COLUMNS_NORM = 1 / 32  # relative to the seed column's. They then move the whole norm by 0.05%.
 
 
-def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
+def distil(routed: RoutedMoE, x: Tensor, d_low: int) -> Expert:
     """Fits AoE experts to a routed layer on its inputs `x`. Returns them stacked, in the routed weights' dtype."""
     selector, ffn = routed.selector, routed.gate_up.outputs
     seeds = seed_columns(routed.router.data, x, selector)
@@ -33,16 +33,17 @@ def distil(routed: Routed, x: Tensor, d_low: int) -> Expert:
         inputs, gate_up = x[mine], routed.gate_up.data[e]
         expert = factorize(gate_up, routed.down.data[e], seeds[e], inputs, weights, d_low)
         expert = refit(expert, gate_up, inputs, weights)
-        return Expert(*(matrix.to(gate_up.dtype) for matrix in _quieten(expert, inputs[:: -(-len(mine) // 256)])))
+        expert = _shrink_other_columns(expert, inputs[:: -(-len(mine) // 256)])
+        return Expert(*(matrix.to(gate_up.dtype) for matrix in expert))
 
     size = 4 * (8 * (ffn + x.shape[1]) ** 2 + x.numel())  # a few square matrices in fp32, and copies of the inputs
-    return Expert(*map(torch.stack, zip(*side_by_side(fit, range(selector.experts), x.device, size), strict=True)))
+    return Expert(*map(torch.stack, zip(*parallel_map(fit, range(selector.experts), x.device, size), strict=True)))
 
 
-def _quieten(expert: Expert, x: Tensor) -> Expert:
+def _shrink_other_columns(expert: Expert, x: Tensor) -> Expert:
     """Shrinks W_down's other columns so that the seed column sets the norm. W_up grows to keep the gate the same."""
     low = x.float() @ expert.w_down.T
     ratio = float(low[:, 1:].norm() / low[:, 0].norm().clamp(min=1e-6))
-    scale = torch.full_like(low[0], 2.0 ** -math.ceil(math.log2(max(ratio / QUIET, 1))))
+    scale = torch.full_like(low[0], 2.0 ** -math.ceil(math.log2(max(ratio / OTHER_COLUMNS_NORM, 1))))
     scale[0] = 1
     return expert._replace(w_down=expert.w_down * scale[:, None], w_up=expert.w_up / scale)

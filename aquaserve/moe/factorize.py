@@ -38,17 +38,17 @@ def factorize(gate_up: Tensor, out: Tensor, seed: Tensor, x: Tensor, weights: Te
     roots = weights.sqrt().to(x.dtype)[:, None]
     inputs = damped(second_moment(x * roots), INPUT_DAMPING)
     step = max(len(x) // SLOPE_TOKENS, 1)
-    cost, handed_over = _gate_cost(gate_up.to(x.dtype), out.to(x.dtype), x[::step], roots[::step])
+    cost, compensation = _gate_cost(gate_up.to(x.dtype), out.to(x.dtype), x[::step], roots[::step])
     root = torch.linalg.cholesky(cost, upper=True)
 
     gate, w_p = gate_up.float().chunk(2)
     towards = inputs @ seed
     from_seed = gate @ towards / (seed @ towards).clamp(min=1e-30)
     rest = root @ (gate - from_seed[:, None] * seed)
-    basis = _main_outputs(rest, inputs, d_low - 1)
+    basis = _top_singular_vectors(rest, inputs, d_low - 1)
     w_down = torch.cat([seed[None], basis.T @ rest])
     w_up = torch.cat([from_seed[:, None], torch.linalg.solve_triangular(root, basis, upper=True)], 1)
-    return Expert(w_down, w_up, w_p + handed_over @ (gate - w_up @ w_down), out.float())
+    return Expert(w_down, w_up, w_p + compensation @ (gate - w_up @ w_down), out.float())
 
 
 def _gate_cost(gate_up: Tensor, out: Tensor, x: Tensor, roots: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,11 +58,11 @@ def _gate_cost(gate_up: Tensor, out: Tensor, x: Tensor, roots: Tensor) -> tuple[
     cost = overlap * second_moment(by_gate)
     unit = cost.diagonal().mean().clamp(min=1e-30)
     own, shared = (overlap * second_moment(by_w_p, other) / unit for other in (by_w_p, by_gate))
-    handed_over = torch.linalg.solve(damped(own, W_P_DAMPING), shared)
-    return damped(cost / unit, OUTPUT_DAMPING) - shared.T @ handed_over, handed_over
+    compensation = torch.linalg.solve(damped(own, W_P_DAMPING), shared)
+    return damped(cost / unit, OUTPUT_DAMPING) - shared.T @ compensation, compensation
 
 
-def _main_outputs(matrix: Tensor, inputs: Tensor, rank: int) -> Tensor:
+def _top_singular_vectors(matrix: Tensor, inputs: Tensor, rank: int) -> Tensor:
     """The first `rank` left singular vectors of matrix · inputs^½, from the smaller of its two Gram matrices."""
     if len(matrix) <= len(inputs):
         return torch.linalg.eigh(matrix @ inputs @ matrix.T).eigenvectors.flip(1)[:, :rank]

@@ -20,7 +20,7 @@ from aquaserve.models.families.registry import make_spec
 from aquaserve.models.layers.attention import batch_attention
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
-from aquaserve.moe.selection import Selection, WatchedBackend, balance_loss
+from aquaserve.moe.selection import RecordingBackend, Selection, balance_loss
 
 # transformers renamed this field in the course of version 5.
 _CACHE = "cache" if any(field.name == "cache" for field in fields(MoeCausalLMOutputWithPast)) else "past_key_values"
@@ -68,7 +68,7 @@ class AoELayer(GradientCheckpointingLayer):
 
     def forward(self, x: Tensor, attention: Attention) -> tuple[Tensor, ...]:
         """Returns the residual stream, and then a Selection's fields if the layer has experts."""
-        ops = WatchedBackend(x.device, x.dtype)
+        ops = RecordingBackend(x.device, x.dtype)
         weights = Weights(dict(self.named_parameters(f"model.layers.{self.index}")), ops, x.dtype)
         x = Layer(self.index, self.spec, weights)(x, attention)
         return x, *(ops.latest or ())

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 MEMORY = 6 << 30  # bytes, for all the pieces in progress
 
 
-def side_by_side(
+def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], device: torch.device, size: int
 ) -> list[Result]:
     """Maps `work` over `items`, on several threads if `device` is a CPU. One call needs about `size` bytes."""

@@ -11,14 +11,14 @@ from tqdm import tqdm
 
 from aquaserve.kernels.layout import Matrix
 from aquaserve.models.decoder import Decoder, Layer, head_is_tied
-from aquaserve.models.layers.feed_forward import Autonomous, Routed
+from aquaserve.models.layers.feed_forward import AutonomousMoE, RoutedMoE
 from aquaserve.moe.streamed import StreamedModel
 
 LOGIT_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Side:
+class ModelMetrics:
     """The quality, expert balance and cost of one model: the source or the converted one."""
 
     perplexity: float
@@ -34,8 +34,8 @@ class Report:
     """A converted model compared with its source on held-out text. It prints as a table."""
 
     tokens: int
-    source: Side
-    converted: Side
+    source: ModelMetrics
+    converted: ModelMetrics
     kl: float  # of the converted model's predictions from the source's, in nats a token
     agreement: float  # the share of a router's choices that the norms make too, given the same input
     agreement_end_to_end: float  # the same, with each model running on its own activations
@@ -63,7 +63,7 @@ class Report:
         )
 
 
-class _Run:
+class _ModelRun:
     """Runs the text through one model a layer at a time, and counts its parameters and multiply-adds."""
 
     def __init__(self, model: StreamedModel, rows: Tensor) -> None:
@@ -79,7 +79,7 @@ class _Run:
         model, block = self.model, layer.feed_forward
         inputs, self.streams = model.advance(layer, self.streams)
         matrices = [m for field in fields(block) if isinstance(m := getattr(block, field.name), Matrix)]
-        if isinstance(block, Routed | Autonomous):
+        if isinstance(block, RoutedMoE | AutonomousMoE):
             used = sum(
                 m.data[: block.selector.active].numel() if m.data.dim() == 3 else m.data.numel() for m in matrices
             )
@@ -89,27 +89,27 @@ class _Run:
         self.multiply_adds += used + layer.qkv.data.numel() + layer.out.data.numel()
         return inputs
 
-    def side(self, surprise: float) -> Side:
+    def metrics(self, nll: float) -> ModelMetrics:
         shares = torch.stack(self.loads).double()
         shares /= shares.sum(1, keepdim=True)
         experts = shares.shape[1]
         entropy = float(torch.special.entr(shares).sum(1).mean()) / math.log(experts) if experts > 1 else 1.0
         busiest = experts * float(shares.amax(1).mean())
-        return Side(
-            math.exp(surprise), busiest, entropy, self.parameters, self.multiply_adds, self.expert_multiply_adds
+        return ModelMetrics(
+            math.exp(nll), busiest, entropy, self.parameters, self.multiply_adds, self.expert_multiply_adds
         )
 
 
-def _choose(block: Routed | Autonomous, x: Tensor) -> tuple[Tensor, Tensor]:
+def _choose(block: RoutedMoE | AutonomousMoE, x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the chosen experts, bool [T, E], and the first column's share of each one's squared norm."""
-    scored = block.ops.linear(x, block.router if isinstance(block, Routed) else block.w_down)
+    scored = block.ops.linear(x, block.router if isinstance(block, RoutedMoE) else block.w_down)
     experts = block.ops.select(scored, block.selector).experts.long()
     squares = scored.unflatten(1, (block.selector.experts, -1)).take_along_dim(experts[..., None], 1).float().square()
     chosen = experts.new_zeros(len(x), block.selector.experts, dtype=torch.bool).scatter(1, experts, True)
     return chosen, squares[..., 0] / squares.sum(2).clamp(min=1e-30)
 
 
-def _predictions(heads: list[Decoder], row: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+def _sum_losses(heads: list[Decoder], row: tuple[Tensor, Tensor, Tensor]) -> Tensor:
     """Sums each model's negative log-likelihood and the KL divergence over `row`: tokens and both final streams."""
     ids, *streams = row
     sums = torch.zeros(3, dtype=torch.float64, device=ids.device)
@@ -124,16 +124,16 @@ def _predictions(heads: list[Decoder], row: tuple[Tensor, Tensor, Tensor]) -> Te
 
 
 def compare(source: StreamedModel, converted: StreamedModel, rows: Tensor) -> Report:
-    old, new = _Run(source, rows), _Run(converted, rows)
+    old, new = _ModelRun(source, rows), _ModelRun(converted, rows)
     agreement, end_to_end, seed_share = [], [], []
 
-    def choose(block: Routed | Autonomous, inputs: list[Tensor]) -> list[Tensor]:
-        return [torch.cat(part) for part in zip(*source.each_row(partial(_choose, block), inputs), strict=True)]
+    def choose(block: RoutedMoE | AutonomousMoE, inputs: list[Tensor]) -> list[Tensor]:
+        return [torch.cat(part) for part in zip(*source.map_rows(partial(_choose, block), inputs), strict=True)]
 
     for index in tqdm(range(len(source.spec.layers)), desc="Measuring", unit=" layers"):
         routed, autonomous = source.layer(index), converted.layer(index)
         old_inputs, new_inputs = old.advance(routed), new.advance(autonomous)
-        if isinstance(routed.feed_forward, Routed) and isinstance(autonomous.feed_forward, Autonomous):
+        if isinstance(routed.feed_forward, RoutedMoE) and isinstance(autonomous.feed_forward, AutonomousMoE):
             by_router, _ = choose(routed.feed_forward, old_inputs)
             by_norm, shares = choose(autonomous.feed_forward, new_inputs)
             agreement.append(float(choose(autonomous.feed_forward, old_inputs)[0][by_router].float().mean()))
@@ -144,7 +144,7 @@ def compare(source: StreamedModel, converted: StreamedModel, rows: Tensor) -> Re
         del routed, autonomous  # or the next two would be loaded beside them
 
     texts = list(zip(rows.to(source.device), old.streams, new.streams, strict=True))
-    sums = source.each_row(partial(_predictions, [source.ends(), converted.ends()]), texts)
-    old_surprise, new_surprise, kl = (torch.stack(sums).sum(0) / rows[:, 1:].numel()).tolist()
-    sides = old.side(old_surprise), new.side(new_surprise)
-    return Report(rows.numel(), *sides, kl, mean(agreement), mean(end_to_end), mean(seed_share))
+    sums = source.map_rows(partial(_sum_losses, [source.embedding_and_head(), converted.embedding_and_head()]), texts)
+    old_nll, new_nll, kl = (torch.stack(sums).sum(0) / rows[:, 1:].numel()).tolist()
+    metrics = old.metrics(old_nll), new.metrics(new_nll)
+    return Report(rows.numel(), *metrics, kl, mean(agreement), mean(end_to_end), mean(seed_share))

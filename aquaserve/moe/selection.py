@@ -17,7 +17,7 @@ class Selection(NamedTuple):
     chosen: Tensor  # int64 [T, K]
 
 
-class WatchedBackend(ReferenceBackend):
+class RecordingBackend(ReferenceBackend):
     """The reference back end, which also records the latest selection of experts."""
 
     latest: Selection | None = None

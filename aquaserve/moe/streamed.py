@@ -12,7 +12,7 @@ from aquaserve.models.decoder import Decoder, Layer
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
-from aquaserve.moe.parallel import Item, Result, side_by_side
+from aquaserve.moe.parallel import Item, Result, parallel_map
 
 LAYERS = "model.layers."
 
@@ -29,13 +29,13 @@ class StreamedModel:
     def layer(self, index: int) -> Layer:
         return Layer(index, self.spec, Weights(self.tensors, self.ops, self.spec.dtype))
 
-    def ends(self) -> Decoder:
+    def embedding_and_head(self) -> Decoder:
         """The embedding and the head: a decoder with no layers."""
         spec = replace(self.spec, layers=(), dtype=self.dtype)
         return Decoder(spec, {name: self.tensors[name] for name in self.tensors if LAYERS not in name}, self.ops)
 
     def embed(self, rows: Tensor) -> list[Tensor]:
-        return list(map(self.ends().embed, rows.to(self.device)))
+        return list(map(self.embedding_and_head().embed, rows.to(self.device)))
 
     def advance(self, layer: Layer, streams: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Runs one layer. Returns each row's feed-forward input, and each row's stream after the layer."""
@@ -44,10 +44,10 @@ class StreamedModel:
             x, residual = layer.attend(stream, self.attention)
             return x, layer.feed_forward(x, residual, self.spec.residual_scale)
 
-        both = self.each_row(one, streams)
+        both = self.map_rows(one, streams)
         return [x for x, _ in both], [stream for _, stream in both]
 
-    def each_row(self, work: Callable[[Item], Result], rows: Sequence[Item]) -> list[Result]:
+    def map_rows(self, work: Callable[[Item], Result], rows: Sequence[Item]) -> list[Result]:
         # An expert layer keeps a few activations for each of a token's experts, a few times as wide as the stream.
         active = self.spec.selector.active if self.spec.selector else 1
-        return side_by_side(work, rows, self.device, 64 * active * self.length * self.spec.hidden)
+        return parallel_map(work, rows, self.device, 64 * active * self.length * self.spec.hidden)

@@ -42,7 +42,7 @@ class ChatTemplate:
         templates = templates if isinstance(templates, dict) else {"default": templates}
         self.source: str = templates.get("default") or ""
         self._with_tools: str = templates.get("tool_use") or self.source
-        self.lists_tools = "tools" in _words(self._with_tools)
+        self.lists_tools = "tools" in _code_words(self._with_tools)
         named = tool_parser or _suggested_parser(self._with_tools)
         # A template that lists tools has told the model its own format, which only a grammar can overrule.
         self.knows_format = bool(named) or not self.lists_tools
@@ -66,11 +66,11 @@ class ChatTemplate:
         if reserved := self._reserved & variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
         inputs = [messages, options.tools, variables]
-        guarded = self._broken(inputs, self._initials)
+        guarded = self._with_breaks(inputs, self._initials)
         safe = self._render(guarded, options)
         if guarded == inputs:
             return safe
-        text = self._render(self._broken(inputs, self._controls), options)
+        text = self._render(self._with_breaks(inputs, self._controls), options)
         return text if all(text.count(control) == safe.count(control) for control in self._controls) else safe
 
     def _render(self, inputs: list[Any], options: ChatOptions) -> str:
@@ -78,9 +78,9 @@ class ChatTemplate:
         source = self._with_tools if tools else self.source
         if "'developer'" not in source and '"developer"' not in source:
             messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
-        if "tool_calls" not in _words(source):
+        if "tool_calls" not in _code_words(source):
             messages = [_with_calls_as_content(one, self.tool_format) for one in messages]
-            if not {"tools", "tool"} & _words(source):
+            if not {"tools", "tool"} & _code_words(source):
                 messages = _with_results_from_the_user(messages)
         if tools and not self.lists_tools:
             messages = _with_tools_described(messages, tools, self.tool_format)
@@ -98,12 +98,14 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {str(error)[:200]}", "messages") from None
         return text.replace(_ESCAPED_BREAK, BREAK)
 
-    def _broken(self, value: Any, spellings: Iterable[str]) -> Any:
+    def _with_breaks(self, value: Any, spellings: Iterable[str]) -> Any:
         """Copies a JSON value, with BREAK after the first character of every occurrence of one of `spellings`."""
         if isinstance(value, dict):
-            return {self._broken(key, spellings): self._broken(item, spellings) for key, item in value.items()}
+            return {
+                self._with_breaks(key, spellings): self._with_breaks(item, spellings) for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self._broken(item, spellings) for item in value]
+            return [self._with_breaks(item, spellings) for item in value]
         if isinstance(value, str) and any(initial in value for initial in self._initials):
             for spelling in spellings:
                 for _ in spelling[:2]:  # twice, if it can overlap itself
@@ -112,7 +114,7 @@ class ChatTemplate:
 
 
 @cache
-def _words(source: str) -> frozenset[str]:
+def _code_words(source: str) -> frozenset[str]:
     """The names and string literals in a template's code, which show what it supports. Its prose is left out."""
     try:
         return frozenset(text.strip("'\"") for _, kind, text in Environment().lex(source) if kind in ("name", "string"))

@@ -138,7 +138,7 @@ class CallReader:
 
     def _object(self, tagged: bool) -> Generator[None, str, bool]:
         """Parses an object after its `{`, and says if it is a call. Arguments stream if the name came first."""
-        start, scanner, announced, due = len(self._held), _Scanner(), False, None
+        start, scanner, announced, due = len(self._held), _JsonScanner(), False, None
         self._held += "{"
         while scanner.depth:
             character = yield
@@ -191,7 +191,7 @@ class CallReader:
         self._held = self._held[length:]
 
 
-class _Scanner:
+class _JsonScanner:
     """Tracks the nesting depth of JSON text, starting just inside an object."""
 
     def __init__(self) -> None:

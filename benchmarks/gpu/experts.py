@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.layout import ExpertInput, Selector
-from aquaserve.models.layers.feed_forward import Autonomous, Routed
+from aquaserve.models.layers.feed_forward import AutonomousMoE, RoutedMoE
 from gpu.jobs import Jobs
 from gpu.scale import ExpertLayer, Scale
 from gpu.table import Row
@@ -37,14 +37,14 @@ def _combine(x: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
     return torch.baddbmm(residual[:, None], shares.to(x.dtype)[:, None], x.view(*shares.shape, -1))[:, 0]
 
 
-def _torch_layer(layer: Routed | Autonomous, x: Tensor) -> Tensor:
+def _torch_layer(layer: RoutedMoE | AutonomousMoE, x: Tensor) -> Tensor:
     """It shares the back end's weights, whose rows are padded just as grouped_mm needs."""
     selector = layer.selector
-    scores = F.linear(x, (layer.router if isinstance(layer, Routed) else layer.w_down).data)
+    scores = F.linear(x, (layer.router if isinstance(layer, RoutedMoE) else layer.w_down).data)
     experts, shares = _select(scores, selector)
     pairs, owners, ends = _dispatch(experts, selector.experts)
     tokens = pairs // selector.active
-    if isinstance(layer, Routed):
+    if isinstance(layer, RoutedMoE):
         gates, others = _grouped(x[tokens], layer.gate_up.data, ends).chunk(2, 1)
         last = layer.down
     else:
@@ -55,7 +55,7 @@ def _torch_layer(layer: Routed | Autonomous, x: Tensor) -> Tensor:
     return _combine(torch.empty_like(y).index_copy_(0, pairs, y), shares, x)
 
 
-def _build(scale: Scale, shape: ExpertLayer) -> Routed | Autonomous:
+def _build(scale: Scale, shape: ExpertLayer) -> RoutedMoE | AutonomousMoE:
     ops, (_, selector, hidden, wide, low) = scale.backend(), shape
     count = selector.experts
     load = torch.zeros(count, dtype=torch.int64, device=scale.device)
@@ -66,11 +66,11 @@ def _build(scale: Scale, shape: ExpertLayer) -> Routed | Autonomous:
     first, last = ops.pack(weights(count * low, hidden)), ops.pack(weights(count, hidden, wide))
     if selector.by_norm:
         up, other = (ops.pack(weights(count, wide, inputs)) for inputs in (low, hidden))
-        return Autonomous(ops, selector, load, first, up, other, last)
-    return Routed(ops, selector, load, first, ops.pack(weights(count, 2 * wide, hidden), gated=True), last)
+        return AutonomousMoE(ops, selector, load, first, up, other, last)
+    return RoutedMoE(ops, selector, load, first, ops.pack(weights(count, 2 * wide, hidden), gated=True), last)
 
 
-def _time_step(scale: Scale, shape: ExpertLayer, layer: Routed | Autonomous, tokens: int) -> Iterator[Row]:
+def _time_step(scale: Scale, shape: ExpertLayer, layer: RoutedMoE | AutonomousMoE, tokens: int) -> Iterator[Row]:
     ops, selector, name = layer.ops, shape.selector, f"{shape.name}, T={tokens}"
     scores, x = scale.random(tokens, selector.experts * shape.low), scale.random(tokens, shape.hidden)
     yield race(f"select, {name}", lambda: ops.select(scores, selector).shares, lambda: _select(scores, selector)[1])
@@ -82,7 +82,7 @@ def _time_step(scale: Scale, shape: ExpertLayer, layer: Routed | Autonomous, tok
         lambda: _dispatch(choice.experts, selector.experts)[0],
     )
 
-    dispatch, matrix = ops.dispatch(choice, layer.load), layer.down if isinstance(layer, Routed) else layer.w_o
+    dispatch, matrix = ops.dispatch(choice, layer.load), layer.down if isinstance(layer, RoutedMoE) else layer.w_o
     wide, pairs = scale.random(tokens * selector.active, shape.wide), dispatch.pairs.flatten().long()
     ordered, ends = wide[pairs], dispatch.starts[1:].clone()
     project = partial(ops.grouped_linear, wide.view(tokens, -1), matrix, dispatch, ExpertInput.PAIR)

@@ -381,7 +381,7 @@ def test_writes_that_fail_halfway_leave_nothing_and_warn_once_a_minute(tmp_path,
         put_on_a_full_disk(number)
     assert len(caplog.records) == len(listings) == 1
     assert store.usage() == on_disk(tmp_path) == (1, FILE_BYTES)
-    monkeypatch.setattr(disk, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(disk, "_WARNING_INTERVAL_SECONDS", 0)
     put_on_a_full_disk(1)
     assert len(caplog.records) == 2
     store.put(key(1), page(1))

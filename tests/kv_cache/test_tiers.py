@@ -100,7 +100,7 @@ def test_a_damaged_file_costs_a_miss_and_a_log_line_and_is_repaired(start, tmp_p
 def test_a_disk_that_hangs_stalls_nobody_for_long(start, monkeypatch, caplog):
     engine, release = start(), threading.Event()
     monkeypatch.setattr(engine.runner.tiers.disk, "get", lambda key: release.wait(60) and None)
-    monkeypatch.setattr(tiers, "PATIENCE", 0.5)
+    monkeypatch.setattr(tiers, "READ_TIMEOUT_SECONDS", 0.5)
     try:
         requests = [Request(id, prompt, SamplingParams(3, ignore_eos=True)) for id, prompt in enumerate([PROMPT, (5,)])]
         assert [output.id for output in engine.run(requests) if output.finish] == [1, 0]

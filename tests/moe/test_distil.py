@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from aquaserve.kernels.layout import Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.kernels.reference.experts import select
-from aquaserve.models.layers.feed_forward import Routed
+from aquaserve.models.layers.feed_forward import RoutedMoE
 from aquaserve.moe.distil import distil
 from aquaserve.moe.factorize import Expert, factorize
 from aquaserve.moe.refit import refit
@@ -89,6 +89,6 @@ def test_an_expert_that_no_token_chose_is_still_converted():
     router, gate_up, out = matrix(EXPERTS, D), matrix(EXPERTS, 2 * FFN, D), matrix(EXPERTS, D, FFN)
     router[0, -1] = -40
     matrices = ops.pack(router), ops.pack(gate_up, gated=True), ops.pack(out)
-    experts = distil(Routed(ops, Selector(EXPERTS, 2, False, True), torch.zeros(EXPERTS), *matrices), x, D_LOW)
+    experts = distil(RoutedMoE(ops, Selector(EXPERTS, 2, False, True), torch.zeros(EXPERTS), *matrices), x, D_LOW)
     idle, busy = (loss(Expert(*(stack[e] for stack in experts)), gate_up[e], out[e]) for e in (0, 1))
     assert idle < 3 * busy

@@ -21,7 +21,7 @@ from aquaserve.models.layers.weights import Weights
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseMLP:
     """A SwiGLU feed-forward layer with no experts."""
 
     ops: Backend
@@ -37,7 +37,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Experts:
+class MoELayer:
     """The base of both kinds of expert layer: how experts are chosen, and how often each has been."""
 
     ops: Backend
@@ -46,7 +46,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Routed(Experts):
+class RoutedMoE(MoELayer):
     """A mixture-of-experts layer in which a router chooses each token's experts."""
 
     router: Matrix
@@ -62,7 +62,7 @@ class Routed(Experts):
 
 
 @dataclass(frozen=True)
-class Autonomous(Experts):
+class AutonomousMoE(MoELayer):
     """An Autonomy-of-Experts layer, in which the experts with the largest activation norms are chosen."""
 
     w_down: Matrix  # [E·d_low, d]
@@ -110,22 +110,24 @@ def take_routed(weights: Weights, layer: str, experts: int, d: int) -> RoutedWei
     return RoutedWeights(router, stack(gate_up, (ffn, d)), stack([out], (d, ffn)))
 
 
-def load_feed_forward(weights: Weights, layer: str, d: int, selector: Selector | None) -> Dense | Routed | Autonomous:
+def load_feed_forward(
+    weights: Weights, layer: str, d: int, selector: Selector | None
+) -> DenseMLP | RoutedMoE | AutonomousMoE:
     ops, mlp = weights.backend, f"{layer}.mlp"
     if selector is None or f"{mlp}.gate_proj.weight" in weights:
         ffn = len(weights.take(f"{mlp}.gate_proj.weight", (None, d)))
         gate_up = weights.matrix({f"{mlp}.gate_proj": ffn, f"{mlp}.up_proj": ffn}, d, gated=True)
-        return Dense(ops, gate_up, weights.matrix({f"{mlp}.down_proj": d}, ffn))
+        return DenseMLP(ops, gate_up, weights.matrix({f"{mlp}.down_proj": d}, ffn))
 
     experts = selector.experts
     load = torch.zeros(experts, dtype=torch.int64, device=ops.device)
     if not selector.by_norm:
         found = take_routed(weights, layer, experts, d)
         matrices = ops.pack(found.router), ops.pack(found.gate_up, gated=True), ops.pack(found.down)
-        return Routed(ops, selector, load, *matrices)
+        return RoutedMoE(ops, selector, load, *matrices)
 
     w_down = weights.take(f"{mlp}.w_down", (experts, None, d))
     w_up = weights.take(f"{mlp}.w_up", (experts, None, w_down.shape[1]))
     w_p = weights.take(f"{mlp}.w_p", (experts, w_up.shape[1], d))
     w_o = weights.take(f"{mlp}.w_o", (experts, d, w_up.shape[1]))
-    return Autonomous(ops, selector, load, *map(ops.pack, (w_down.flatten(0, 1), w_up, w_p, w_o)))
+    return AutonomousMoE(ops, selector, load, *map(ops.pack, (w_down.flatten(0, 1), w_up, w_p, w_o)))

@@ -27,7 +27,7 @@ def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
     if not config.model:
         raise UserError(NO_MODEL)
     name, overrides = str(config.model), config.hf_overrides
-    folder = locate(name, config.revision, vet=not overrides) if weights else locate_config(name, config.revision)
+    folder = locate(name, config.revision, check=not overrides) if weights else locate_config(name, config.revision)
     if overrides:
         folder = with_overrides(folder, overrides, cache_folder() / "models")
     try:
@@ -38,18 +38,18 @@ def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
     return replace(config, folder=folder)
 
 
-def locate(name: str, revision: str | None = None, *, vet: bool = True) -> Path:
+def locate(name: str, revision: str | None = None, *, check: bool = True) -> Path:
     """The folder of a model that is named by its path or on the hub. With no network, a cached one is used.
 
-    With `vet`, a model that we can't run is refused before its weights are fetched.
+    With `check`, a model that we can't run is refused before its weights are fetched.
     """
     folder = locate_config(name, revision)
     if os.path.isdir(os.path.expanduser(name)):
         return folder
-    if vet:
+    if check:
         read_spec(folder)
     try:
-        with _explained(name, revision):
+        with _hub_errors_as_user_errors(name, revision):
             return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except UserError:
         # Another program may have cached all that we need, and not all that we ask for.
@@ -68,7 +68,7 @@ def locate_config(name: str, revision: str | None = None) -> Path:
         return Path(folder).resolve()
     if os.path.exists(folder):
         raise UserError(f"{name} is a file. Give the model's folder, which holds config.json and safetensors files.")
-    with _explained(name, revision):
+    with _hub_errors_as_user_errors(name, revision):
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent
 
 
@@ -80,7 +80,7 @@ def _is_usable(folder: Path) -> bool:
 
 
 @contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def _hub_errors_as_user_errors(name: str, revision: str | None) -> Iterator[None]:
     """Turns the hub client's exceptions into one-line UserErrors, and silences its warnings at each retry."""
     theirs = logging.getLogger("huggingface_hub")
     level = theirs.level
