@@ -13,9 +13,15 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 NAME = "served"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def samples(url: str) -> list[Sample]:
+    with _DIRECT.open(f"{url}/metrics", timeout=60) as reply:
+        return [sample for family in text_string_to_metric_families(reply.read().decode()) for sample in family.samples]
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,7 @@ class Server:
     log: Path
 
     def metric(self, name: str) -> float:
-        with _DIRECT.open(f"{self.url}/metrics", timeout=60) as reply:
-            families = text_string_to_metric_families(reply.read().decode())
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples(self.url) if sample.name == name)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ async def probe(client: Client, chat: bool, rng: random.Random) -> TokenCounter:
     return lambda text: each * len(text)
 
 
-def local_count(name: str) -> TokenCounter:
+def load_token_counter(name: str) -> TokenCounter:
     """Returns an exact token counter, from a tokenizer.json, a folder that has one, or a model on the hub."""
     from tokenizers import Tokenizer
 

@@ -38,7 +38,7 @@ def sentence(rng: random.Random) -> str:
     return text[0].upper() + text[1:]
 
 
-class Prose:
+class TextGenerator:
     """Generates random English prompts of a given length in tokens."""
 
     def __init__(self, count: TokenCounter, rng: random.Random) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aquaserve.bench.prose import Prose, sentence
+from aquaserve.bench.prose import TextGenerator, sentence
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkloadShape:
     """The token lengths and the number of turns of a synthetic workload's conversations."""
 
     input_tokens: int  # new in each turn
@@ -21,10 +21,10 @@ class Shape:
 
 
 SHAPES = {
-    "chat": Shape(256, 128),
-    "documents": Shape(4096, 128, request=" Summarize the report above."),
-    "shared-prefix": Shape(64, 64, prefix_tokens=2048),
-    "turns": Shape(128, 64, turns=8),
+    "chat": WorkloadShape(256, 128),
+    "documents": WorkloadShape(4096, 128, request=" Summarize the report above."),
+    "shared-prefix": WorkloadShape(64, 64, prefix_tokens=2048),
+    "turns": WorkloadShape(128, 64, turns=8),
 }
 
 
@@ -39,7 +39,9 @@ class Turn:
 Conversation = Sequence[Turn]
 
 
-def invented(shape: Shape, spread: float, prose: Prose, rng: random.Random) -> Iterator[Conversation]:
+def synthetic_conversations(
+    shape: WorkloadShape, spread: float, prose: TextGenerator, rng: random.Random
+) -> Iterator[Conversation]:
     def about(tokens: int) -> int:
         return max(1, round(tokens * rng.uniform(1 - spread, 1 + spread)))
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from aquaserve.calibration.guard import excessive
+from aquaserve.calibration.guard import paths_over_limit
 from aquaserve.calibration.job import CalibrationJob
 from aquaserve.config.settings import CalibrationConfig, Config, ModelConfig
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -62,5 +62,5 @@ def _check_settings(path: Path, model: ModelConfig, settings: CalibrationConfig)
             "Leave --kv-method and --kv-bits out, or calibrate again."
         )
     kl = {name: loss.kl for name, loss in bundle.losses.items()}
-    if asked.kv_max_loss and not asked.bits and (failing := excessive(kl, asked.max_loss)):
+    if asked.kv_max_loss and not asked.bits and (failing := paths_over_limit(kl, asked.max_loss)):
         raise UserError(f"{path} loses more than --kv-max-loss allows ({failing[0]}). Calibrate again.")

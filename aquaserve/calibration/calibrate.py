@@ -12,8 +12,8 @@ from torch import Tensor
 from aquaserve.calibration.capture import Capture, capture, check_room
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
-from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, excessive, widen
-from aquaserve.calibration.lookups import weave
+from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, paths_over_limit, widen
+from aquaserve.calibration.lookups import insert_lookups
 from aquaserve.calibration.loss import readers, score
 from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, tokens_wanted
 from aquaserve.calibration.text import sample_tokens
@@ -33,7 +33,7 @@ def add_lookups(model: ModelConfig, rows: Tensor) -> None:
     """Weaves long-range lookups into every other row, in place."""
     tokenizer = load_tokenizer(model.path)
     for turn, row in enumerate(rows[1::2]):
-        row.copy_(torch.tensor(weave(tokenizer, row.tolist(), turn)))
+        row.copy_(torch.tensor(insert_lookups(tokenizer, row.tolist(), turn)))
 
 
 def _fit_bundle(
@@ -77,7 +77,7 @@ def calibrate_on(
                 break
             log.info("That loses more than %.2f%%, so it will be widened.", 100 * settings.max_loss)
             widths = wider
-    if failing := excessive(kl, settings.max_loss):
+    if failing := paths_over_limit(kl, settings.max_loss):
         percent, paths = 100 * settings.max_loss, ", ".join(failing)
         log.warning("At --kv-bits %g, more than %.2f%% is lost by: %s.", bundle.bits, percent, paths)
     return bundle

@@ -21,7 +21,7 @@ def _shape(*sizes: int) -> Tensor:
     return torch.empty(sizes, dtype=torch.float16, device="meta")
 
 
-def sketch_bundle(spec: ModelSpec, bits: float) -> Bundle:
+def shape_only_bundle(spec: ModelSpec, bits: float) -> Bundle:
     """A bundle of shapes alone: as large as calibration's first attempt, with its bits spread evenly."""
     heads, parts, width = spec.heads, 2 * len(spec.layers), spec.heads.width
     even, extra = divmod(token_bits(bits, parts, width), parts)

@@ -21,13 +21,13 @@ class Widths(NamedTuple):
     hot: float
 
 
-def excessive(kl: Mapping[str, float], max_loss: float) -> list[str]:
+def paths_over_limit(kl: Mapping[str, float], max_loss: float) -> list[str]:
     return [path for path, nats in kl.items() if not nats <= math.log1p(max_loss)]
 
 
 def widen(method: str, widths: Widths, kl: Mapping[str, float], max_loss: float) -> Widths | None:
     """The next widths to try, or None if every path is within the limit. Raises UserError if none is left."""
-    if not (failing := excessive(kl, max_loss)):
+    if not (failing := paths_over_limit(kl, max_loss)):
         return None
     ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
     wider = {name: [bits for bits in ladder if bits > getattr(widths, name)] for name, ladder in ladders.items()}

@@ -4,7 +4,7 @@ import gc
 import logging
 from dataclasses import replace
 
-from aquaserve.calibration.forecast import forecast, sketch_bundle
+from aquaserve.calibration.forecast import forecast, shape_only_bundle
 from aquaserve.calibration.guard import RECORD_BITS
 from aquaserve.config.settings import DISK_CACHE_BYTES, CalibrationConfig, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
@@ -26,7 +26,7 @@ class InterimEngine(Engine):
         ops, spec = model.decoder.ops, model.decoder.spec
         if config.kv_cache_dir:  # a folder that can't be used is refused now, and not minutes later
             DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
-        sketch = sketch_bundle(spec, settings.bits or RECORD_BITS[settings.method][0])
+        sketch = shape_only_bundle(spec, settings.bits or RECORD_BITS[settings.method][0])
         self._promised = forecast(ops, spec, config, sketch, weight_bytes=0).max_length
         if on_gpu := ops.device.type != "cpu":
             check_kernels(ops, spec, None)

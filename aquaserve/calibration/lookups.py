@@ -23,7 +23,7 @@ FORMS = (
 TOKENS_PER_ENTRY = 80  # of the row, most of them its own text
 
 
-def weave(tokenizer: PreTrainedTokenizerBase, row: Sequence[int], seed: int) -> list[int]:
+def insert_lookups(tokenizer: PreTrainedTokenizerBase, row: Sequence[int], seed: int) -> list[int]:
     """Inserts name-value entries through `row`, and repeats them shuffled at its end. The length stays the same."""
     rng, count = random.Random(seed), len(row) // TOKENS_PER_ENTRY
     words = sorted(set(re.findall(r"[^\W\d_]{4,10}", tokenizer.decode(row, clean_up_tokenization_spaces=False))))

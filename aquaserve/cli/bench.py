@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from aquaserve.bench.workloads import SHAPES, Shape, Users, invented, repeated
+from aquaserve.bench.workloads import SHAPES, Users, WorkloadShape, repeated, synthetic_conversations
 from aquaserve.config.values import number, share
 from aquaserve.system.errors import UserError
 from aquaserve.system.version import __version__
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="NAME", help="writes NAME.json and NAME.html (default: bench-DATE-TIME)")
 
 
-def _shape(args: argparse.Namespace) -> Shape:
+def _shape(args: argparse.Namespace) -> WorkloadShape:
     for flag in ("input_tokens", "prefix_tokens", "turns", "spread", "tokenizer"):
         if args.prompts and getattr(args, flag) is not None:
             raise UserError(f"--{flag.replace('_', '-')} has no effect with --prompts.")
@@ -70,7 +70,7 @@ def _shape(args: argparse.Namespace) -> Shape:
     return replace(SHAPES[args.workload or "chat"], **given)
 
 
-def _workload(args: argparse.Namespace, shape: Shape) -> dict[str, Any]:
+def _workload(args: argparse.Namespace, shape: WorkloadShape) -> dict[str, Any]:
     if args.prompts:
         return {"prompts": args.prompts.name, "output_tokens": shape.output_tokens}
     lengths = {name: getattr(shape, name) for name in _LENGTHS}
@@ -88,14 +88,14 @@ async def _measure(args: argparse.Namespace) -> int:
     from aquaserve.bench import report
     from aquaserve.bench.client import connect
     from aquaserve.bench.load import Driver, Load
-    from aquaserve.bench.probe import local_count, probe
+    from aquaserve.bench.probe import load_token_counter, probe
     from aquaserve.bench.prompt_file import read_prompts
-    from aquaserve.bench.prose import Prose
+    from aquaserve.bench.prose import TextGenerator
     from aquaserve.bench.summary import Target, summarize
 
     shape, chat, started = _shape(args), args.endpoint == "chat", datetime.now().astimezone()
     own = read_prompts(args.prompts, shape.output_tokens, chat) if args.prompts else None
-    exact = local_count(args.tokenizer) if args.tokenizer else None
+    exact = load_token_counter(args.tokenizer) if args.tokenizer else None
     target = Target(args.target_first_token, args.target_per_token)
     seed = random.randrange(2**32) if args.seed is None else args.seed
     output = args.output or Path()
@@ -106,7 +106,11 @@ async def _measure(args: argparse.Namespace) -> int:
     async with connect(args.url, args.model, args.api_key or os.environ.get("OPENAI_API_KEY"), args.timeout) as client:
         rng = random.Random(seed)
         estimate = await probe(client, chat, rng)
-        talk = repeated(own, rng) if own else invented(shape, args.spread or 0, Prose(exact or estimate, rng), rng)
+        talk = (
+            repeated(own, rng)
+            if own
+            else synthetic_conversations(shape, args.spread or 0, TextGenerator(exact or estimate, rng), rng)
+        )
         seconds = args.duration or (math.inf if args.requests else DEFAULT_SECONDS)
         driver = Driver(client, Users(talk), chat, args.requests or math.inf, seconds, random.Random(seed))
         loads = [Load(rate=rate) for rate in args.rate] if args.rate else list(map(Load, args.concurrency or (1, 8)))

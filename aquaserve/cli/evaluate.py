@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from aquaserve.calibration.loss import score
     from aquaserve.calibration.text import file_rows
     from aquaserve.evaluation.reader import FrontendReader
-    from aquaserve.evaluation.recall import plant, recall
+    from aquaserve.evaluation.recall import build_haystacks, recall
     from aquaserve.models.loading.configs import read_spec
     from aquaserve.models.loading.model import load_model, open_bundle
     from aquaserve.tokenizer.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         )
     facts = args.facts if length >= 4 * PAGE else 0  # they need room to lie in sealed pages
     tokenizer = Tokenizer.load(model.path)
-    stacks = plant(tokenizer.pretrained, [row for row in rows if len(row) == length], length, facts)
+    stacks = build_haystacks(tokenizer.pretrained, [row for row in rows if len(row) == length], length, facts)
 
     opened = [open_bundle(path, model) for path in args.compare]
     opened.insert(0, open_bundle(with_bundle(config).engine.kv_bundle or Path(), model))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from aquaserve.calibration.forecast import forecast, idle_users, running_users, sketch_bundle
+from aquaserve.calibration.forecast import forecast, idle_users, running_users, shape_only_bundle
 from aquaserve.calibration.guard import HOT_BITS
 from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import CACHE_MODES, EngineConfig
@@ -41,7 +41,7 @@ def _row(bits: float, layout: CacheLayout, context: int) -> str:
 def print_sizes(
     ops: Backend, model: PreTrainedConfig, spec: ModelSpec, engine: EngineConfig, bits: float, context: int
 ) -> None:
-    dtype, bundle = spec.dtype, sketch_bundle(spec, bits)
+    dtype, bundle = spec.dtype, shape_only_bundle(spec, bits)
     weights = _parameters(model) * dtype.itemsize
     rows, memory = [], engine.kv_cache_memory_bytes or 0
     for mode in CACHE_MODES:

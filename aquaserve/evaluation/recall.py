@@ -70,7 +70,7 @@ class Haystack(NamedTuple):
     answers: list[range]  # the positions of each code, where it is asked for
 
 
-def plant(
+def build_haystacks(
     tokenizer: PreTrainedTokenizerBase, fillers: Sequence[Sequence[int]], context: int, facts: int
 ) -> list[Haystack]:
     """Builds contexts that hold `facts` facts in all. `fillers` are rows of `context` tokens, used in turn."""

@@ -23,7 +23,7 @@ from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.chat_template import ChatOptions
 from aquaserve.tokenizer.reasoning import CLOSE, OPEN, Thinking, thinking_after, thinking_within
 from aquaserve.tokenizer.tokenizer import Prompt, Tokenizer
-from aquaserve.tokenizer.tool_calls import Calling
+from aquaserve.tokenizer.tool_calls import ToolCallOptions
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
 from aquaserve.worker.request import SamplingParams
 
@@ -39,7 +39,7 @@ class PreparedRequest:
     prompt_tokens: int  # each prompt counts once, whatever n is
     thinking: Thinking = Thinking.NO
     include_reasoning: bool = True
-    calling: Calling | None = None
+    calling: ToolCallOptions | None = None
     constraint: Constraint | None = None
     trial: Future[str] | None = None  # of its grammar. It runs apart, so that a slow one holds up no other kind.
 
@@ -140,7 +140,7 @@ class InputProcessor:
         prepared = replace(prepared, thinking=self._thinking(chat, prompt), include_reasoning=chat.include_reasoning)
         if calls:
             names = frozenset(function.name for function in calls.functions)
-            prepared = replace(prepared, calling=Calling(calls.format, names, calls.required, calls.parallel))
+            prepared = replace(prepared, calling=ToolCallOptions(calls.format, names, calls.required, calls.parallel))
         enforced = calls and (calls.required or any(function.strict for function in calls.functions))
         if not (answer or enforced):
             return prepared

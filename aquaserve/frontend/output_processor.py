@@ -8,7 +8,7 @@ from aquaserve.frontend.request import Chat, ChoiceOutput, TokenScore
 from aquaserve.frontend.stop_strings import StopStrings
 from aquaserve.tokenizer.detokenizer import Detokenizer, Vocabulary
 from aquaserve.tokenizer.reasoning import CLOSE, GAP, OPEN, Thinking
-from aquaserve.tokenizer.tool_calls import CallDelta, CallReader, join_calls
+from aquaserve.tokenizer.tool_calls import CallDelta, ToolCallParser, join_calls
 from aquaserve.worker.request import EngineOutput
 
 _UTF8_TAIL = 4  # tokens that cover any character left open at a prompt's end
@@ -43,7 +43,7 @@ class OutputProcessor:
         self._thinking = prepared.thinking
         self._gap = 0  # how many newlines may yet be dropped, after a tag
         self._blank = True  # the text so far is only white space
-        self._calls = CallReader(prepared.calling) if prepared.calling else None
+        self._calls = ToolCallParser(prepared.calling) if prepared.calling else None
         self._tags = {} if prepared.thinking is Thinking.NO else {vocabulary.added[tag]: tag for tag in (OPEN, CLOSE)}
         if prepared.calling:  # the reader needs them, special or not
             format = prepared.calling.format
@@ -95,7 +95,7 @@ class OutputProcessor:
             self._thinking, self._gap = (Thinking.YES, 1) if tag == OPEN else (Thinking.NO, len(GAP))
         return (text if self.prepared.include_reasoning else "", "") if thought else ("", text)
 
-    def _read_calls(self, reader: CallReader, text: str) -> tuple[str, list[CallDelta]]:
+    def _read_calls(self, reader: ToolCallParser, text: str) -> tuple[str, list[CallDelta]]:
         content, calls = reader.push(text)
         if self.finish or reader.done:
             content += reader.flush()

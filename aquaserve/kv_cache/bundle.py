@@ -80,7 +80,7 @@ def _tensors(bundle: Bundle) -> dict[str, Tensor]:
     return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
 
 
-def identity(bundle: Bundle) -> str:
+def bundle_digest(bundle: Bundle) -> str:
     """A hash that is equal only for bundles whose records mean the same. Pages on disk depend on it."""
     parts = [part for code in bundle.codes for part in (code.keys, code.values)]
     tensors = {f"{i}.{name}": getattr(part, name) for i, part in enumerate(parts) for name in _CODE_TENSORS}

@@ -48,7 +48,7 @@ class CallDelta:
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolCallOptions:
     """A request's settings for parsing tool calls: their format, the tools' names and how many calls it wants."""
 
     format: ToolFormat
@@ -60,13 +60,13 @@ class Calling:
 _Reader = Generator[None, str, str]  # is sent characters, and returns the first that it didn't use, if it has one
 
 
-class CallReader:
+class ToolCallParser:
     """Splits a reply into content and calls, a character at a time, so that where its pieces end makes no difference.
 
     Text is held only while it could still be the head of a call. What turns out not to be one is content.
     """
 
-    def __init__(self, calling: Calling) -> None:
+    def __init__(self, calling: ToolCallOptions) -> None:
         self.calls = 0
         self.open = False  # a call has been announced, and its arguments are not complete
         self._calling = calling

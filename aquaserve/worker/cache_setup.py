@@ -4,7 +4,7 @@ import hashlib
 
 from aquaserve.config.settings import DISK_CACHE_BYTES, EngineConfig
 from aquaserve.kv_cache.budget import CacheRequirements, find_budget, plan_memory
-from aquaserve.kv_cache.bundle import Bundle, identity
+from aquaserve.kv_cache.bundle import Bundle, bundle_digest
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
@@ -43,7 +43,7 @@ def make_tiers(cache: KVCache, spec: ModelSpec, config: EngineConfig, bundle: Bu
     if not config.kv_cache_dir:
         return TierManager(cache, b"", host, None) if host else None
     disk = DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
-    return TierManager(cache, disk_namespace(spec, identity(bundle)), host, disk)
+    return TierManager(cache, disk_namespace(spec, bundle_digest(bundle)), host, disk)
 
 
 def disk_namespace(spec: ModelSpec, bundle_identity: str) -> bytes:

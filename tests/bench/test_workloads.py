@@ -2,8 +2,8 @@ import random
 from itertools import islice, pairwise, takewhile
 
 from aquaserve.bench.load import as_call
-from aquaserve.bench.prose import Prose
-from aquaserve.bench.workloads import SHAPES, Shape, Turn, Users, invented, repeated
+from aquaserve.bench.prose import TextGenerator
+from aquaserve.bench.workloads import SHAPES, Turn, Users, WorkloadShape, repeated, synthetic_conversations
 
 
 def words(text):
@@ -12,7 +12,7 @@ def words(text):
 
 def conversations(shape, spread=0, seed=0):
     rng = random.Random(seed)
-    return invented(shape, spread, Prose(words, rng), rng)
+    return synthetic_conversations(shape, spread, TextGenerator(words, rng), rng)
 
 
 def prompts(source, count):
@@ -29,7 +29,7 @@ def longest_shared(texts):
 
 
 def test_prose_has_the_length_asked_for():
-    prose = Prose(words, random.Random(0))
+    prose = TextGenerator(words, random.Random(0))
     for length in (*range(2, 60), 4096):
         assert length <= words(prose.write(length, " And then?")) <= length + 1
 
@@ -50,12 +50,12 @@ def test_a_shared_prefix_is_shared_and_the_rest_is_not():
 
 
 def test_lengths_spread_on_both_sides():
-    lengths = [turn.max_tokens for (turn,) in islice(conversations(Shape(10, 100), spread=0.5), 200)]
+    lengths = [turn.max_tokens for (turn,) in islice(conversations(WorkloadShape(10, 100), spread=0.5), 200)]
     assert 50 <= min(lengths) < 60 and 140 < max(lengths) <= 150
 
 
 def test_a_turn_waits_for_the_last_ones_reply_and_carries_it():
-    users = Users(conversations(Shape(20, 5, turns=2)))
+    users = Users(conversations(WorkloadShape(20, 5, turns=2)))
     first, other = users.take(), users.take()
     assert len(other[0].messages) == 1
     users.answer(first, "Yes.")

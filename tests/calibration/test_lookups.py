@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from aquaserve.calibration import calibrate
-from aquaserve.calibration.lookups import FORMS, weave
+from aquaserve.calibration.lookups import FORMS, insert_lookups
 from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.tokenizer.loading import load_tokenizer
@@ -19,7 +19,7 @@ def tokenizer(tiny):
 @pytest.mark.parametrize("seed", range(len(FORMS)))
 def test_each_entry_comes_again_a_page_or_more_later_and_the_text_keeps_its_order(tokenizer, seed):
     row = tokenizer(argparse.__doc__.replace("\n", " ")).input_ids[:2048]
-    woven = weave(tokenizer, row, seed)
+    woven = insert_lookups(tokenizer, row, seed)
     assert len(woven) == len(row) and woven[:SINKS] == row[:SINKS]
     text = tokenizer.decode(woven)  # one token a character
     entries = list(re.finditer(r"\n[^\n]+\n", text))
@@ -34,7 +34,7 @@ def test_each_entry_comes_again_a_page_or_more_later_and_the_text_keeps_its_orde
 @pytest.mark.parametrize("text", ["1 + " * 400, "too short for lookups " * 15])
 def test_a_row_with_no_words_or_no_room_is_left_alone(tokenizer, text):
     row = tokenizer(text).input_ids
-    assert weave(tokenizer, row, 0) == row
+    assert insert_lookups(tokenizer, row, 0) == row
 
 
 def test_calibration_fits_on_lookups_but_measures_its_loss_on_plain_text(tiny, tokenizer, monkeypatch):

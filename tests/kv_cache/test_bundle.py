@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from aquaserve.kernels.layout import Heads
 from aquaserve.kv_cache import bundle as module
-from aquaserve.kv_cache.bundle import Loss, identity, load_bundle, save_bundle
+from aquaserve.kv_cache.bundle import Loss, bundle_digest, load_bundle, save_bundle
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.system.errors import UserError
 
@@ -59,7 +59,7 @@ def test_format_version_1_opens(tmp_path):
     assert found.codes[0].values.offset == 256 + 4 * 16
     assert found.statistics[0][1].covariance.all()
     assert (found.hot[0].keys.width, found.hot[0].keys.analyse.all()) == (4, True)
-    assert identity(found) == "22262917d5d2c99d42c1a75f2775fe19aa33708dc5b4a26d5aa9a6f5315e6220"
+    assert bundle_digest(found) == "22262917d5d2c99d42c1a75f2775fe19aa33708dc5b4a26d5aa9a6f5315e6220"
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, 0.5, -1])

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from aquaserve.tokenizer.tool_calls import FORMATS, Calling, CallReader, join_calls
+from aquaserve.tokenizer.tool_calls import FORMATS, ToolCallOptions, ToolCallParser, join_calls
 from tests.server.replies import Chat, calls_of, tool
 from tests.tokenizer import tiny_tokenizers
 
@@ -70,7 +70,7 @@ def test_no_call_is_read_when_none_may_be_made(chats):
 
 
 def reader(format):
-    return CallReader(Calling(FORMATS[format], frozenset({"find", "go"}), required=False, parallel=True))
+    return ToolCallParser(ToolCallOptions(FORMATS[format], frozenset({"find", "go"}), required=False, parallel=True))
 
 
 def test_arguments_and_text_stream_as_they_come():
