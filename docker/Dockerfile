@@ -64,7 +64,8 @@ WORKDIR /data
 VOLUME /data
 EXPOSE 8000
 
-# The port opens only after a first start's download and calibration. The first success ends the start period.
+# The port opens after a first start's download, and any calibration that it waits for.
+# The first success ends the start period.
 HEALTHCHECK --start-period=2h --interval=10s --timeout=5s --retries=3 \
     CMD ["sh", "-c", "wget -q --no-proxy --tries 1 -O - http://127.0.0.1:${AQUASERVE_PORT:-8000}/health || exit 1"]
 ENTRYPOINT ["aquaserve"]

@@ -26,9 +26,10 @@ log = logging.getLogger("aquaserve")
 # While the server has work, a job beside it runs for one slice in so many. Niceness alone means nothing to a GPU, and
 # on a CPU the niceness that would protect streams would never let a calibration finish under a steady load.
 SLICE_SECONDS = 0.05
-SLICES = 6
+SLICES = 10
 NICENESS = 5
 LOG_SECONDS = 30
+RECENT_SLICES = 600  # the time left assumes that the server stays as busy as it was in about so many
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class CalibrationJob:
     """
 
     def __init__(self, model: ModelConfig, settings: CalibrationConfig, path: Path, *, background: bool) -> None:
-        self.status = CalibrationStatus()
+        self.status = self._reported = CalibrationStatus()
         self.error: str | None = None  # why it failed
         self._pipe, theirs = Pipe()
         with theirs:
@@ -79,8 +80,10 @@ class CalibrationJob:
     async def supervise(self, server_is_busy: Callable[[], bool]) -> None:
         """Follows a job in the background to its end: keeps `status`, logs it, and pauses the job for the server."""
         paused, logged = False, (self.status.stage, time.monotonic())
-        for number in itertools.count():
-            self._poll()
+        ran, recent_share = 0, 1.0  # of the slices
+        for number in itertools.count(1):
+            ran, recent_share = ran + (not paused), recent_share + ((not paused) - recent_share) / RECENT_SLICES
+            self._poll(slowdown=ran / number / recent_share)
             if self.status.state != "running":
                 break
             if paused != (paused := number % SLICES != 0 and server_is_busy()):
@@ -92,14 +95,17 @@ class CalibrationJob:
         if self.error:
             log.error("%s The server goes on with an exact cache, and calibrates again at its next start.", self.error)
 
-    def _poll(self) -> None:
+    def _poll(self, slowdown: float = 1) -> None:
+        """Updates `status`. The child estimates the time left from its pace so far, which `slowdown` corrects."""
         code = self._child.poll()
         with contextlib.suppress(EOFError, OSError):
             while self._pipe.poll():
                 if isinstance(message := self._pipe.recv(), CalibrationStatus):
-                    self.status = message
+                    self._reported = message
                 else:
                     self.error = f"Calibration failed: {message}"
+        left = self._reported.seconds_left
+        self.status = replace(self._reported, seconds_left=left and left * slowdown)
         if code == 0:
             self.status = replace(self.status, state="done", progress=1, seconds_left=0)
         elif code is not None:
@@ -144,5 +150,5 @@ def main() -> int:
         log.exception("Calibration met an unexpected error.")
         parent.send(f"{type(error).__name__}: {str(error).rstrip('.')}.")
     else:
-        return 0
+        os._exit(0)  # unloading torch takes seconds, and many more while it is paused
     return 1

@@ -64,13 +64,14 @@ def _read(
     readers: Mapping[str, Reader], rows: Sequence[Sequence[int]]
 ) -> Iterator[tuple[Sequence[int], dict[str, Tensor]]]:
     """Yields each row with each reader's hidden states, at the positions that predict a token of it."""
-    with stage("loss", len(rows) * len(readers)) as advance:
+    with stage("loss", len(rows) * (len(readers) + 1)) as advance:
         for row in rows:
             states = {}
             for name, reader in readers.items():
                 states[name] = reader.states(row)[:-1]
                 advance()
             yield row, states
+            advance()  # scoring a row takes about as long as reading it
 
 
 def score(readers: Mapping[str, Reader], rows: Sequence[Sequence[int]]) -> dict[str, Score]:

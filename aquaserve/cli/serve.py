@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from aquaserve.calibration.background import loader
+    from aquaserve.engine.process import EngineProcess
     from aquaserve.server.http.listener import listen
     from aquaserve.server.run import serve
 
@@ -37,12 +38,19 @@ def run(args: argparse.Namespace) -> int:
     if not server.api_key and not re.fullmatch(r"localhost|::1|127(\.\d+){3}", server.host):
         log.warning("There is no --api-key, so anyone who can reach this machine can use the server.")
 
-    from aquaserve.calibration.bundles import locate_files  # takes seconds, so quick refusals come first
-    from aquaserve.calibration.first_start import plan_start
-
-    config = plan_start(locate_files(config, runs_here=not server.ray_address))
     if server.replicas:
         from aquaserve.replicas.run import serve_replicas
 
+        config = _prepare(config)
         return serve_replicas(config, loader(config))
-    return serve(partial(loader(config), config.model, config.engine), config)
+    with EngineProcess(preload=True) as process:  # its imports take as long as ours, so they run side by side
+        config = _prepare(config)
+        return serve(partial(loader(config), config.model, config.engine), config, process)
+
+
+def _prepare(config: Config) -> Config:
+    """Finds the model's files and its bundle. The imports take seconds, so quick refusals come first."""
+    from aquaserve.calibration.bundles import locate_files
+    from aquaserve.calibration.first_start import plan_start
+
+    return plan_start(locate_files(config, runs_here=not config.server.ray_address))

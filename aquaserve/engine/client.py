@@ -6,7 +6,6 @@ import logging
 import math
 import pickle
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +16,7 @@ from typing import Protocol, Self
 from aquaserve.config.settings import EngineConfig
 from aquaserve.engine.info import CalibrationStatus, EngineInfo, EngineStats
 from aquaserve.engine.loop import LENGTH, PING, EngineCommand, Loader, StepReport, frame
-from aquaserve.system.children import start_child
+from aquaserve.engine.process import EngineProcess
 from aquaserve.system.errors import UserError
 from aquaserve.worker.grammar import GrammarVocabulary
 from aquaserve.worker.request import EngineOutput, Request, SamplingParams
@@ -110,12 +109,9 @@ class InProcessClient:
 
 
 class EngineClient(asyncio.Protocol):
-    """An engine in a child process. That starts at once, and loads while the caller does other work.
+    """An engine in a child process. It begins to load at once, while the caller does other work."""
 
-    On Linux the child is killed when the thread that made this object ends, however it ends.
-    """
-
-    def __init__(self, load: Loader, stall_seconds: float) -> None:
+    def __init__(self, load: Loader, stall_seconds: float, process: EngineProcess | None = None) -> None:
         self.stats = EngineStats()
         self.calibration: CalibrationStatus | None = None  # of one that runs beside this engine, or ran
         self._switching = False
@@ -132,24 +128,16 @@ class EngineClient(asyncio.Protocol):
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
         self._loaded: asyncio.Future[EngineInfo] | None = None
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._child = start_child(
-                "aquaserve.engine.loop",
-                [str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the parent, also before the child has set its handlers
-            )
-        self._socket.sendall(frame(load))
+        self._process = process or EngineProcess()
+        self._socket, self._child = self._process.socket, self._process.child
+        with contextlib.suppress(ConnectionError):  # `connect` says what became of it
+            self._socket.sendall(frame(load))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._child.kill()
-        self._socket.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver can't be reaped
-            self._child.wait(10)
+        self._process.__exit__()
 
     @property
     def pid(self) -> int:

@@ -7,6 +7,7 @@ An empty message is a ping, which a thread answers with `None` even in the middl
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import pickle
@@ -33,6 +34,7 @@ logger = logging.getLogger("aquaserve")
 
 LENGTH = struct.Struct("<Q")
 PING = LENGTH.pack(0)
+PRELOAD = "--preload"
 _STATS_SECONDS = 0.25  # stats cost a device sync, so a run of plain decode steps reports them only this often
 
 
@@ -217,6 +219,8 @@ def main() -> NoReturn:
     connection.set_inheritable(False)
     parent = _ParentSocket(connection)
     try:
+        if PRELOAD in sys.argv:
+            importlib.import_module("aquaserve.engine.engine")
         try:
             load: Loader = parent.receive()
             engine = load()

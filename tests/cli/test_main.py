@@ -65,6 +65,7 @@ def serving(*arguments):
 
 def test_serve_calibrates_once_and_finds_its_pages_on_disk_after_a_restart(tiny, tmp_path):
     flags = tiny[0], "--kv-bits", 3, "--kv-cache-memory-bytes", "16MiB", "--kv-cache-dir", tmp_path / "pages"
+    flags += "--kv-cache", "adaptive"
     request = {"model": str(tiny[0]), "prompt": "x" * 300, "max_tokens": 5, "extra_body": {"ignore_eos": True}}
     with serving(*flags) as (client, log):
         assert "No calibration is cached" in log

@@ -4,9 +4,11 @@ import io
 import shlex
 import socket
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from aquaserve.calibration.background import calibrates_beside
 from aquaserve.cli.main import main
 from aquaserve.config.settings import ChatConfig, EngineConfig, ServerConfig
 from aquaserve.models.loading.configs import read_spec
@@ -20,7 +22,13 @@ def serve(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("AQUASERVE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("aquaserve.server.run.serve", lambda load, config, *_: config)
-    return lambda flags: main(["serve", f"--model={tiny[0]}", "--port=0", "--kv-cache=exact", *shlex.split(flags)])
+
+    def serve(flags, mode="exact"):
+        return main(
+            ["serve", f"--model={tiny[0]}", "--port=0", *[f"--kv-cache={mode}"] * bool(mode), *shlex.split(flags)]
+        )
+
+    return serve
 
 
 def test_a_command_line_written_for_vllm_reaches_every_setting(serve, tiny, tmp_path):
@@ -70,12 +78,39 @@ def test_the_default_is_loopback_and_another_host_without_a_key_gets_a_warning(s
     assert "no --api-key" in caplog.text
 
 
-def test_the_calibration_that_serve_starts_is_of_the_same_overridden_model(serve, monkeypatch):
-    started = []
-    monkeypatch.setattr("aquaserve.calibration.bundles._calibrate_apart", lambda *job: started.append(job))
+@pytest.fixture
+def jobs(monkeypatch):
+    """The arguments of each calibration that is waited for."""
+    job = mock.MagicMock()
+    monkeypatch.setattr("aquaserve.calibration.bundles.CalibrationJob", job)
+    return job.call_args_list
+
+
+def test_a_named_mode_waits_for_a_calibration_of_the_same_overridden_model(serve, jobs):
     config = serve("""--kv-cache adaptive --revision v2 --hf-overrides '{"rope_theta": 5e5}'""")
-    ((child, path),) = started
-    assert (child.model, child.model.revision, path) == (config.model, "v2", config.engine.kv_bundle)
+    (((model, _, path), _),) = jobs
+    assert (model, model.revision, path) == (config.model, "v2", config.engine.kv_bundle)
+    assert not calibrates_beside(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gibibytes", "beside"),
+    [
+        ("", 4, True),
+        ("", 3, False),
+        ("--kv-cache-memory-bytes 2G", 4, False),
+        ("--kv-cache-memory-bytes 2G", 6, True),
+        ("--replicas 2", 7, False),
+        ("--replicas 2", 9, True),
+    ],
+)
+def test_calibration_comes_first_where_memory_cannot_hold_both(
+    serve, jobs, monkeypatch, caplog, flags, gibibytes, beside
+):
+    monkeypatch.setattr("aquaserve.calibration.first_start.available_memory", lambda: gibibytes << 30)
+    monkeypatch.setattr("aquaserve.replicas.run.serve_replicas", lambda config, *_: config)
+    config = serve(f"--kernels cpu {flags}", mode=None)
+    assert (calibrates_beside(config), not jobs, "calibration comes first" not in caplog.text) == (beside,) * 3
 
 
 def test_replicas_get_the_same_settings_as_one_server(serve, monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aquaserve.calibration.fit_hot import fit_hot
 from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
@@ -62,12 +63,14 @@ def test_records_outlive_a_restart_bit_for_bit(start, tiny_bundle, model, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("writer", "tolerance"), [({"kv_cache": "aqua"}, 0.05), ({"via_records": True}, 1e-4)], ids=["aqua", "adaptive"]
+    ("writer", "tolerance"), [({"kv_cache": "aqua"}, 0.03), ({"via_records": True}, 1e-4)], ids=["aqua", "adaptive"]
 )
-def test_hot_copies_are_rebuilt_from_records_that_another_engine_stored(start, writer, tolerance):
-    """`aqua` attends to the same records without the hot copy's error. The other writer makes the same hot copies."""
-    _, written = ask(start(**writer))
-    engine = start(kv_cache="adaptive")
+def test_hot_copies_are_rebuilt_from_records_that_another_engine_stored(start, model, tiny_bundle, writer, tolerance):
+    """`aqua` attends to the same records, to which 8-bit hot copies add little. The other makes the same hot copies."""
+    hot = fit_hot(tiny_bundle.codes, tiny_bundle.statistics, model.decoder.spec.attention.frequencies, 8.5)
+    bundle = replace(tiny_bundle, hot=hot) if writer == {"kv_cache": "aqua"} else tiny_bundle
+    _, written = ask(start(bundle=bundle, **writer))
+    engine = start(bundle=bundle, kv_cache="adaptive")
     cached, answer = ask(engine)
     assert (cached, engine.stats().rebuilds) == (5 * PAGE, 5)
     assert held(engine).items() >= {("record", "disk"): 5, ("record", "device"): 5, ("hot", "device"): 5}.items()

@@ -3,6 +3,7 @@ import os
 import random
 import re
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -41,11 +42,12 @@ class Service:
         assert self.process.poll() is None, text
         return re.findall(pattern, text)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         """By replica. Empty if a loaded machine made the scrape time out."""
         reply = self.http.get("/metrics")
         families = text_string_to_metric_families(reply.text if reply.status_code == 200 else "")
-        return {one.labels["replica"]: one.value for family in families for one in family.samples if one.name == name}
+        samples = (one for family in families for one in family.samples if labels.items() <= one.labels.items())
+        return {one.labels["replica"]: one.value for one in samples if one.name == name}
 
     def has_running(self, *counts):
         running = self.metric("vllm:num_requests_running")
@@ -74,7 +76,9 @@ def proxy():
 
 
 @pytest.fixture
-def service(tmp_path, proxy, pytestconfig):
+def service(tmp_path, tiny, proxy, pytestconfig):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny[0] / name, tmp_path)
     tiny_tokenizers.byte_level().save_pretrained(tmp_path)
     url, log = f"http://127.0.0.1:{proxy.getsockname()[1]}", tmp_path / "log"
     # Ray's sockets need a shorter path than pytest's.
@@ -139,6 +143,7 @@ def test_two_replicas_keep_their_conversations_and_outlive_a_kill(service, proxy
     )
     assert (refusal.status_code, refusal.headers["access-control-allow-origin"]) == (400, "http://localhost:3000")
 
+    eventually(lambda: len(service.metric("aquaserve:calibration_info", state="done")) == 2)
     assert later_turns_that_hit(service) >= 0.9
     read = eventually(lambda: service.metric("vllm:prompt_tokens_total"))
     assert len(read) == 2
@@ -174,6 +179,7 @@ def test_two_replicas_keep_their_conversations_and_outlive_a_kill(service, proxy
     eventually(lambda: service.http.get("/health").status_code == 200)
     back = eventually(lambda: service.has_running(0, 0))
     assert back.keys() & running.keys() == {survivor}
+    eventually(lambda: service.metric("vllm:cache_config_info", cache_dtype="adaptive").keys() == back.keys())
 
     # Likewise an engine that dies in a replica that lives. Its conversation goes on at once, elsewhere.
     replicas = [service.replica(name) for name in back]

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from aquaserve.engine.info import CalibrationStatus
 from tests.server.adaptive_engine import AdaptiveEngine
 from tests.server.live_server import NAME, LiveServer, eventually
 from tests.server.scripted_engine import FAILS_LATE, SLOW
@@ -111,6 +112,17 @@ def test_a_chat_keeps_its_history_and_markup_stays_text(visit, server):
     page.get_by_role("button", name="New chat").click()
     expect(say(page, "afresh")).to_contain_text("prompt tokens were cached")
     assert len(sent[2]["messages"]) == 1 and page.locator("article").count() == 2
+
+
+def test_a_calibration_shows_its_progress_then_its_failure_and_nothing_once_it_is_done(visit, server, monkeypatch):
+    monkeypatch.setattr(server.engine, "calibration", CalibrationStatus("running", "fit", 0.75, 200))
+    section = visit(server)[0].locator("#calibration")
+    expect(section).to_contain_text("75% done, fitting codes, about 3 min left")
+    expect(section.get_by_role("progressbar")).to_have_attribute("value", "0.75")
+    server.engine.calibration = CalibrationStatus("failed")
+    expect(section).to_contain_text("Calibration failed")
+    server.engine.calibration = CalibrationStatus("done")
+    expect(section).to_be_hidden()
 
 
 def test_the_policy_lets_in_no_markup_and_no_other_script(server, browser):

@@ -107,7 +107,7 @@ class Metrics(Collector):
         yield state
         for metric, meaning, value in (
             ("aquaserve:calibration_progress", "Share of the calibration that is done, 0 to 1.", status.progress),
-            ("aquaserve:calibration_seconds_left", "At the calibration's pace so far.", status.seconds_left),
+            ("aquaserve:calibration_seconds_left", "If the server's load stays as it is.", status.seconds_left),
             ("aquaserve:num_requests_deferred", "Queued choices that need the compressed cache.", deferred),
         ):
             single = GaugeMetricFamily(metric, meaning, labels=["model_name"])
