@@ -10,11 +10,12 @@ from aquaserve.config.paging import pages_for
 from aquaserve.config.settings import EngineConfig
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Code, HotBasis, LayerCode
-from aquaserve.kv_cache.budget import CacheRequirements, find_budget, plan_memory
+from aquaserve.kv_cache.budget import GPU_RESERVE, CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
 from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.kv_cache.placement import place
+from aquaserve.kv_cache.placement import Placement, place
 from aquaserve.models.spec import ModelSpec
+from aquaserve.system.errors import UserError
 
 
 def _shape(*sizes: int) -> Tensor:
@@ -37,15 +38,35 @@ def shape_only_bundle(spec: ModelSpec, bits: float) -> Bundle:
     return Bundle("", "", "fisher", bits, codes, hot, ())
 
 
-def forecast(ops: Backend, spec: ModelSpec, config: EngineConfig, bundle: Bundle, weight_bytes: int) -> CacheLayout:
-    """The layout that the engine would plan once its weights are loaded. A given size need not fit this machine.
+def _requirements(spec: ModelSpec, config: EngineConfig, device_type: str) -> CacheRequirements:
+    length, tokens = spec.longest_sequence(config.max_model_len), config.step_tokens(device_type)
+    return CacheRequirements(config.kv_cache_memory_bytes, length, tokens, None, config.gpu_memory_utilization)
+
+
+def forecast_budget(
+    ops: Backend, spec: ModelSpec, config: EngineConfig, placement: Placement, weight_bytes: int, gpu: int | None = None
+) -> int:
+    """The cache's bytes once the weights are loaded, here or on a `gpu` of so many. A given size need not fit here.
 
     With none given, a GPU's engine gets less, by the memory that it measures a step to need.
     """
-    placement, budget = place(config.cache_mode, spec.cache_groups, bundle), config.kv_cache_memory_bytes
-    length, tokens = spec.longest_sequence(config.max_model_len), config.step_tokens(ops.device.type)
-    needs = CacheRequirements(budget, length, tokens, None, config.gpu_memory_utilization)
-    return plan_memory(ops, placement, needs, budget or find_budget(ops.device, placement, needs, weight_bytes))
+    given, taken = config.kv_cache_memory_bytes, weight_bytes + placement.code_bytes
+    if not gpu:
+        return given or find_budget(ops.device, placement, _requirements(spec, config, ops.device.type), weight_bytes)
+    if given and given > gpu - taken:
+        raise UserError(
+            f"--kv-cache-memory-bytes asks for {given >> 20:,} MiB, but {max(gpu - taken, 0) >> 20:,} are left."
+        )
+    return given or int(config.gpu_memory_utilization * gpu) - taken - GPU_RESERVE
+
+
+def forecast(
+    ops: Backend, spec: ModelSpec, config: EngineConfig, bundle: Bundle, weight_bytes: int, gpu: int | None = None
+) -> CacheLayout:
+    """The layout that the engine would plan for `forecast_budget`. Scratch takes as much on every back end."""
+    placement = place(config.cache_mode, spec.cache_groups, bundle)
+    needs = _requirements(spec, config, "cuda" if gpu else ops.device.type)
+    return plan_memory(ops, placement, needs, forecast_budget(ops, spec, config, placement, weight_bytes, gpu))
 
 
 def _blocks(layout: CacheLayout, context: int) -> tuple[int, int]:

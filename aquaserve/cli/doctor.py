@@ -4,6 +4,7 @@ import argparse
 
 from aquaserve.calibration.guard import RECORD_BITS
 from aquaserve.cli.parser import add_settings
+from aquaserve.config.gpus import GPU_MEMORY, gpu_memory
 from aquaserve.config.settings import CalibrationConfig, EngineConfig, ModelConfig, read_section
 from aquaserve.config.values import size
 from aquaserve.system.errors import UserError
@@ -14,8 +15,11 @@ DEFAULT_CONTEXT = 4096
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ModelConfig)
     add_settings(parser, EngineConfig, "kv_cache_memory_bytes", "gpu_memory_utilization", "max_model_len")
+    add_settings(parser, EngineConfig, "kv_host_memory_bytes")
     add_settings(parser, CalibrationConfig, "kv_bits")
     parser.add_argument("--context", type=size, metavar="N", help=f"each user's tokens (default: {DEFAULT_CONTEXT})")
+    known = ", ".join(GPU_MEMORY)
+    parser.add_argument("--gpu", type=gpu_memory, metavar="CARD", help=f"size for this GPU: {known}, or its memory")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,5 +44,5 @@ def run(args: argparse.Namespace) -> int:
     sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector)
     print()
     bits, context = args.kv_bits or RECORD_BITS["fisher"][0], args.context or min(DEFAULT_CONTEXT, longest)
-    sizing.print_sizes(ops, read_config(folder), spec, engine, bits, context)
+    sizing.print_sizes(ops, read_config(folder), spec, engine, bits, context, args.gpu)
     return int(not sound)

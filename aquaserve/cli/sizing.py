@@ -1,17 +1,17 @@
-"""The second half of `doctor`: how many tokens and users each form of the cache holds, from a config alone."""
+"""The second half of `doctor`: the tokens and users that each mode holds, beside an FP8 cache, from a config alone."""
 
 from dataclasses import replace
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from aquaserve.calibration.forecast import forecast, idle_users, running_users, shape_only_bundle
+from aquaserve.calibration.forecast import forecast, forecast_budget, idle_users, running_users, shape_only_bundle
 from aquaserve.calibration.guard import HOT_BITS
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.config.settings import CACHE_MODES, EngineConfig
 from aquaserve.kernels.backend import Backend
 from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.kv_cache.placement import place
+from aquaserve.kv_cache.placement import Placement, place
 from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
@@ -28,9 +28,17 @@ def _bytes(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 10 << 30 else f"{count / 2**20:,.0f} MiB"
 
 
-def _row(bits: float, layout: CacheLayout, context: int) -> str:
-    counts = layout.pages * PAGE, running_users(layout, context), idle_users(layout, context)
-    row = f"{bits:>13.2f}" + "".join(f"{count:>15,}" for count in counts)
+def _row(name: str, bits: float, *counts: int) -> str:
+    return f"{name:<10}{bits:>13.2f}" + "".join(f"{count:>15,}" for count in counts)
+
+
+def _mode_row(layout: CacheLayout, placement: Placement, context: int, host: int) -> str:
+    bits, idle = placement.bits_per_value("kept"), idle_users(layout, context)
+    counts = [layout.pages * PAGE, running_users(layout, context), idle]
+    if host:  # it holds a copy of each record, and one more page's worth for a sequence's sinks
+        each = (pages_for(context) + 1) * PAGE * placement.values_per_token * bits / 8
+        counts.append(max(idle, int(host / each)) if layout.page.record and idle else idle)
+    row = _row(layout.mode, bits, *counts)
     if context > layout.max_length:
         return f"{row}  (a sequence has room for {layout.max_length:,})"
     if layout.page.copy and context > layout.hot_length:
@@ -38,34 +46,54 @@ def _row(bits: float, layout: CacheLayout, context: int) -> str:
     return row
 
 
+def _fp8_row(budget: int, values_per_token: int, context: int, host: int) -> str:
+    """An 8-bit cache at its best: no scales, pages or scratch, and the same host memory to offload to."""
+    tokens = max(budget, 0) // values_per_token
+    users, offloaded = tokens // context, host // values_per_token // context
+    return _row("(FP8)", 8, tokens, users, users, *[max(users, offloaded) if users else 0] * bool(host))
+
+
 def print_sizes(
-    ops: Backend, model: PreTrainedConfig, spec: ModelSpec, engine: EngineConfig, bits: float, context: int
+    ops: Backend,
+    model: PreTrainedConfig,
+    spec: ModelSpec,
+    engine: EngineConfig,
+    bits: float,
+    context: int,
+    gpu: int | None = None,
 ) -> None:
-    dtype, bundle = spec.dtype, shape_only_bundle(spec, bits)
-    weights = _parameters(model) * dtype.itemsize
-    rows, memory = [], engine.kv_cache_memory_bytes or 0
-    for mode in CACHE_MODES:
+    """Prints the table for this machine, or for a `gpu` of so many bytes."""
+    bundle, host = shape_only_bundle(spec, bits), engine.kv_host_memory_bytes or 0
+    weights = _parameters(model) * spec.dtype.itemsize
+    placements = {mode: place(mode, spec.cache_groups, bundle) for mode in CACHE_MODES}
+    kind = f"{_bytes(weights)} of {str(spec.dtype).removeprefix('torch.')} weights"
+    print(f"Model: {spec.family}, {len(spec.layers)} layers, {kind}")
+    if (memory := forecast_budget(ops, spec, engine, placements["exact"], weights, gpu)) <= 0:
+        advice = "Name a larger --gpu." if gpu else "--gpu or --kv-cache-memory-bytes sizes one for elsewhere."
+        raise UserError(f"The weights leave no room for a cache {'on that GPU' if gpu else 'here'}. {advice}")
+    rows = []
+    for mode, placement in placements.items():
         try:
-            layout = forecast(ops, spec, replace(engine, kv_cache=mode), bundle, weights)
+            layout = forecast(ops, spec, replace(engine, kv_cache=mode), bundle, weights, gpu)
+            rows.append(_mode_row(layout, placement, context, host))
         except UserError as error:
             rows.append(f"{mode:<10}{error}")
-        else:
-            kept = place(mode, spec.cache_groups, bundle).bits_per_value("kept")
-            rows.append(f"{mode:<10}{_row(kept, layout, context)}")
-            memory = max(memory, layout.nbytes)
-    kind = f"{_bytes(weights)} of {str(dtype).removeprefix('torch.')} weights"
-    print(f"Model: {spec.family}, {len(spec.layers)} layers, {kind}")
-    if not memory:
-        raise UserError("The weights leave no room for a cache here. --kv-cache-memory-bytes sizes one for elsewhere.")
-    source = "" if engine.kv_cache_memory_bytes else ", as `serve` would take here"
-    if not engine.kv_cache_memory_bytes and ops.device.type == "cuda":
-        source += " before it sets a step's activations aside"
-    print(f"KV cache: {_bytes(memory)} beside the weights{source}, for users of {context:,} tokens each\n")
-    print(
-        f"{'--kv-cache':<10}{'bits a value':>13}{'tokens':>15}{'running users':>15}{'idle users':>15}", *rows, sep="\n"
-    )
+    rows.append(_fp8_row(memory, placements["exact"].values_per_token, context, host))
+
+    codes = _bytes(placements["adaptive"].code_bytes)
+    if engine.kv_cache_memory_bytes:
+        print(f"KV cache: {_bytes(memory)}, beside the weights and up to {codes} of the bundle's codes")
+    else:
+        where = f"of a GPU of {_bytes(gpu)}" if gpu else "here"
+        step = ", before it sets a step's activations aside" if gpu or ops.device.type == "cuda" else ""
+        print(f"KV cache: {_bytes(memory)}, as `serve` would take {where}{step}")
+        print(f"          The compressed modes first make room for up to {codes} of the bundle's codes")
+    titles = ["tokens", "running users", "idle users", *["with the host"] * bool(host)]
+    print(f"Users: {context:,} tokens each\n")
+    print(f"{'--kv-cache':<10}{'bits a value':>13}" + "".join(f"{title:>15}" for title in titles), *rows, sep="\n")
     print(
         f"\nThis assumes records of {bits:g} bits and hot copies of {HOT_BITS[0]:g}, and no shared prefixes. "
         "Calibration may widen either,\nto stay within --kv-max-loss. "
-        f"More than {engine.max_num_seqs} running users need a higher --max-num-seqs."
+        f"More than {engine.max_num_seqs} running users need a higher --max-num-seqs.\n"
+        "(FP8) is for comparison: another server's cache of 8 bits a value in the same memory, with no overhead."
     )

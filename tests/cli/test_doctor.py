@@ -40,11 +40,13 @@ def run(capsys):
 
 @pytest.fixture
 def table(run):
-    """For each form: its bits, tokens, running users and idle users."""
+    """For each form: its bits, tokens, running users and idle users, and those that stay with a host tier."""
 
     def table(*arguments):
         out = run(*arguments, "--kernels", "reference")[1].replace(",", "")
-        return {form: tuple(map(float, row)) for form, *row in re.findall(r"(?m)^(\w+)" + r" +([\d.]+)" * 4, out)}
+        return {
+            form: tuple(map(float, row)) for form, *row in map(str.split, re.findall(r"(?m)^\S+(?: +[\d.]+){4,5}", out))
+        }
 
     return table
 
@@ -123,6 +125,48 @@ def test_a_size_need_not_fit_this_machine(table, run, tmp_path):
     assert "15.0 GiB of bfloat16 weights" in run(*flags, "--kernels", "reference")[1]  # 8.03 billion of them
 
 
+def test_a_gpu_is_named_or_sized_and_pays_for_the_weights_and_the_codes(table, run, tmp_path):
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    found = table(tmp_path, "--gpu", "NVIDIA h100", "--context", "8K")
+    assert found == table(tmp_path, "--gpu", "81559M", "--context", "8K")
+    budget, values = int(0.9 * (81_559 << 20)) - 2 * 8_030_261_248 - (1 << 30), 32 * 2 * 8 * 128
+    assert found["(FP8)"] == (8, budget // values, budget // values // 8192, budget // values // 8192)
+    assert found["exact"][1] == budget // (2 * values) // 128 * 128
+    # A layer has two predictors, of C × C and 2C × C, and two maps of C × C for each half, in fp16.
+    codes, scratch = 32 * 7 * 1024**2 * 2, 131_072 * 8 * 1024
+    assert found["aqua"][1] == pytest.approx((budget - codes - scratch) * 4 / values, rel=0.002)
+
+    with pytest.raises(UserError, match="no room for a cache on that GPU"):
+        run(tmp_path, "--kernels", "reference", "--gpu", "16G")
+    with pytest.raises(UserError, match="asks for 10,240 MiB, but 7,717 are left"):
+        run(tmp_path, "--kernels", "reference", "--gpu", "L4", "--kv-cache-memory-bytes", "10G")
+
+
+@pytest.mark.parametrize("text", ["H1000", "A100", "80"])
+def test_an_unknown_gpu_is_refused_with_the_known_ones(run, capsys, text):
+    with pytest.raises(SystemExit):
+        run("--gpu", text)
+    assert "nor one of L4" in capsys.readouterr().err
+
+
+def test_the_host_tier_keeps_as_many_users_as_it_is_said_to(table, config_only, tiny, tiny_bundle):
+    sizes = {"kv_cache_memory_bytes": 3 << 20, "kv_host_memory_bytes": 4 << 20}
+    flags = [word for name, size in sizes.items() for word in (f"--{name.replace('_', '-')}", size)]
+    found = table(config_only, *flags, "--context", 256, "--kv-bits", tiny_bundle.bits)
+    assert found["exact"][4] == found["exact"][3] and found["(FP8)"][4] == (4 << 20) // (3 * 2 * 128 * 256)
+    idle, users = map(int, found["adaptive"][3:])
+    engine = Engine(load_model(ModelConfig(tiny[0], kernels="cpu")), EngineConfig(**sizes), tiny_bundle)
+
+    def cached(user):
+        (output,) = engine.run([Request(0, (user + 3,) * 257, SamplingParams(1))])
+        engine.runner.tiers.flush()
+        return output.cached_tokens
+
+    assert users > 2 * idle
+    assert [cached(user) for user in [*range(users)] * 2] == [0] * users + [256] * users
+    assert 0 in [cached(user) for user in [*range(users + idle + 2)] * 2][users + idle + 2 :]  # more than both hold
+
+
 def test_a_size_too_small_for_a_context_or_for_a_form_is_said_to_be(run, config_only):
     out = run(config_only, "--kernels", "reference", "--kv-cache-memory-bytes", "1M")[1]
     assert re.search(r"exact +32.00 +256 +0 +0 +\(a sequence has room for 256\)", out)
@@ -146,7 +190,7 @@ def test_only_the_config_is_downloaded(table, config_only, monkeypatch):
     monkeypatch.setattr(
         "aquaserve.models.loading.hub.hf_hub_download", lambda *a, **_: asked.append(a) or config_only / a[1]
     )
-    assert set(table("acme/tiny")) == set(CACHE_MODES)
+    assert set(table("acme/tiny")) == {*CACHE_MODES, "(FP8)"}
     assert asked == [("acme/tiny", "config.json")]
 
 
