@@ -10,24 +10,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aquaserve.calibration.loss import Reader
 from aquaserve.calibration.text import file_rows
 from aquaserve.config.settings import ModelConfig
+from aquaserve.evaluation.reader import EngineReader
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import Model, load_model
+from aquaserve.tokenizer.tokenizer import Tokenizer
 
 LOGIT_ROWS = 256
 
 
-def final_streams(model: Model, rows: list[list[int]]) -> Tensor:
+def final_streams(model: Model, rows: list[list[int]], tokenizer: Tokenizer) -> Tensor:
     """At every position that has a next token. The cache is exact."""
-    reader = Reader(model, None, "exact", len(rows[0]))
+    reader = EngineReader(model, None, "exact", len(rows[0]), tokenizer)
     return torch.cat([reader.states(row)[:-1] for row in rows])
 
 
-def score(models: list[Model], rows: list[list[int]]) -> list[list[float]]:
+def score(models: list[Model], rows: list[list[int]], tokenizer: Tokenizer) -> list[list[float]]:
     """For each model, its mean surprise, its KL divergence from the first, and how often they favour the same token."""
-    streams = [final_streams(model, rows).split(LOGIT_ROWS) for model in models]
+    streams = [final_streams(model, rows, tokenizer).split(LOGIT_ROWS) for model in models]
     targets = torch.tensor([token for row in rows for token in row[1:]], device=models[0].decoder.ops.device)
     sums = torch.zeros(len(models), 3, dtype=torch.float64)
     for wanted, *parts in zip(targets[:, None].split(LOGIT_ROWS), *streams, strict=True):
@@ -56,7 +57,7 @@ def main() -> None:
         rows, *others = (file_rows(text, folder, args.context, args.tokens) for folder in folders)
         if any(other != rows for other in others):
             parser.error(f"The models tokenize {text} differently.")
-        scores = score(models, rows)
+        scores = score(models, rows, Tokenizer.load(folders[0]))
         for name, (surprise, kl, same) in zip(names, scores, strict=True):
             figures = f"{math.exp(surprise):.3f} | {math.expm1(surprise - scores[0][0]):+.2%} | {kl:.4f} | {same:.1%}"
             print(f"| {text.name} | {sum(map(len, rows)):,} | {Path(name).name} | {figures} |", flush=True)

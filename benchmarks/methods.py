@@ -13,12 +13,14 @@ from workload import bundle_of, make_parser
 from aquaserve.calibration.calibrate import add_lookups
 from aquaserve.calibration.capture import capture
 from aquaserve.calibration.fit import fit_fisher, fit_paper
-from aquaserve.calibration.loss import Reader, score
+from aquaserve.calibration.loss import score
 from aquaserve.calibration.sizes import CONTEXT, tokens_wanted
 from aquaserve.calibration.text import file_rows, sample_tokens
 from aquaserve.config.settings import ModelConfig
+from aquaserve.evaluation.reader import EngineReader
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import load_model
+from aquaserve.tokenizer.tokenizer import Tokenizer
 
 
 def main() -> None:
@@ -36,9 +38,11 @@ def main() -> None:
             "paper": fit_paper(found, 2),
             "no predictor": fit_paper(found, 2, predict=False),
         }
-    readers = {"exact": Reader(model, None, "exact", CONTEXT)}
+    tokenizer = Tokenizer.load(config.path)
+    readers = {"exact": EngineReader(model, None, "exact", CONTEXT, tokenizer)}
     readers |= {
-        name: Reader(model, replace(bundle, codes=tuple(own)), "record", CONTEXT) for name, own in codes.items()
+        name: EngineReader(model, replace(bundle, codes=tuple(own)), "record", CONTEXT, tokenizer)
+        for name, own in codes.items()
     }
     for text in args.text:
         scores = score(readers, file_rows(text, config.path, CONTEXT, args.tokens))

@@ -61,6 +61,6 @@ def _check_settings(path: Path, model: ModelConfig, settings: CalibrationConfig)
             f"{path} was made with --kv-method {bundle.method} and has {bundle.bits:g} bits. "
             "Leave --kv-method and --kv-bits out, or calibrate again."
         )
-    kl = {name: loss.kl for name, loss in bundle.losses.items()}
-    if asked.kv_max_loss and not asked.bits and (failing := paths_over_limit(kl, asked.max_loss)):
+    lost = {name: loss.nats for name, loss in bundle.losses.items()}
+    if asked.kv_max_loss and not asked.bits and (failing := paths_over_limit(lost, asked.max_loss)):
         raise UserError(f"{path} loses more than --kv-max-loss allows ({failing[0]}). Calibrate again.")

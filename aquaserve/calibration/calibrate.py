@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +13,18 @@ from torch import Tensor
 from aquaserve.calibration.capture import Capture, capture, check_room
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
-from aquaserve.calibration.guard import HOT_BITS, RECORD_BITS, Widths, paths_over_limit, widen
+from aquaserve.calibration.guard import Widths, first_widths, paths_over_limit, widen
 from aquaserve.calibration.lookups import insert_lookups
-from aquaserve.calibration.loss import readers, score
-from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, tokens_wanted
-from aquaserve.calibration.text import sample_tokens
+from aquaserve.calibration.loss import Rows, score, work_of
+from aquaserve.calibration.progress import stage
+from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, slices_for, tokens_wanted
+from aquaserve.calibration.streamed_reader import streamed_readers
+from aquaserve.calibration.text import long_row, sample_tokens
 from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace, open_workspace
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
-from aquaserve.kv_cache.bundle import Bundle, save_bundle
+from aquaserve.kv_cache.bundle import Bundle, Loss, save_bundle
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
-from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
 from aquaserve.tokenizer.loading import load_tokenizer
 
@@ -40,29 +42,41 @@ def _fit_bundle(
     model: ModelConfig, found: Capture, method: str, widths: Widths, narrower: Bundle | None = None
 ) -> Bundle:
     """Fits both forms. The records' codes are taken from an earlier attempt, if only the hot copy is to be wider."""
-    fit = fit_paper if method == "paper" else fit_fisher
+    fit, spec = fit_paper if method == "paper" else fit_fisher, read_spec(model.path)
     codes = narrower.codes if narrower and narrower.bits == widths.record else tuple(fit(found, widths.record))
     statistics = narrower.statistics if narrower else tuple(head_statistics(found, i) for i in range(found.layers))
-    hot = fit_hot(codes, statistics, read_spec(model.path).attention.frequencies, widths.hot)
-    return Bundle(str(model.model), Checkpoint(model.path).fingerprint(), method, widths.record, codes, hot, statistics)
+    hot = fit_hot(codes, statistics, spec.attention.frequencies, widths.hot)
+    named = str(model.model), Checkpoint(model.path).fingerprint(), method, widths.record
+    return Bundle(*named, codes, hot, statistics, slices=found.layers // len(spec.layers))
 
 
-def _with_losses(model: ModelConfig, bundle: Bundle, rows: Tensor) -> Bundle:
-    # The model is loaded anew each time, so that it and the fit never need memory together.
-    scores = score(readers(load_model(model), bundle, rows.shape[1]), rows.tolist())
-    losses = {path: result.loss for path, result in scores.items() if path != "exact"}
-    for path, loss in losses.items():
-        log.info("%s, %.2f bits: %s", path, scores[path].bits, loss)
+def _with_losses(model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], limit: float | None) -> Bundle:
+    """Gives each path its worst loss on any of the texts. It stops after one on which a path passes the `limit`."""
+    losses: dict[str, Loss] = {}
+    readers = streamed_readers(model, bundle)
+    with stage("loss", sum(work_of(readers, rows) for rows in texts)) as advance:
+        for rows in texts:
+            for path, found in score(readers, rows, advance).items():
+                if path != "exact":
+                    log.info("%s, %.2f bits: %s", path, found.bits, found.loss)
+                    losses[path] = max(found.loss, losses.get(path, found.loss), key=lambda loss: loss.nats)
+            if limit and paths_over_limit({path: loss.nats for path, loss in losses.items()}, limit):
+                break
     return replace(bundle, losses=losses)
 
 
 def calibrate_on(
-    model: ModelConfig, rows: Tensor, settings: CalibrationConfig, workspace: Workspace = NO_WORKSPACE
+    model: ModelConfig,
+    rows: Tensor,
+    settings: CalibrationConfig,
+    workspace: Workspace = NO_WORKSPACE,
+    long: Sequence[int] = (),
 ) -> Bundle:
-    """Fits a bundle to two or more rows of token ids. The last are held out, to measure the loss."""
+    """Fits a bundle to two or more rows of token ids. The loss is measured on the last, held out, and on `long`."""
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
     workspace = workspace.given(rows.numpy().tobytes())
-    widths, found = Widths(settings.bits or RECORD_BITS[method][0], HOT_BITS[0]), None
+    texts = [rows[-held_out:].tolist(), *[[long]] * bool(long)]
+    widths, found, limit = first_widths(method, settings.bits), None, None if settings.bits else settings.max_loss
     bundle: Bundle | None = None
     with ExitStack() as stack:
         while True:
@@ -71,13 +85,13 @@ def calibrate_on(
                 found = found or stack.enter_context(capture(model.path, rows[:-held_out], workspace))
                 workspace.save_bundle(name, bundle := _fit_bundle(model, found, method, widths, narrower))
             if not bundle.losses:
-                workspace.save_bundle(name, bundle := _with_losses(model, bundle, rows[-held_out:]))
-            kl = {path: loss.kl for path, loss in bundle.losses.items()}
-            if settings.bits or not (wider := widen(method, widths, kl, settings.max_loss)):
+                workspace.save_bundle(name, bundle := _with_losses(model, bundle, texts, limit))
+            lost = {path: loss.nats for path, loss in bundle.losses.items()}
+            if not limit or not (wider := widen(method, widths, lost, limit)):
                 break
-            log.info("That loses more than %.2f%%, so it will be widened.", 100 * settings.max_loss)
+            log.info("That loses more than %.2f%%, so it will be widened.", 100 * limit)
             widths = wider
-    if failing := paths_over_limit(kl, settings.max_loss):
+    if failing := paths_over_limit(lost, settings.max_loss):
         percent, paths = 100 * settings.max_loss, ", ".join(failing)
         log.warning("At --kv-bits %g, more than %.2f%% is lost by: %s.", bundle.bits, percent, paths)
     return bundle
@@ -88,7 +102,7 @@ def calibrate(
 ) -> Bundle:
     """Fits a bundle to the text in `data`, or to text that the model writes."""
     spec = read_spec(model.path)
-    wanted = tokens_wanted(spec.heads.width) + HELD_OUT_ROWS * CONTEXT
+    wanted = tokens_wanted(spec.heads.width // slices_for(spec.heads.kv, spec.heads.size)) + HELD_OUT_ROWS * CONTEXT
     if data is None:  # a user's text may be shorter, and is read at once
         check_room(spec, wanted)
     try:
@@ -99,10 +113,10 @@ def calibrate(
         if rows.numel() < wanted:
             log.warning("There are only %d tokens to calibrate on. With %d the cache loses less.", rows.numel(), wanted)
         add_lookups(model, rows[:-HELD_OUT_ROWS])
-        return calibrate_on(model, rows, settings, workspace)
+        return calibrate_on(model, rows, settings, workspace, long_row(model.path))
     except torch.OutOfMemoryError:
         raise UserError(
-            "Calibration ran out of GPU memory. Pass a --kv-bundle from a larger GPU, or use --kv-cache exact."
+            "Calibration ran out of GPU memory. `aquaserve calibrate --data FILE` holds only one layer at a time."
         ) from None
 
 

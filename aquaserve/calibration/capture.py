@@ -3,14 +3,16 @@
 That is the Fisher matrix G = E[g gᵀ], where g is the gradient of the loss with respect to a *cached* key or value,
 the labels being sampled from the model. An error e in the cache then costs about eᵀ G e / 2 nats of KL divergence.
 
-Only one layer's activations are held at a time: the backward pass computes each layer again from its input, the
-gradients go into running sums, and the keys and values go to a temporary file.
+Only one layer's weights and activations are on the device at a time. The backward pass computes each layer again from
+its input, the gradients go into running sums, and the keys and values go to a temporary file.
 """
 
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -18,23 +20,29 @@ import torch
 from torch import Tensor
 
 from aquaserve.calibration.progress import stage
+from aquaserve.calibration.sizes import slices_for
 from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace
-from aquaserve.config.paging import PAGE, SINKS
+from aquaserve.config.paging import HALF_PAGE, PAGE, SINKS
 from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.models.decoder import Decoder
+from aquaserve.models.decoder import Decoder, Layer
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.spec import ModelSpec
+from aquaserve.models.streamed import StreamedDecoder
 from aquaserve.system.errors import UserError
 
 LOGIT_ROWS = 256
+INPUTS_SHARE = 1 / 8  # of the weights' size, that the layers' inputs may take. Weights are read twice a batch.
 
 
 class Capture:
-    """Keys (before RoPE) and values at every position but the sinks, their Fisher matrices, and each one's ‖g‖²."""
+    """Keys (before RoPE) and values at every position but the sinks, their Fisher matrices, and each one's ‖g‖².
+
+    If the model's layers are sliced, these layers and heads are the slices'.
+    """
 
     def __init__(self, file: IO[bytes], heads: Heads, layers: int, rows: Tensor, device: torch.device) -> None:
         self.heads, self.layers, self.device = heads, layers, device
@@ -76,12 +84,17 @@ class _TappedAttention(CachelessAttention):
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         self.taps = torch.zeros_like(k, requires_grad=True), torch.zeros_like(v, requires_grad=True)
-        queries, *exact = (x.split(PAGE, 2) for x in self.split_heads(layer, q, k, v))
-        _, *cached = (x.split(PAGE, 2) for x in self.split_heads(layer, q, k + self.taps[0], v + self.taps[1]))
+        queries, *exact = self.split_heads(layer, q, k, v)
+        _, *cached = self.split_heads(layer, q, k + self.taps[0], v + self.taps[1])
+        pieces = [(old.split(HALF_PAGE, 2), new.split(HALF_PAGE, 2)) for old, new in zip(cached, exact, strict=True)]
         out = []
-        for i, page in enumerate(queries):
-            keys, values = (torch.cat([*old[:i], new[i]], 2) for old, new in zip(cached, exact, strict=True))
-            mask = self.positions[: keys.shape[2]] <= self.positions[i * PAGE : (i + 1) * PAGE, None]
+        for i, page in enumerate(queries.split(PAGE, 2)):
+            # The half page before this page comes in both forms, and each query sees one of them.
+            recent, start = max(2 * i - 1, 0), i * PAGE
+            keys, values = (torch.cat([*old[: 2 * i], *new[recent : 2 * i + 2]], 2) for old, new in pieces)
+            at = self.positions[start : start + PAGE, None]
+            first, later = (at // HALF_PAGE - 1) * HALF_PAGE, self.positions[recent * HALF_PAGE : start + PAGE]
+            mask = torch.cat([self.positions[:start] < first, (first <= later) & (later <= at)], 1)
             out.append(self.attend(layer, page, keys, values, mask))
         return torch.cat(out)
 
@@ -99,50 +112,72 @@ def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
     return torch.cat(parts)
 
 
-def _forward(found: Capture, decoder: Decoder, row: int, ids: Tensor) -> list[Tensor]:
-    """Stores one row's keys and values. Returns each layer's input, and the last one's output."""
-    attention = CachelessAttention(decoder.spec, torch.arange(len(ids), device=found.device))
+def _forward(found: Capture, model: StreamedDecoder, first_row: int, streams: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Stores the keys and values of some embedded rows. Yields each layer's inputs, and the last one's outputs."""
+    attention = CachelessAttention(model.spec, torch.arange(len(streams[0]), device=found.device))
 
-    def keep(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        found.write(layer, row, k, v)
+    def keep(row: int, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        slices = list(zip(k.split(found.heads.width, 1), v.split(found.heads.width, 1), strict=True))
+        for index, both in enumerate(slices, layer * len(slices)):
+            found.write(index, row, *both)
         return attention(layer, q, k, v)
 
-    inputs = [decoder.embed(ids)]
-    for layer in decoder.layers:
-        inputs.append(layer(inputs[-1], keep))
-    return inputs
+    for layer in map(model.layer, range(len(model.spec.layers))):
+        yield streams
+        streams = [layer(x, partial(keep, row)) for row, x in enumerate(streams, first_row)]
+    yield streams
+
+
+def _batches(model: StreamedDecoder, ends: Decoder, rows: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
+    """Yields the first row and the embeddings of as many rows at a time as `INPUTS_SHARE` allows."""
+    weights = sum(tensor.numel() for tensor in model.tensors.values())
+    size = max(1, int(INPUTS_SHARE * weights) // (len(model.spec.layers) * rows.shape[1] * model.spec.hidden))
+    for first in range(0, len(rows), size):
+        yield first, list(map(ends.embed, rows[first : first + size]))
+
+
+def _backward(
+    found: Capture, layer: Layer, first_row: int, inputs: list[Tensor], gradients: list[Tensor]
+) -> Iterator[Tensor]:
+    """Adds one layer's gradients for some rows to the sums. Yields that of each row's input."""
+    tapped = _TappedAttention(layer.spec, torch.arange(len(inputs[0]), device=found.device))
+    for row, (x, gradient) in enumerate(zip(inputs, gradients, strict=True), first_row):
+        y = layer(x := x.to(found.device).requires_grad_(), tapped)
+        gradient, *taps = torch.autograd.grad(y, (x, *tapped.taps), gradient, materialize_grads=True)
+        for half, tap in enumerate(taps):
+            slices = tap[SINKS:].float().split(found.heads.width, 1)
+            for index, g in enumerate(slices, layer.index * len(slices)):
+                found.fisher[index, half].addmm_(g.T, g, alpha=1 / found.tokens)
+                found.importance[index, half, row] = g.square().sum(1)
+        yield gradient
 
 
 @torch.enable_grad()
-def _measure(found: Capture, decoder: Decoder, rows: Tensor) -> None:
+def _measure(found: Capture, model: StreamedDecoder, rows: Tensor) -> None:
     """Runs each row forward and backward."""
-    tapped = _TappedAttention(decoder.spec, torch.arange(rows.shape[1], device=found.device))
-    rng = torch.Generator().manual_seed(0)
-    with stage("sensitivity", len(rows) * found.layers) as advance:
-        for row, ids in enumerate(rows):
-            inputs = _forward(found, decoder, row, ids)
-            gradient = _loss_gradient(decoder, inputs.pop(), rng)
-            for layer in reversed(decoder.layers):
-                x = inputs.pop().requires_grad_()
-                y = layer(x, tapped)
-                gradient, *taps = torch.autograd.grad(y, (x, *tapped.taps), gradient, materialize_grads=True)
-                for half, tap in enumerate(taps):
-                    g = tap[SINKS:].float()
-                    found.fisher[layer.index, half].addmm_(g.T, g, alpha=1 / found.tokens)
-                    found.importance[layer.index, half, row] = g.square().sum(1)
-                advance()
+    rng, ends, layers = torch.Generator().manual_seed(0), model.embedding_and_head(), len(model.spec.layers)
+    with stage("sensitivity", len(rows) * layers) as advance:
+        for first, embedded in _batches(model, ends, rows):
+            inputs = [[x.cpu() for x in streams] for streams in _forward(found, model, first, embedded)]
+            gradients = [_loss_gradient(ends, x.to(found.device), rng) for x in inputs.pop()]
+            for index in reversed(range(layers)):
+                later, gradients = gradients, []
+                for gradient in _backward(found, model.layer(index), first, inputs.pop(), later):
+                    gradients.append(gradient)
+                    advance()
     if not found.fisher.isfinite().all():
         raise UserError("The model's activations are not finite on the calibration text. Its weights may be damaged.")
 
 
-def _fill(found: Capture, decoder: Decoder, rows: Tensor, workspace: Workspace) -> None:
+def _fill(found: Capture, model: StreamedDecoder, rows: Tensor, workspace: Workspace) -> None:
     if saved := workspace.load_tensors("sensitivity"):
         found.fisher.copy_(saved["fisher"])
         found.importance.copy_(saved["importance"])
-        for row, ids in enumerate(rows):  # the keys and values are gigabytes, and cheap beside the backward pass
-            _forward(found, decoder, row, ids)
+        # The keys and values are gigabytes, and cheap beside the backward pass.
+        for batch in _batches(model, model.embedding_and_head(), rows):
+            deque(_forward(found, model, *batch), maxlen=0)
     else:
-        _measure(found, decoder, rows)
+        _measure(found, model, rows)
         workspace.save_tensors("sensitivity", fisher=found.fisher, importance=found.importance)
 
 
@@ -156,11 +191,13 @@ def check_room(spec: ModelSpec, tokens: int) -> None:
 
 @contextmanager
 def capture(folder: Path, rows: Tensor, workspace: Workspace = NO_WORKSPACE) -> Iterator[Capture]:
-    """Captures rows of token ids. The model is loaded for this, and is gone again by the time of the `yield`."""
+    """Captures rows of token ids. None of the model is in memory by the time of the `yield`."""
     device = best_device()
     dtype = fastest_dtype(device)
     spec = read_spec(folder, "bfloat16" if dtype == torch.bfloat16 else "auto")
     with tempfile.TemporaryFile() as file:
-        found = Capture(file, spec.heads, len(spec.layers), rows, device)
-        _fill(found, Decoder(spec, Checkpoint(folder), ReferenceBackend(device, dtype)), rows.to(device), workspace)
+        slices = slices_for(spec.heads.kv, spec.heads.size)
+        found = Capture(file, spec.heads.sliced(slices), len(spec.layers) * slices, rows, device)
+        ops = ReferenceBackend(device, dtype)
+        _fill(found, StreamedDecoder(spec, Checkpoint(folder), ops), rows.to(device), workspace)
         yield found

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from aquaserve.calibration.bundles import cached_path, with_bundle
-from aquaserve.calibration.sizes import AT_ONCE, CONTEXT, HELD_OUT_ROWS, PIECE, tokens_wanted
+from aquaserve.calibration.sizes import AT_ONCE, CONTEXT, HELD_OUT_ROWS, LONG_CONTEXT, PIECE, slices_for, tokens_wanted
 from aquaserve.config.settings import Config, ModelConfig
 from aquaserve.kv_cache.budget import GPU_RESERVE
 from aquaserve.models.loading.configs import read_spec
@@ -24,11 +24,13 @@ def calibration_bytes(model: ModelConfig) -> int:
     """An upper estimate of the memory that calibration takes on its device."""
     spec = read_spec(model.path, model.dtype)
     layers, width = len(spec.layers), spec.heads.width
-    tokens = min(tokens_wanted(width) + HELD_OUT_ROWS * CONTEXT, AT_ONCE * PIECE)
+    slices = slices_for(spec.heads.kv, spec.heads.size)
+    tokens = min(tokens_wanted(width // slices) + HELD_OUT_ROWS * CONTEXT, AT_ONCE * PIECE)
     writing = tokens * layers * 2 * width * spec.dtype.itemsize * 5 // 4  # an exact cache, and its spare pages
-    # Four engines hold the codes while loss is measured, and the fit holds the Fisher matrices and layers' inputs.
-    fitting = layers * (8 * 14 * width**2 + 8 * width**2 + 4 * CONTEXT * spec.hidden)
-    return CALIBRATION_OVERHEAD + weight_bytes(model) + max(writing, fitting)
+    # Only writing holds the whole model. Later come the Fisher matrices, three copies of the codes, and a long text.
+    fitting = layers * ((8 + 3 * 16) * width**2 // slices + 2 * LONG_CONTEXT * width) + 64 * LONG_CONTEXT * spec.hidden
+    weights = weight_bytes(model)
+    return CALIBRATION_OVERHEAD + max(weights + writing, weights // 2 + fitting)
 
 
 def _server_bytes_and_room(config: Config) -> tuple[int, int]:

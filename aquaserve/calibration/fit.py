@@ -1,7 +1,8 @@
 """Fits the record: each layer's predictors and codes. `layout.Code` says how they are used.
 
 AQUA-KV (arXiv 2501.19392) predicts a layer's keys and values from the *reconstructed* ones before them, by ridge
-regression, so layers are fitted in order, each on what the ones before it really decode to. What is left is coded:
+regression, so layers are fitted in order, each on what the ones before it really decode to. Here keys are predicted
+from the last layer's values as well as its keys. What is left is coded:
 
 - `paper`: as there. A random Hadamard rotation, then a 2-dimensional Gaussian-optimal grid (HIGGS) of one size
   throughout, but 4 bits a value in layer 0.
@@ -90,7 +91,7 @@ def _chain(
     offset = 0
     for layer in range(found.layers):
         for half, x in enumerate(found.read(layer)):
-            mean, inputs = x.mean(0), state[:, : (half + (layer > 0)) * width]
+            mean, inputs = x.mean(0), state[:, : min(2 * layer + half, 2) * width]
             x = x - mean
             weight = x.new_ones(1, 1) if weights is None else weights[layer, half, :, None]
             weighted = inputs * weight

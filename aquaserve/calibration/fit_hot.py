@@ -2,7 +2,8 @@
 
 A uniform code gives every component the same error. With cᵢ the cost of leaving out whitened component i (see
 fit.py), the cheapest basis for that scales it by cᵢ^¼ and then mixes them all with a Hadamard rotation, and an error
-of ε a component then costs ε · (Σ √cᵢ)² / D. Each layer's keys and values get the width that this cost earns them.
+of ε then costs ε · (the mean of √cᵢ)² a component. A head's components are sorted by cost and cut into bands, each
+band is mixed on its own, and each gets the width that its cost earns it.
 """
 
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from aquaserve.calibration.fit import components, damped, in_fp16, random_rotation
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.layout import HotBasis, HotCode, LayerCode
+from aquaserve.kernels.layout import BAND, HotBasis, HotCode, LayerCode
 from aquaserve.kv_cache.bundle import HeadStatistics, unplaced_hot_code
 
-ERRORS = {4: 0.01154, 8: 0.00009}  # of each width's uniform code, on a standard normal variable
+ERRORS = {2: 0.1188, 4: 0.01154, 8: 0.00009}  # of each width's uniform code, on a standard normal variable
 
 
 def _after_rope(keys: HeadStatistics, mean: Tensor, frequencies: Tensor) -> HeadStatistics:
@@ -35,30 +36,39 @@ def _after_rope(keys: HeadStatistics, mean: Tensor, frequencies: Tensor) -> Head
     )
 
 
-def _basis(statistics: HeadStatistics, mix: Tensor) -> tuple[float, Tensor, Tensor]:
-    """Fits each head's basis. Returns the cost of a unit of error, `analyse` and `synthesize`."""
-    total, pairs = 0.0, []
+def _bands(statistics: HeadStatistics, mix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each head's cost of a unit of error in each band, its map to bands of unit variance, and that map's inverse."""
+    found = []
     for covariance, fisher in zip(statistics.covariance.double(), statistics.fisher.double(), strict=True):
         costs, forth, back = components(damped(covariance), fisher)
-        balance = (costs / costs[0]) ** 0.25
-        pairs.append(in_fp16(forth * balance @ mix, mix.T @ (back / balance[:, None])))
-        total += float(costs.sqrt().sum().square())
-    return total, torch.stack([pair[0] for pair in pairs]), torch.stack([pair[1] for pair in pairs])
+        sizes = costs.sqrt().view(-1, BAND).mean(1)
+        balance = (costs.sqrt() / sizes.repeat_interleave(BAND)).sqrt()
+        found.append((sizes.square(), forth * balance @ mix, mix.T @ (back / balance[:, None])))
+    costs, forth, back = map(torch.stack, zip(*found, strict=True))
+    return costs, forth, back
+
+
+def _basis(widths: Tensor, forth: Tensor, back: Tensor) -> HotBasis:
+    """Scales each band so that one step suits them all, and makes it come back unbiased, as in fit.py."""
+    steps = HotBasis(widths, forth, back).steps()
+    kept = 1 - torch.tensor([[ERRORS[width] for width in head] for head in widths.tolist()]).repeat_interleave(BAND, 1)
+    heads = map(in_fp16, forth / steps[:, None], back * (steps / kept)[..., None])
+    return HotBasis(widths, *map(torch.stack, zip(*heads, strict=True)))
 
 
 def code_width(bits: float, head_size: int) -> float:
-    """The bits per value that `bits` leaves for the codes, after the quantization steps and page means."""
-    return bits - 16 / head_size - 8 / PAGE
+    """The bits per value that `bits` leaves for the codes, after the steps, the page means and the blocks' padding."""
+    return 0.995 * bits - 16 / head_size - 8 / PAGE
 
 
-def allocate_widths(costs: Sequence[float], mean_width: float) -> list[int]:
-    """Gives each part 4 bits per value, and the costliest 8 while the budget lasts.
-
-    None gets 2. A part that looks cheap on calibration text can matter on other text, and 2 bits have ten times the
-    error of 4: trading them for more parts at 8 raised the held-out KL of both SmolLM2-135M and Granite.
-    """
-    wide = sorted(range(len(costs)), key=lambda part: -costs[part])[: max(0, int((mean_width - 4) * len(costs) / 4))]
-    return [8 if part in wide else 4 for part in range(len(costs))]
+def allocate_widths(costs: Tensor, mean_width: float) -> Tensor:
+    """The widths for bands of these costs. Each starts at 2 bits, and is doubled where a bit saves the most."""
+    savings = torch.stack([costs * (ERRORS[width] - ERRORS[2 * width]) / width for width in (2, 4)]).flatten()
+    prices = torch.tensor([2, 4]).repeat_interleave(costs.numel())
+    order = savings.argsort(descending=True, stable=True)
+    bought = torch.zeros_like(prices)
+    bought[order] = prices[order] * (prices[order].cumsum(0) <= (mean_width - 2) * costs.numel())
+    return (2 + bought.view(2, *costs.shape).sum(0)).int()
 
 
 def fit_hot(
@@ -69,12 +79,12 @@ def fit_hot(
 ) -> tuple[HotCode, ...]:
     """Fits each layer's hot code, at a mean of `bits` per value, which includes the steps and page means."""
     size = 2 * len(frequencies)
-    mix, parts = random_rotation(size, torch.Generator().manual_seed(0)).double(), []
+    mix, parts = (
+        torch.block_diag(*[random_rotation(BAND, torch.Generator().manual_seed(0)).double()] * (size // BAND)),
+        [],
+    )
     for code, (keys, values) in zip(codes, statistics, strict=True):
-        parts += [_basis(_after_rope(keys, code.keys.mean, torch.tensor(frequencies)), mix), _basis(values, mix)]
-    widths = allocate_widths([part[0] for part in parts], code_width(bits, size))
-    bases = [
-        HotBasis(width, analyse, (synthesize.float() / (1 - ERRORS[width])).half())  # unbiased, as in fit.py
-        for width, (_, analyse, synthesize) in zip(widths, parts, strict=True)
-    ]
+        parts += [_bands(_after_rope(keys, code.keys.mean, torch.tensor(frequencies)), mix), _bands(values, mix)]
+    widths = allocate_widths(torch.stack([costs for costs, _, _ in parts]), code_width(bits, size))
+    bases = [_basis(own, forth, back) for own, (_, forth, back) in zip(widths, parts, strict=True)]
     return tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], code.values.mean) for i, code in enumerate(codes))

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from aquaserve.calibration.fit import token_bits
 from aquaserve.calibration.fit_hot import allocate_widths, code_width
-from aquaserve.calibration.guard import HOT_BITS
+from aquaserve.calibration.guard import Widths
+from aquaserve.calibration.sizes import slices_for
 from aquaserve.config.paging import pages_for
 from aquaserve.config.settings import EngineConfig
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Code, HotBasis, LayerCode
+from aquaserve.kernels.layout import BAND, Code, HotBasis, LayerCode
 from aquaserve.kv_cache.budget import GPU_RESERVE, CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
 from aquaserve.kv_cache.layout import CacheLayout
@@ -22,20 +23,22 @@ def _shape(*sizes: int) -> Tensor:
     return torch.empty(sizes, dtype=torch.float16, device="meta")
 
 
-def shape_only_bundle(spec: ModelSpec, bits: float) -> Bundle:
-    """A bundle of shapes alone: as large as calibration's first attempt, with its bits spread evenly."""
-    heads, parts, width = spec.heads, 2 * len(spec.layers), spec.heads.width
-    even, extra = divmod(token_bits(bits, parts, width), parts)
+def shape_only_bundle(spec: ModelSpec, widths: Widths) -> Bundle:
+    """A bundle of shapes alone: about as large as calibration's at these widths, with its bits spread evenly."""
+    slices = slices_for(spec.heads.kv, spec.heads.size)
+    heads, parts = spec.heads.sliced(slices), 2 * len(spec.layers) * slices
+    width, (even, extra) = heads.width, divmod(token_bits(widths.record, parts, heads.width), parts)
 
     def code(part: int) -> Code:
-        predict, basis = _shape((part % 2 + (part > 1)) * width, width), _shape(width, width)
+        predict, basis = _shape(min(part, 2) * width, width), _shape(width, width)
         return Code(_shape(width), predict, basis, basis, torch.tensor([even + (part < extra)]), _shape(0), 0)
 
-    turn = _shape(heads.kv, heads.size, heads.size)
-    bases = [HotBasis(w, turn, turn) for w in allocate_widths([1] * parts, code_width(HOT_BITS[0], heads.size))]
+    turn, costs = _shape(heads.kv, heads.size, heads.size), torch.ones(heads.size // BAND, parts, heads.kv)
+    bands = allocate_widths(costs, code_width(widths.hot, heads.size)).permute(1, 2, 0)
+    bases = [HotBasis(own, turn, turn) for own in bands]
     codes = tuple(LayerCode(i, code(2 * i), code(2 * i + 1)) for i in range(parts // 2))
     hot = tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], _shape(width)) for i in range(parts // 2))
-    return Bundle("", "", "fisher", bits, codes, hot, ())
+    return Bundle("", "", "fisher", widths.record, codes, hot, (), slices=slices)
 
 
 def _requirements(spec: ModelSpec, config: EngineConfig, device_type: str) -> CacheRequirements:
@@ -75,10 +78,12 @@ def _blocks(layout: CacheLayout, context: int) -> tuple[int, int]:
     return pages * page.kept + page.sinks, page.tail + (pages * page.copy if context <= layout.hot_length else 0)
 
 
-def running_users(layout: CacheLayout, context: int) -> int:
-    """How many requests of this length, with no prefix in common, are admitted together."""
-    each = sum(_blocks(layout, context)) + layout.page.running  # with room to open another page, unless it is alone
-    return max(1, layout.blocks // each) if context <= layout.max_length else 0
+def running_users(layout: CacheLayout, context: int, has_host: bool = False) -> int:
+    """How many requests of this length, prompt and output, with no prefix in common, run together."""
+    each = sum(_blocks(layout, context))
+    # With a host tier only the last to be admitted holds all its records. The others hold that of their open page.
+    spare = (pages_for(context) - 1) * layout.page.record if has_host and context <= layout.hot_length else 0
+    return max(1, (layout.blocks - spare) // (each - spare)) if context <= layout.max_length else 0
 
 
 def idle_users(layout: CacheLayout, context: int) -> int:

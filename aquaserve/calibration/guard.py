@@ -1,7 +1,6 @@
 """Decides which form gets more bits when a path (record, hot or rebuilt) loses too much quality. No torch.
 
-It judges by KL divergence, since perplexity on a short sample is noisy. On text that the model would write, a KL of
-k nats raises perplexity by eᵏ − 1, and that is the loss which is held to the limit.
+A loss of k nats a token (`Loss.nats`) raises perplexity by eᵏ − 1, and that is what is held to the limit.
 """
 
 import math
@@ -10,8 +9,9 @@ from typing import NamedTuple
 
 from aquaserve.system.errors import UserError
 
-RECORD_BITS = {"fisher": (2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "paper": (2.0, 3.0, 4.0)}
-HOT_BITS = (5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
+RECORD_BITS = {"fisher": (1.5, 1.75, 2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "paper": (2.0, 3.0, 4.0)}
+# A block holds a sequence's sinks, which take half a bit a value of one page, so finer steps would be lost as padding.
+HOT_BITS = (3.5, 4.0, 4.5, 5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
 
 
 class Widths(NamedTuple):
@@ -21,30 +21,38 @@ class Widths(NamedTuple):
     hot: float
 
 
-def paths_over_limit(kl: Mapping[str, float], max_loss: float) -> list[str]:
-    return [path for path, nats in kl.items() if not nats <= math.log1p(max_loss)]
+def first_widths(method: str, bits: float | None = None) -> Widths:
+    """The narrowest widths, or those for a record of fixed `bits`, whose hot copy is made to err about as much."""
+    if bits is None:
+        return Widths(RECORD_BITS[method][0], HOT_BITS[0])
+    return Widths(bits, min(max(bits + 2, HOT_BITS[0]), 5.25))
 
 
-def widen(method: str, widths: Widths, kl: Mapping[str, float], max_loss: float) -> Widths | None:
+def paths_over_limit(lost: Mapping[str, float], max_loss: float) -> list[str]:
+    return [path for path, nats in lost.items() if not nats <= math.log1p(max_loss)]
+
+
+def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: float) -> Widths | None:
     """The next widths to try, or None if every path is within the limit. Raises UserError if none is left."""
-    if not (failing := paths_over_limit(kl, max_loss)):
+    if not (failing := paths_over_limit(lost, max_loss)):
         return None
     ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
     wider = {name: [bits for bits in ladder if bits > getattr(widths, name)] for name, ladder in ladders.items()}
     chosen = [name for name in ladders if name in failing]
     if not chosen:  # only the rebuilt copy fails. It has the errors of both forms, so the larger is cut.
-        chosen = sorted(filter(wider.get, ladders), key=kl.__getitem__)[-1:]
+        chosen = sorted(filter(wider.get, ladders), key=lost.__getitem__)[-1:]
     if not chosen or not all(wider[name] for name in chosen):
-        worst = max(failing, key=kl.__getitem__)
+        worst = max(failing, key=lost.__getitem__)
         raise UserError(
-            f"No width keeps the loss within {max_loss:.2%}: the {worst} path still loses {math.expm1(kl[worst]):.2%}. "
+            f"No width keeps the loss within {max_loss:.2%}: the {worst} path still loses "
+            f"{math.expm1(lost[worst]):.2%}. "
             "Raise --kv-max-loss, accept a width with --kv-bits, calibrate on your own text with --data, "
             f"{'use --kv-method fisher, ' * (method == 'paper')}or serve with --kv-cache exact."
         )
 
     def step(name: str) -> float:
         """The form's next width. A bit more cuts the loss by 4 at best, so widths that fall short are skipped."""
-        enough = getattr(widths, name) + math.log(kl[name] / math.log1p(max_loss), 4) if name in failing else 0
+        enough = getattr(widths, name) + math.log(lost[name] / math.log1p(max_loss), 4) if name in failing else 0
         return next((bits for bits in wider[name] if bits >= enough), wider[name][-1])
 
     return widths._replace(**{name: step(name) for name in chosen})

@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 
 from aquaserve.calibration.forecast import forecast, shape_only_bundle
-from aquaserve.calibration.guard import RECORD_BITS
+from aquaserve.calibration.guard import first_widths
 from aquaserve.config.settings import DISK_CACHE_BYTES, CalibrationConfig, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.startup import check_kernels
@@ -26,7 +26,7 @@ class InterimEngine(Engine):
         ops, spec = model.decoder.ops, model.decoder.spec
         if config.kv_cache_dir:  # a folder that can't be used is refused now, and not minutes later
             DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
-        sketch = shape_only_bundle(spec, settings.bits or RECORD_BITS[settings.method][0])
+        sketch = shape_only_bundle(spec, first_widths(settings.method, settings.bits))
         self._promised = forecast(ops, spec, config, sketch, weight_bytes=0).max_length
         if on_gpu := ops.device.type != "cpu":
             check_kernels(ops, spec, None)

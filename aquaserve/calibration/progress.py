@@ -26,7 +26,7 @@ STAGES = {
     "text": Stage("Writing text", "tokens", 0.15),
     "sensitivity": Stage("Measuring sensitivity", "layers", 0.55),
     "fit": Stage("Fitting codes", "layers", 0.17),
-    "loss": Stage("Measuring loss", "passes", 0.13),
+    "loss": Stage("Measuring loss", "pages", 0.13),
 }
 
 

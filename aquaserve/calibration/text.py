@@ -1,12 +1,13 @@
-"""Tokens to calibrate on: the model's own writing, or the user's file."""
+"""Tokens to calibrate on: the model's own writing or the user's file, and a long text to measure on."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
 
-from aquaserve.calibration.sizes import CONTEXT
+from aquaserve.calibration.sizes import CONTEXT, LONG_CONTEXT
 from aquaserve.calibration.writing import ESSAYS, Style, write
 from aquaserve.config.settings import ModelConfig
 from aquaserve.models.loading.configs import read_spec
@@ -16,8 +17,18 @@ from aquaserve.tokenizer.loading import load_tokenizer
 
 
 def file_rows(path: Path, folder: Path, context: int, tokens: int) -> list[list[int]]:
-    """The file's first `tokens` tokens, in rows of `context`, each begun as the tokenizer begins a text."""
-    tokenizer, text = load_tokenizer(folder), read_corpus(path)
+    return _rows(read_corpus(path), folder, context, tokens)
+
+
+def long_row(folder: Path) -> list[int]:
+    """A long text that people wrote: the start of the language reference that comes with Python."""
+    context = min(LONG_CONTEXT, read_spec(folder).max_length)
+    return _rows(" ".join("".join(topics.values()).split()), folder, context, context)[0]
+
+
+def _rows(text: str, folder: Path, context: int, tokens: int) -> list[list[int]]:
+    """The text's first `tokens` tokens, in rows of `context`, each begun as the tokenizer begins a text."""
+    tokenizer = load_tokenizer(folder)
     start = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
     size = 8 * tokens + 64  # characters. Tokenizing the whole of a huge file would take minutes.
     while len(ids := tokenizer(text[:size], add_special_tokens=False, verbose=False).input_ids) < tokens + 64:

@@ -23,7 +23,8 @@ def run(args: argparse.Namespace) -> int:
 
     settings = read_section(CalibrationConfig, vars(args))
     model = locate_model(read_section(ModelConfig, vars(args)))
-    check_weights_fit(model)
+    if not args.data:  # to write text takes the whole model, and the rest only a layer at a time
+        check_weights_fit(model)
     path = args.out or cached_path(model, settings)
     write_bundle(model, settings, path, args.data)
     print(path)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from aquaserve.calibration.guard import RECORD_BITS
+from aquaserve.calibration.guard import first_widths
 from aquaserve.cli.parser import add_settings
 from aquaserve.config.gpus import GPU_MEMORY, gpu_memory
 from aquaserve.config.settings import CalibrationConfig, EngineConfig, ModelConfig, read_section
@@ -43,6 +43,6 @@ def run(args: argparse.Namespace) -> int:
     ops = choose_backend(args.kernels)
     sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector)
     print()
-    bits, context = args.kv_bits or RECORD_BITS["fisher"][0], args.context or min(DEFAULT_CONTEXT, longest)
-    sizing.print_sizes(ops, read_config(folder), spec, engine, bits, context, args.gpu)
+    widths, context = first_widths("fisher", args.kv_bits), args.context or min(DEFAULT_CONTEXT, longest)
+    sizing.print_sizes(ops, read_config(folder), spec, engine, widths, context, args.gpu)
     return int(not sound)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from aquaserve.calibration.forecast import forecast, forecast_budget, idle_users, running_users, shape_only_bundle
-from aquaserve.calibration.guard import HOT_BITS
+from aquaserve.calibration.guard import Widths
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.config.settings import CACHE_MODES, EngineConfig
 from aquaserve.kernels.backend import Backend
@@ -34,7 +34,7 @@ def _row(name: str, bits: float, *counts: int) -> str:
 
 def _mode_row(layout: CacheLayout, placement: Placement, context: int, host: int) -> str:
     bits, idle = placement.bits_per_value("kept"), idle_users(layout, context)
-    counts = [layout.pages * PAGE, running_users(layout, context), idle]
+    counts = [layout.pages * PAGE, running_users(layout, context, bool(host)), idle]
     if host:  # it holds a copy of each record, and one more page's worth for a sequence's sinks
         each = (pages_for(context) + 1) * PAGE * placement.values_per_token * bits / 8
         counts.append(max(idle, int(host / each)) if layout.page.record and idle else idle)
@@ -58,12 +58,12 @@ def print_sizes(
     model: PreTrainedConfig,
     spec: ModelSpec,
     engine: EngineConfig,
-    bits: float,
+    widths: Widths,
     context: int,
     gpu: int | None = None,
 ) -> None:
     """Prints the table for this machine, or for a `gpu` of so many bytes."""
-    bundle, host = shape_only_bundle(spec, bits), engine.kv_host_memory_bytes or 0
+    bundle, host = shape_only_bundle(spec, widths), engine.kv_host_memory_bytes or 0
     weights = _parameters(model) * spec.dtype.itemsize
     placements = {mode: place(mode, spec.cache_groups, bundle) for mode in CACHE_MODES}
     kind = f"{_bytes(weights)} of {str(spec.dtype).removeprefix('torch.')} weights"
@@ -92,7 +92,7 @@ def print_sizes(
     print(f"Users: {context:,} tokens each\n")
     print(f"{'--kv-cache':<10}{'bits a value':>13}" + "".join(f"{title:>15}" for title in titles), *rows, sep="\n")
     print(
-        f"\nThis assumes records of {bits:g} bits and hot copies of {HOT_BITS[0]:g}, and no shared prefixes. "
+        f"\nThis assumes records of {widths.record:g} bits and hot copies of {widths.hot:g}, and no shared prefixes. "
         "Calibration may widen either,\nto stay within --kv-max-loss. "
         f"More than {engine.max_num_seqs} running users need a higher --max-num-seqs.\n"
         "(FP8) is for comparison: another server's cache of 8 bits a value in the same memory, with no overhead."

@@ -18,6 +18,15 @@ NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
 
 # The ways in which each mode may read a sealed page. "rebuilt" is a hot copy that was made from a record.
 PATHS = {"adaptive": ("record", "hot", "rebuilt"), "aqua": ("record",), "direct": ("hot",), "exact": ()}
+# The path by which `eval` answers tasks for each mode. A "resumed" conversation is one that waited as records.
+EVAL_MODES = {
+    "exact": "exact",
+    "fp8": "fp8",
+    "adaptive": "hot",
+    "resumed": "rebuilt",
+    "direct": "hot",
+    "aqua": "record",
+}
 
 Section = TypeVar("Section")
 _count = number(int, 1, 2**20)
@@ -60,7 +69,7 @@ class CalibrationConfig:
         None, "fisher spends bits where the model notices errors", choices=("fisher", "paper"), unset="fisher"
     )
     kv_bits: float | None = option(
-        None, "a record's bits per value, scales included", number(float, 1, 8), unset="2, or more if the loss needs it"
+        None, "a record's bits per value, scales included", number(float, 1, 8), unset="the least from 1.5 that will do"
     )
     kv_max_loss: float | None = option(None, "the rise in perplexity to accept, as 1% or 0.01", share, unset="1%")
 

@@ -27,6 +27,7 @@ from aquaserve.worker.cache_setup import make_cache, make_tiers
 from aquaserve.worker.model_runner import ModelRunner
 from aquaserve.worker.pending_step import PendingStep
 from aquaserve.worker.plan import SchedulerOutput
+from aquaserve.worker.profile import step_bytes
 from aquaserve.worker.request import EngineOutput, Request
 
 log = logging.getLogger("aquaserve")
@@ -58,11 +59,14 @@ class Engine:
     def _allocate(self, config: EngineConfig, bundle: Bundle | None, warm: bool) -> KVCacheManager:
         """Makes the cache and the runner that uses it, and returns the cache's manager."""
         tokens, seqs = self._step_limits
-        cache = make_cache(self.model, config, bundle, tokens, seqs)
+        takes_the_rest = config.kv_cache_memory_bytes is None and self.decoder.ops.device.type == "cuda"
+        profiled = step_bytes(self.model, tokens, seqs) if takes_the_rest else 0
+        cache = make_cache(self.decoder.ops, self.decoder.spec, config, bundle, tokens, seqs, profiled)
         runner = ModelRunner(self.model, cache, tokens, make_tiers(cache, self.decoder.spec, config, bundle))
         decoding = warm_up(runner, seqs, config.enforce_eager) if warm else None
         self.runner, self.info = runner, describe(runner, config, bundle, decoding)
-        return KVCacheManager(cache.layout, config.enable_prefix_caching, has_tiers=bool(runner.tiers))
+        tiers = runner.tiers
+        return KVCacheManager(cache.layout, config.enable_prefix_caching, bool(tiers), bool(tiers and tiers.host))
 
     @classmethod
     def load(cls, model: ModelConfig, config: EngineConfig) -> Self:

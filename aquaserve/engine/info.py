@@ -33,6 +33,7 @@ class EngineInfo:
     summary: tuple[str, ...]  # lines for the operator
     losses: tuple[PathLoss, ...] = ()
     hot_length: int = 0  # in the adaptive mode, longer sequences attend to records and not to hot copies
+    recent: int = 0  # as in Bundle
 
 
 @dataclass(frozen=True)

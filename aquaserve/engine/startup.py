@@ -16,10 +16,10 @@ from aquaserve.worker.model_runner import ModelRunner
 def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
     """Holds the kernels to the reference, on this device and at this model's shapes."""
     group = bundle.codes[0].keys.grids.shape[1] if bundle else 1
-    widths = sorted({(code.keys.width, code.values.width) for code in bundle.hot}) if bundle else None
     findings = []
     for attention, _ in spec.cache_groups:
-        checks = kernel_checks(ops, attention.heads, spec.selector, sealed=bool(bundle), group=group, hot_widths=widths)
+        heads = attention.heads.sliced(bundle.slices if bundle else 1)
+        checks = kernel_checks(ops, heads, spec.selector, sealed=bool(bundle), group=group)
         findings += [finding for check in checks.values() for finding in check()]
     if failed := [str(finding) for finding in findings if not finding.passed]:
         raise UserError(
@@ -28,15 +28,16 @@ def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
         )
 
 
-def _memory(layout: CacheLayout, placement: Placement) -> list[str]:
+def _memory(layout: CacheLayout, placement: Placement, has_host: bool) -> list[str]:
     size, values, bits = layout.nbytes, placement.values_per_token, placement.bits_per_value
     fits = f"{layout.pages * PAGE:,} tokens in {size / 2**20:,.0f} MiB"
     lines = [f"KV cache: {layout.mode}, {fits}, at {bits('kept'):.2f} bits a value"]
     if layout.seals:
         lines[0] += f" (8 bits would hold {size // values:,}, and 4 bits {2 * size // values:,})"
         if layout.page.copy:
-            hot = f"hot copies of {bits('hot'):.2f} bits, with which {layout.hot_pages * PAGE:,} tokens fit"
-            lines.append(f"Running requests add {hot}")
+            pages = (layout.blocks - layout.page.fixed) // layout.page.copy if has_host else layout.hot_pages
+            hot = f"hot copies of {bits('hot'):.2f} bits, with which {pages * PAGE:,} tokens fit"
+            lines.append(f"Running requests {'need only' if has_host else 'add'} {hot}")
         lines.append(
             f"Scratch takes {layout.side_bytes / 2**20:,.1f} MiB, and each running request's unfinished page "
             f"{layout.page.tail * layout.block_bytes / 2**20:,.1f} MiB"
@@ -60,7 +61,8 @@ def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, d
     kind = f"{spec.family}, {len(spec.layers)} layers, {str(spec.dtype).removeprefix('torch.')}"
     if experts := spec.selector:
         kind += f", {experts.active} of {experts.experts} experts {'self-selected' if experts.by_norm else 'routed'}"
-    lines = [f"Model: {kind}", f"Kernels: {runner.decoder.ops.description}", *_memory(layout, placement)]
+    lines = [f"Model: {kind}", f"Kernels: {runner.decoder.ops.description}"]
+    lines += _memory(layout, placement, bool(tiers and tiers.host))
     if tiers and tiers.host:
         lines.append(f"Records are also kept in up to {tiers.host.max_bytes / 2**20:,.0f} MiB of host memory")
     if tiers and tiers.disk:
@@ -81,5 +83,6 @@ def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, d
         bits_per_value=placement.bits_per_value("kept"),
         summary=tuple(lines),
         losses=tuple(PathLoss(path, loss.kl, loss.perplexity_rise, loss.context) for path, loss in losses.items()),
+        recent=layout.recent,
         hot_length=layout.hot_length if layout.page.copy else 0,
     )

@@ -1,1 +1,1 @@
-"""Measures what the cache loses on a user's text: perplexity, KL divergence and recall."""
+"""Measures what the cache loses: perplexity, KL divergence and recall on a user's text, and answers to tasks."""

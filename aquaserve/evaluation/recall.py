@@ -103,13 +103,13 @@ def build_haystacks(
     return stacks
 
 
-def recall(readers: Mapping[str, Reader], stacks: Sequence[Haystack]) -> dict[str, int]:
-    """How many facts each reader recalls."""
-    found = dict.fromkeys(readers, 0)
+def recall(readers: Mapping[str, Reader], stacks: Sequence[Haystack]) -> dict[str, list[bool]]:
+    """Whether each reader recalls each fact."""
+    found: dict[str, list[bool]] = {name: [] for name in readers}
     for tokens, answers in tqdm(stacks, desc="Measuring recall", unit=" texts") if stacks else ():
         positions = torch.tensor([position for answer in answers for position in answer])
         for name, reader in readers.items():
-            guesses = reader.engine.decoder.logits(reader.states(tokens)[positions - 1]).argmax(1).cpu()
+            guesses = reader.head.logits(reader.states(tokens)[positions - 1]).argmax(1).cpu()
             right = (guesses == torch.tensor(tokens)[positions]).split([len(answer) for answer in answers])
-            found[name] += sum(bool(answer.all()) for answer in right)
+            found[name] += (bool(answer.all()) for answer in right)
     return found

@@ -69,6 +69,25 @@ def read_sampling_defaults(folder: Path) -> SamplingParams:
     return SamplingParams(**defaults.model_dump(exclude_none=True))
 
 
+def encode_chat(
+    tokenizer: Tokenizer, chat: Chat, max_tokens: int = sys.maxsize, max_bytes: int = sys.maxsize
+) -> Prompt:
+    """The prompt that a chat makes."""
+    calls = (call["function"] for message in chat.messages for call in message.get("tool_calls", ()))
+    for param, values in (
+        ("tools", (tool.parameters for tool in chat.tools)),
+        ("messages", (call["arguments"] for call in calls)),
+        ("chat_template_kwargs", [chat.variables]),
+    ):
+        if fault := excess(values):
+            raise InvalidRequest(f"The JSON in {param} {fault}.", param)
+    # Tools stay in the prompt when none may be called, so that the chat's cached prefix stays too.
+    described = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in chat.tools)
+    tools: list[dict[str, Any]] = [{"type": "function", "function": function} for function in described]
+    options = ChatOptions(tools, chat.add_generation_prompt, chat.continue_final_message)
+    return tokenizer.encode_chat(chat.messages, chat.variables, max_tokens, options, max_bytes)
+
+
 class InputProcessor:
     """Validates, renders and tokenizes requests. Several threads may call it at once."""
 
@@ -113,25 +132,9 @@ class InputProcessor:
         answer = request.output_format
         return self._constrained(prepared, Constraint(answer.param, answer)) if answer else prepared
 
-    def encode_chat(self, chat: Chat, max_tokens: int = sys.maxsize, max_bytes: int = sys.maxsize) -> Prompt:
-        """The prompt that a chat makes."""
-        calls = (call["function"] for message in chat.messages for call in message.get("tool_calls", ()))
-        for param, values in (
-            ("tools", (tool.parameters for tool in chat.tools)),
-            ("messages", (call["arguments"] for call in calls)),
-            ("chat_template_kwargs", [chat.variables]),
-        ):
-            if fault := excess(values):
-                raise InvalidRequest(f"The JSON in {param} {fault}.", param)
-        # Tools stay in the prompt when none may be called, so that the chat's cached prefix stays too.
-        described = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in chat.tools)
-        tools: list[dict[str, Any]] = [{"type": "function", "function": function} for function in described]
-        options = ChatOptions(tools, chat.add_generation_prompt, chat.continue_final_message)
-        return self.tokenizer.encode_chat(chat.messages, chat.variables, max_tokens, options, max_bytes)
-
     def _prepare_chat(self, request: GenerationRequest, chat: Chat) -> PreparedRequest:
         calls, answer = self._allowed_calls(chat), request.output_format
-        prompt = self.encode_chat(chat, self._engine.info.max_model_len)
+        prompt = encode_chat(self.tokenizer, chat, self._engine.info.max_model_len)
         try:
             prepared = self._with_choices(request, [prompt])
         except InvalidRequest as error:

@@ -54,6 +54,10 @@ class DenseOps(DeviceOps):
         bias = None if bias is None else bias.to(self.device)
         return Matrix(weight.to(self.device), bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
 
+    def pack_briefly(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """As `pack`, for weights that are used once: it is quick, and their memory is freed with the Matrix."""
+        return self.pack(weight, bias, gated=gated)
+
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         """`scale` times the rows `ids` (int32 [T]) of the weight that `table` was packed from."""
         rows = table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype))
@@ -156,7 +160,7 @@ class HotCopyOps(DeviceOps):
         def moved(*tensors: Tensor) -> list[Tensor]:
             return [tensor.to(self.device).contiguous() for tensor in tensors]
 
-        keys, values = (HotBasis(b.width, *moved(b.analyse, b.synthesize)) for b in (code.keys, code.values))
+        keys, values = (HotBasis(*moved(b.widths, b.analyse, b.synthesize)) for b in (code.keys, code.values))
         return HotCode(code.layer, keys, values, *moved(code.mean, code.places))
 
     @abstractmethod
@@ -193,6 +197,10 @@ class StepOps(DeviceOps):
     def empty_like(self, x: Tensor) -> Tensor:
         """Allocates a contiguous activation of x's shape. Unlike torch's, it may be called in a recorded step."""
         return self._empty(*x.shape, dtype=x.dtype)
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Joins activations side by side. Unlike torch's, it may be called in a recorded step."""
+        return torch.cat(list(parts), 1)
 
     def empty_attention(self, q: Tensor, heads: Heads) -> PartialAttention:
         """Allocates the result of attention for queries `q`."""

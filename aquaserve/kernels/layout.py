@@ -18,6 +18,7 @@ from aquaserve.config.paging import PAGE, SINKS
 
 MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
+BAND = 16  # the components of a head that have one width in a hot copy
 HOT_STEPS = {2: 0.9957, 4: 0.3352, 8: 0.0308}  # the best uniform step for a standard normal variable, by width
 
 QKV = tuple[Tensor, Tensor, Tensor]  # queries [T, H·D], keys [T, C] and values [T, C]
@@ -36,6 +37,10 @@ class Heads:
     @property
     def width(self) -> int:
         return self.kv * self.size
+
+    def sliced(self, slices: int) -> "Heads":
+        """One of so many equal shares of the heads."""
+        return replace(self, queries=self.queries // slices, kv=self.kv // slices)
 
     @property
     def slab_bytes(self) -> int:
@@ -79,8 +84,9 @@ class Code:
         code  = for each group of G components of z / scale, the nearest point of the grid of its width
         x̂     = guess + scale · (the grid points) @ synthesize
 
-    So keys (I = C) are predicted from the last layer's, and values (I = 2C) from this layer's keys and the last
-    layer's values. In layer 0, I is 0 for keys and C for values. N may be 0. Sums are accumulated in fp32.
+    So keys are predicted from the last layer's keys (I = C) or its keys and values (I = 2C), and values (I = 2C) from
+    this layer's keys and the last layer's values. In layer 0, I is 0 for keys and C for values. N may be 0. A back end
+    may round its operands to 16 bits, as long as its state stays within `check.cache.DRIFT_LIMIT` of fp32's.
 
     In a record, from byte `offset`: PAGE fp16 scales; then for each group, its PAGE codes as one little-endian
     bit stream (token t at bit t·width), which is 16·width bytes. Packing along tokens leaves no padding at any width.
@@ -132,19 +138,25 @@ class Records:
 
 @dataclass(frozen=True)
 class HotBasis:
-    """How one layer's keys (after RoPE), or its values, are coded in a hot copy. Each head stands alone:
+    """How one layer's keys (after RoPE), or its values, are coded in a hot copy. Each head stands alone, and
+    each *band* of BAND of its components has a width of its own:
 
         z    = (x − mean) @ analyse
-        step = HOT_STEPS[width] · the root mean square of z, rounded to fp16
+        step = the root mean square of HOT_STEPS[width] · z, rounded to fp16
         code = ⌊z / step⌋ + 2^(width − 1), clamped to 0 … 2^width − 1
         x̂    = mean + step · (code − (2^width − 1) / 2) @ synthesize
 
     Attention never forms x̂: the queries absorb the keys' `synthesize`, and the output takes the values'.
     """
 
-    width: int  # a key of HOT_STEPS
+    widths: Tensor  # int32 [J, D / BAND], each a key of HOT_STEPS
     analyse: Tensor  # fp16 [J, D, D]
     synthesize: Tensor  # fp16 [J, D, D]
+
+    def steps(self) -> Tensor:
+        """fp32 [J, D]: HOT_STEPS at each component's width."""
+        steps = sum(step * (self.widths == width) for width, step in HOT_STEPS.items())
+        return torch.as_tensor(steps).repeat_interleave(BAND, 1)
 
 
 @dataclass(frozen=True)
@@ -154,9 +166,10 @@ class HotCode:
     The keys' mean is each page's own. It can be huge, so its score is taken in fp32 from the query as it came.
     Page 0's first SINKS tokens are left out of that mean, coded as if x were the mean, and never attended to.
 
-    A head's *hot slab* is the keys' mean, fp16 [D]; the keys' steps and then the values', fp16 [PAGE] each; the keys'
-    codes as int32 [D / n, PAGE]; and the values' as int32 [PAGE / n, D], with n = 32 / width. So a word holds n codes
-    that a dot product sums over. The i-th is at bit 16·(i mod 2) + width·⌊i / 2⌋, and one mask exposes two of them.
+    A head's *hot slab* is the keys' mean, fp16 [D]; the keys' steps and then the values', fp16 [PAGE] each; each band
+    of the keys as int32 [BAND / n, PAGE]; and each of the values as int32 [PAGE / n, BAND], with n = 32 / width. So a
+    word holds n codes that a dot product sums over. The i-th is at bit 16·(i mod 2) + width·⌊i / 2⌋, and one mask
+    exposes two of them.
     """
 
     layer: int
@@ -165,10 +178,10 @@ class HotCode:
     mean: Tensor  # fp32 [C]: the values'
     places: Tensor  # int32 [J, 2]: which of a page's blocks holds each head's slab, and its first byte (128 divides it)
 
-    @property
-    def slab_bytes(self) -> int:
-        size = self.keys.analyse.shape[1]
-        return 2 * size + 2 * SCALE_BYTES + (self.keys.width + self.values.width) * size * PAGE // 8
+    def slab_bytes(self) -> list[int]:
+        """The size of each head's hot slab."""
+        size, widths = self.keys.analyse.shape[1], (self.keys.widths + self.values.widths).sum(1)
+        return [2 * size + 2 * SCALE_BYTES + bits * BAND * PAGE // 8 for bits in widths.tolist()]
 
 
 @dataclass(frozen=True)

@@ -13,21 +13,21 @@ from aquaserve.kernels.transfer import upload
 
 
 class Segment(NamedTuple):
-    """Queries at consecutive positions of one page. They attend causally to exact pages `first`, …, their own."""
+    """Queries at consecutive positions of one page. They attend causally to exact pages, from position `first` on."""
 
     row: int  # the first query's row in the step
     size: int
     position: int  # the first query's position in its sequence
-    first: int
-    entry: int  # page `first` is row `entry` of the block table, and later pages follow it
+    first: int  # a multiple of HALF_PAGE
+    entry: int  # the page of `first` is row `entry` of the block table, and later pages follow it
 
 
 class SealedSegment(NamedTuple):
-    """Queries that attend to their sequence's sinks and first `pages` pages, as rebuilt records or as hot copies."""
+    """Queries that attend to their sequence's first `keys` positions: its sinks, and rebuilt records or hot copies."""
 
     row: int
     size: int  # at most PAGE
-    pages: int  # at least 1
+    keys: int  # a multiple of HALF_PAGE, and not 0
     start: int  # page p is in scratch slot `start + p`, or is that row of the hot copies' block table
     sinks: int  # the block that holds the sequence's sinks
 

@@ -25,13 +25,14 @@ class Page:
     """128 tokens in one group of layers. Sequences with a common prefix share its pages."""
 
     group: int
-    blocks: tuple[int, ...]  # its kept form
+    blocks: tuple[int, ...]  # its kept form; none if that is a record which only the host tier still has
     sinks: tuple[int, ...]  # one block, for page 0 in a mode that seals
     key: bytes | None = None  # set once it is whole and others can find it. It is never written again.
     users: int = 0
     copy: tuple[int, ...] = ()  # its droppable hot copy
     copy_ready: bool = False
     copy_users: int = 0
+    on_host: bool = False  # its record was sent to the host tier
 
     def address(self, number: int) -> PageAddress:
         return PageAddress(self.group, number, self.blocks, self.sinks, self.copy)
@@ -57,26 +58,38 @@ class RequestPages:
 class BlockPool:
     """Hands out the arena's blocks as pages, and finds cached pages by their keys.
 
-    Unused pages stay cached until their blocks are needed. Hot copies are evicted first, least recently used first.
+    Unused pages stay cached until their blocks are needed. Their hot copies are evicted first, and then the pages,
+    least recently used first. Last go the *spare* records: those that the host has, of pages being read as copies.
     """
 
     def __init__(self, layout: CacheLayout) -> None:
         self.groups = layout.groups
-        self.pages, self.copies = [0] * len(self.groups), [0] * len(self.groups)  # that exist, in each group
+        self.pages, self.copies = [0] * len(self.groups), [0] * len(self.groups)  # kept forms and copies, by group
         self._free = list(reversed(range(layout.blocks)))  # last in, first out, so unneeded memory is never touched
         self._index: dict[tuple[int, bytes], Page] = {}
         self._idle: OrderedDict[Page, None] = OrderedDict()
         self._idle_copies: OrderedDict[Page, None] = OrderedDict()
-        self._idle_blocks = 0
+        self._spare: dict[Page, None] = {}
+        self._idle_blocks = 0  # of all three
 
     @property
     def available(self) -> int:
         """The number of blocks that are free or evictable."""
         return len(self._free) + self._idle_blocks
 
-    def match(self, group: int, keys: Iterable[bytes]) -> list[Page]:
-        """The group's pages with these keys, as far as the first that is missing."""
-        return [self._index[group, key] for key in takewhile(lambda key: (group, key) in self._index, keys)]
+    def match(self, group: int, keys: Iterable[bytes], hot: bool = True) -> list[Page]:
+        """The group's pages with these keys, as far as the first that is missing. Unless `hot`, a copy won't do."""
+        found = (self._index[group, key] for key in takewhile(lambda key: (group, key) in self._index, keys))
+        return list(takewhile(lambda page: hot or page.blocks, found))
+
+    def mark_copied(self, page: Page) -> None:
+        """Notes that a page's hot copy, if it has one, is written."""
+        page.copy_ready = bool(page.copy)
+        self._review(page)
+
+    def mark_on_host(self, page: Page) -> None:
+        page.on_host = True
+        self._review(page)
 
     def publish(self, page: Page, key: bytes) -> bool:
         """Adds a page to the prefix cache, unless its key has one already. Returns whether the page is in it."""
@@ -89,6 +102,7 @@ class BlockPool:
         sizes, known = self.groups[held.group], len(held.pages) + len(hits)
         blocks = (count - known) * sizes.kept + (0 if known else sizes.sinks)
         blocks += sum(len(page.blocks) + len(page.sinks) for page in hits if not page.users)
+        blocks += sum(len(page.blocks) for page in hits if page in self._spare)
         if hot and sizes.copy:
             unheld = sum(not page.copy_users for page in (*held.pages[held.copies :], *hits))
             blocks += (unheld + count - known) * sizes.copy
@@ -101,7 +115,8 @@ class BlockPool:
                 self._leave_idle(page)
             page.users += 1
             held.pages.append(page)
-            held.table.extend(page.blocks)
+            held.table.extend(page.blocks or (0,) * self.groups[held.group].kept)
+            self._review(page)
         for page in held.pages[held.copies :] if hot else ():
             self._leave_idle_copies(page)
 
@@ -120,6 +135,7 @@ class BlockPool:
                     self.copies[held.group] += 1
                 page.copy_users += 1
                 held.copy_table.extend(page.copy)
+                self._review(page)
             held.copies = count
         held.tail = held.tail or self._take(sizes.tail)
 
@@ -131,6 +147,7 @@ class BlockPool:
                 self._idle_blocks += len(page.copy)
             elif not page.copy_users:
                 self._drop_copy(page)
+            self._review(page)
         held.copies = 0
         del held.copy_table[:]
 
@@ -148,15 +165,35 @@ class BlockPool:
                 self._idle_blocks += len(page.blocks) + len(page.sinks)
             elif not page.users:
                 self._drop(page)
+            self._review(page)
 
     def _take(self, count: int) -> tuple[int, ...]:
         while len(self._free) < count:
-            if self._idle_copies:
-                self._drop_copy(next(iter(self._idle_copies)))
+            if (page := next(iter(self._idle_copies or self._idle), None)) is None:
+                self._drop_kept(next(reversed(self._spare)))  # the newest, so that a prefix's first records stay
+            elif page.copy and page.blocks:
+                self._drop_copy(page)
             else:
-                self._leave_idle(page := next(iter(self._idle)))
+                self._leave_idle(page)
                 self._drop(page)
         return tuple(self._free.pop() for _ in range(count))
+
+    def _review(self, page: Page) -> None:
+        """Keeps `_spare` true, after a change to a page."""
+        spare = page.on_host and page.copy_ready and bool(page.blocks) and 0 < page.users == page.copy_users
+        if spare and page not in self._spare:
+            self._spare[page] = None
+            self._idle_blocks += len(page.blocks)
+        elif page in self._spare and not spare:
+            del self._spare[page]
+            self._idle_blocks -= len(page.blocks)
+
+    def _drop_kept(self, page: Page) -> None:
+        page.on_host = False
+        self._review(page)
+        self._free += page.blocks
+        self.pages[page.group] -= bool(page.blocks)
+        page.blocks = ()
 
     def _leave_idle(self, page: Page) -> None:
         del self._idle[page]
@@ -175,7 +212,7 @@ class BlockPool:
 
     def _drop(self, page: Page) -> None:
         self._drop_copy(page)
-        self._free += page.blocks + page.sinks
-        self.pages[page.group] -= 1
+        self._drop_kept(page)
+        self._free += page.sinks
         if page.key:
             del self._index[page.group, page.key]

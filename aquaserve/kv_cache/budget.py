@@ -59,7 +59,9 @@ def find_budget(device: torch.device, placement: Placement, needs: CacheRequirem
 def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, total: int) -> CacheLayout:
     """Divides `total` bytes. If no sequence of the length wanted fits, the result has the longest that does."""
     budget, longest, block = needs.budget, pages_for(needs.max_length), placement.block_bytes
-    shape = CacheLayout(placement.mode, block, 0, 0, tuple(one.blocks for one in placement.groups))  # no memory yet
+    shape = CacheLayout(
+        placement.mode, block, 0, 0, tuple(one.blocks for one in placement.groups), recent=placement.recent
+    )
     page, shapes = shape.page, [one.group.attention.heads for one in placement.groups]
     staging = max(1, min(needs.step_tokens // PAGE, longest * (needs.sequences or 1 << 20))) if shape.seals else 0
     slot = sum(ops.scratch(1, heads, torch.device("meta")).nbytes for heads in shapes) if page.record else 0

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,14 +13,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from aquaserve.kernels.layout import HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
+from aquaserve.config.paging import HALF_PAGE
+from aquaserve.kernels.layout import BAND, HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
 from aquaserve.system.atomic import replacing
 from aquaserve.system.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HALVES = ("keys", "values")
 _KEY = "aquaserve_bundle"
-_NAMED = ("model", "fingerprint", "method", "bits")
+_NAMED = ("model", "fingerprint", "method", "bits", "slices", "recent")
 _CODE_TENSORS = ("mean", "predict", "analyse", "synthesize", "widths")
 
 
@@ -31,6 +33,15 @@ class Loss:
     perplexity_rise: float  # a fraction
     tokens: int
     context: int
+
+    @property
+    def nats(self) -> float:
+        """What the limit is held against: the KL, or the rise in perplexity if chance can't explain it by the KL.
+
+        On text that the model would write the two are equal, but a sample's perplexity is the noisier.
+        """
+        rise, noise = math.log1p(self.perplexity_rise), math.sqrt(2 * abs(self.kl) / self.tokens)
+        return rise if rise > self.kl + 2 * noise else self.kl
 
     def __str__(self) -> str:
         return (
@@ -59,6 +70,8 @@ class Bundle:
     hot: tuple[HotCode, ...]  # their places are not set
     statistics: tuple[tuple[HeadStatistics, HeadStatistics], ...]  # for each layer, of its keys and of its values
     losses: dict[str, Loss] = field(default_factory=dict)  # by path: record, hot and rebuilt
+    slices: int = 1  # that each of the model's layers is cut into by head. Each is coded as a layer of its own.
+    recent: int = HALF_PAGE  # how far back from its own half page a query sees exactly, even into the page before
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
@@ -75,7 +88,7 @@ def _tensors(bundle: Bundle) -> dict[str, Tensor]:
         for half, heads in zip(HALVES, statistics, strict=True):
             basis = getattr(hot, half)
             parts = {name: getattr(getattr(code, half), name) for name in _CODE_TENSORS} | vars(heads)
-            parts |= {f"hot_{name}": torch.as_tensor(value) for name, value in vars(basis).items()}
+            parts |= {f"hot_{name}": value for name, value in vars(basis).items()}
             tensors |= {f"layers.{code.layer}.{half}.{name}": tensor for name, tensor in parts.items()}
     return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
 
@@ -109,6 +122,14 @@ def save_bundle(bundle: Bundle, path: Path) -> None:
         raise UserError(f"Can't write the bundle to {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def _from_version_1(fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Upgrades in place. Version 1 has one width for all the bands of a layer's keys, and one for its values."""
+    fields.update(slices=1, recent=0)
+    for name in [name for name in tensors if name.endswith("hot_width")]:
+        heads, size, _ = tensors[name.replace("width", "analyse")].shape
+        tensors[name + "s"] = torch.full((heads, size // BAND), int(tensors.pop(name)), dtype=torch.int32)
+
+
 def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
     codes, hot, statistics, offset = [], [], [], 0
     for layer in range(fields["layers"]):
@@ -116,9 +137,7 @@ def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
         for at in (f"layers.{layer}.{half}." for half in HALVES):
             found = {name: tensors[at + name] for name in _CODE_TENSORS}
             parts.append(Code(**found, grids=tensors["grids"], offset=offset))
-            bases.append(
-                HotBasis(int(tensors[at + "hot_width"]), tensors[at + "hot_analyse"], tensors[at + "hot_synthesize"])
-            )
+            bases.append(HotBasis(*(tensors[f"{at}hot_{name}"] for name in ("widths", "analyse", "synthesize"))))
             heads.append(HeadStatistics(tensors[at + "covariance"], tensors[at + "fisher"]))
             offset += parts[-1].nbytes
         codes.append(LayerCode(layer, *parts))
@@ -131,21 +150,29 @@ def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
 
 def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
     """Whether the tensors have the shapes and dtypes that this model needs. The kernels don't check them."""
+    if bundle.slices not in range(1, heads.kv + 1) or heads.kv % bundle.slices or bundle.recent not in (0, HALF_PAGE):
+        return False
+    heads = heads.sliced(bundle.slices)
     width, square = heads.width, ((heads.kv, heads.size, heads.size), torch.float16)
     for basis in (basis for code in bundle.hot for basis in (code.keys, code.values)):
-        if basis.width not in HOT_STEPS or any((m.shape, m.dtype) != square for m in (basis.analyse, basis.synthesize)):
+        if any((m.shape, m.dtype) != square for m in (basis.analyse, basis.synthesize)):
+            return False
+        bands = (heads.kv, heads.size // BAND), torch.int32
+        if (basis.widths.shape, basis.widths.dtype) != bands or set(basis.widths.flatten().tolist()) - set(HOT_STEPS):
             return False
     parts = [part for code in bundle.codes for part in (code.keys, code.values)]
     for index, part in enumerate(parts):
         n = len(part.widths) * part.grids.shape[1]
-        shapes = [(width,), ((index % 2 + (index > 1)) * width, width), (width, n), (n, width), (len(part.widths),)]
+        keys_alone = index > 1 and index % 2 == 0 and len(part.predict) == width
+        inputs = width if keys_alone else min(index, 2) * width
+        shapes = [(width,), (inputs, width), (width, n), (n, width), (len(part.widths),)]
         dtypes = [torch.float32, torch.float16, torch.float16, torch.float16, torch.int32]
         tensors = [getattr(part, name) for name in _CODE_TENSORS]
         if [(t.shape, t.dtype) for t in tensors] != list(zip(shapes, dtypes, strict=True)) or n > width:
             return False
         if len(part.grids) != 2 ** (MAX_WIDTH + 1) or not ((part.widths >= 1) & (part.widths <= MAX_WIDTH)).all():
             return False
-    return len(bundle.codes) == layers
+    return len(bundle.codes) == layers * bundle.slices
 
 
 def load_bundle(path: Path, fingerprint: str, layers: int, heads: Heads) -> Bundle:
@@ -169,6 +196,8 @@ def load_bundle(path: Path, fingerprint: str, layers: int, heads: Heads) -> Bund
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if metadata.get("sha256") != _checksum(metadata[_KEY], tensors):
             raise UserError(damaged)
+        if fields["version"] == 1:
+            _from_version_1(fields, tensors)
         bundle = _assemble(fields, tensors)
         if bundle.fingerprint != fingerprint:
             raise UserError(f"The bundle {path} was made for another model's weights ({bundle.model}). {again}")

@@ -24,18 +24,21 @@ class KVCache:
         self.sealed = [SealedGroup(*part, via_records) for part in parts if layout.seals]
         self.groups: Sequence[ExactGroup] = self.sealed or [ExactGroup(*part) for part in parts]
         self._places = {
-            layer: (group, depth)
+            layer: (group, depth * one.slices, one.slices)
             for group, one in zip(self.groups, placement.groups, strict=True)
-            for depth, layer in enumerate(one.group.layers)
+            for depth, layer in enumerate(one.group.layers[:: one.slices])
         }
 
     def prepare(self, spans: Sequence[Span]) -> None:
         for index, group in enumerate(self.groups):
-            group.prepare([(start, end, tables[index]) for start, end, tables in spans])
+            group.prepare([(span, span.tables[index]) for span in spans])
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        group, depth = self._places[layer]
-        return group.attention(depth, q, k, v)
+        group, depth, slices = self._places[layer]
+        if slices == 1:
+            return group.attention(depth, q, k, v)
+        parts = zip(*(x.chunk(slices, 1) for x in (q, k, v)), strict=True)
+        return self.ops.concatenate([group.attention(depth + i, *part) for i, part in enumerate(parts)])
 
     def finish(self) -> None:
         for group in self.groups:

@@ -1,6 +1,7 @@
 """Attention to the pages of one group of layers. This is the exact form, and `sealed.py` has the compressed ones."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,17 +11,25 @@ from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import ExactPages, PartialAttention
 from aquaserve.kernels.transfer import upload
 from aquaserve.kernels.worklist import Segment, Worklist
-from aquaserve.kv_cache.layout import BlockTable, CacheLayout
+from aquaserve.kv_cache.layout import BlockTable, CacheLayout, Span
 from aquaserve.kv_cache.placement import GroupPlacement
 
-GroupSpan = tuple[int, int, BlockTable]  # a Span's start and end, and its table in this group
+GroupSpan = tuple[Span, BlockTable]  # with its table in this group
 
 
-def split_by_page(start: int, end: int, row: int) -> Iterator[tuple[int, int, int]]:
-    """Splits positions `start` to `end` at page boundaries, and yields each piece's (row, size, position)."""
-    for page in range(start // PAGE, pages_for(end)):
-        first, last = max(start, page * PAGE), min(end, (page + 1) * PAGE)
-        yield row + first - start, last - first, first
+class ExactPass(NamedTuple):
+    """Some of a step's rows: they are stored in exact pages, and then some of them attend to those."""
+
+    pages: ExactPages
+    stores: Worklist
+    attends: Worklist
+
+
+def split_at(size: int, span: Span, row: int) -> Iterator[tuple[int, int, int]]:
+    """Splits a span at the multiples of `size`, and yields each piece's (row, size, position)."""
+    for multiple in range(span.start - span.start % size, span.end, size):
+        first, last = max(span.start, multiple), min(span.end, multiple + size)
+        yield row + first - span.start, last - first, first
 
 
 class ExactGroup:
@@ -35,8 +44,9 @@ class ExactGroup:
         self.rope = placement.group.attention.rope(layout.max_length, ops.device)
         self.segments = Worklist(Segment, tokens, ops.device)
         self.entries = seqs * pages_for(layout.max_length)  # sequences may share pages, so this can pass the arena's
-        table = self._table(seqs, self.blocks.tail) if layout.seals else self._table(self.entries, self.blocks.exact)
+        table = self._table(2 * seqs if layout.seals else self.entries, self.blocks.tail or self.blocks.exact)
         self.exact = ExactPages(self.heads, arena, table)
+        self.passes = [ExactPass(self.exact, self.segments, self.segments)]
 
     def _table(self, rows: int, blocks: int) -> Tensor:
         return torch.zeros(rows, blocks, dtype=torch.int32, device=self.ops.device)
@@ -44,29 +54,26 @@ class ExactGroup:
     def prepare(self, spans: Sequence[GroupSpan]) -> None:
         """Fills the work lists for a step whose rows are the spans' positions, in order."""
         segments, row, entry = [], 0, 0
-        for start, end, table in spans:
-            segments += [Segment(*piece, 0, entry) for piece in split_by_page(start, end, row)]
-            row += end - start
+        for span, table in spans:
+            segments += [Segment(*piece, 0, entry) for piece in split_at(PAGE, span, row)]
+            row += span.end - span.start
             entry += len(table.kept) // 4 // self.blocks.exact
-        upload(self.exact.table, b"".join(table.kept for _, _, table in spans))
+        upload(self.exact.table, b"".join(table.kept for _, table in spans))
         self.segments.fill(segments)
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Stores the step's keys and values, and attends to them and to all earlier ones."""
         rotated = self.ops.empty_like(q)
         into = self.ops.empty_attention(rotated, self.heads)
-        for pages, segments, depth in self._exact_pages(layer):
-            self.ops.rotate_and_store((q, k, v), self.rope, pages, segments, depth, rotated)
-            self.ops.attend_exact(rotated, pages, segments, depth, into)
+        for pages, stores, attends in self.passes:
+            depth = layer if pages is self.exact else 0  # staging is one layer deep
+            self.ops.rotate_and_store((q, k, v), self.rope, pages, stores, depth, rotated)
+            self.ops.attend_exact(rotated, pages, attends, depth, into)
         self._attend_sealed(layer, rotated, into)
         return into.out.to(q.dtype)
 
     def finish(self) -> None:
         """Seals the tails that the step filled."""
-
-    def _exact_pages(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
-        """The (pages, segments, layer in those pages) that take the step's keys and values. Each row is in one."""
-        return [(self.exact, self.segments, layer)]
 
     def _attend_sealed(self, layer: int, q: Tensor, into: PartialAttention) -> None:
         """Seals the step's whole pages, and merges in attention to all sealed ones."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import PAGE, pages_for
 
 
 class PageBlocks(NamedTuple):
@@ -53,6 +53,7 @@ class CacheLayout:
     scratch_pages: int = 0  # how many records one step can rebuild or encode
     staging_pages: int = 0  # how many pages one step can seal straight from a prompt
     side_bytes: int = 0  # scratch and staging
+    recent: int = 0  # as in Bundle
 
     @cached_property
     def page(self) -> PageBlocks:
@@ -77,11 +78,11 @@ class CacheLayout:
     def nbytes(self) -> int:
         return self.blocks * self.block_bytes + self.side_bytes
 
-    def slots_for(self, start: int, end: int, hot: bool) -> int:
-        """The scratch slots needed to compute these positions: one for each record read or whole page sealed."""
+    def slots_for(self, span: "Span", hot: bool) -> int:
+        """The scratch slots needed to compute a span: one for each record read or whole page sealed."""
         if not self.page.record:
             return 0
-        return (start if start % PAGE else end) // PAGE - (start // PAGE if hot else 0)
+        return (0 if hot else span.filled.start) + (0 if span.start % PAGE else len(span.filled))
 
 
 class BlockTable(NamedTuple):
@@ -96,13 +97,19 @@ class BlockTable(NamedTuple):
 class Span(NamedTuple):
     """Positions `start` to `end` of a sequence, to be computed in one step.
 
-    In a mode that seals, a span that starts inside a page ends inside it, or at its end. Whole pages are sealed in
-    passing, and the rest goes to the tail, which is sealed after the step if that fills it.
+    In a mode that seals, whole pages are sealed in passing. The rest goes to the tail, which is sealed after the step
+    if that fills it. So a span that starts inside an unsealed page ends inside it, or at its end.
     """
 
     start: int
     end: int
     tables: tuple[BlockTable, ...]  # one for each group
+    exact_from: int = 0  # earlier positions came from a cache, so the tail never had them
+
+    @property
+    def filled(self) -> range:
+        """The pages that it completes. Earlier ones are complete, though it may compute the end of the last again."""
+        return range(max(self.start // PAGE, pages_for(self.exact_from)), self.end // PAGE)
 
 
 class PageAddress(NamedTuple):

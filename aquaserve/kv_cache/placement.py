@@ -24,6 +24,7 @@ class GroupPlacement(NamedTuple):
     codes: tuple[LayerCode, ...] = ()  # with offsets from the start of their own block
     parts: tuple[int, ...] = ()  # which of a record's blocks holds each layer
     hot: tuple[HotCode, ...] = ()
+    slices: int = 1  # how many of the group's layers make one of the model's
 
 
 class Placement(NamedTuple):
@@ -32,6 +33,7 @@ class Placement(NamedTuple):
     mode: str
     block_bytes: int
     groups: tuple[GroupPlacement, ...]
+    recent: int = 0  # as in Bundle
 
     @property
     def code_bytes(self) -> int:
@@ -120,14 +122,17 @@ def _exact_blocks(group: CacheGroup, block: int) -> int:
 
 def _codes(mode: str, group: CacheGroup, bundle: Bundle) -> tuple[list[LayerCode], list[HotCode], list[int], list[int]]:
     """The group's codes for the forms that the mode has, and the bytes of each layer's record and each hot slab."""
-    codes = [replace(bundle.codes[layer], layer=i) for i, layer in enumerate(group.layers) if mode != "direct"]
-    hot = [replace(bundle.hot[layer], layer=i) for i, layer in enumerate(group.layers) if mode != "aqua"]
-    slabs = [code.slab_bytes for code in hot for _ in range(group.attention.heads.kv)]
+    own = [layer * bundle.slices + i % bundle.slices for i, layer in enumerate(group.layers)]
+    codes = [replace(bundle.codes[index], layer=i) for i, index in enumerate(own) if mode != "direct"]
+    hot = [replace(bundle.hot[index], layer=i) for i, index in enumerate(own) if mode != "aqua"]
+    slabs = [size for code in hot for size in code.slab_bytes()]
     return codes, hot, [code.keys.nbytes + code.values.nbytes for code in codes], slabs
 
 
 def place(mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None) -> Placement:
     """Chooses the block size and packs each group's pages. With no bundle the mode is exact, whatever is asked."""
+    if bundle and mode != "exact":
+        groups = [group.sliced(bundle.slices) for group in groups]
     shapes = [(len(group.layers), group.attention.heads) for group in groups]
     least = max(heads.slab_bytes for _, heads in shapes)
     if bundle is None or mode == "exact":
@@ -147,5 +152,6 @@ def place(mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None) -> Pla
         where = torch.tensor(slab_places, dtype=torch.int32).view(len(hot), group.attention.heads.kv, 2)
         hot = [replace(code, places=own) for code, own in zip(hot, where, strict=True)]
         blocks = PageBlocks(0, _count(record_places), _count(slab_places), _exact_blocks(group, block), sinks=1)
-        placed.append(GroupPlacement(group, blocks, tuple(codes), tuple(part for part, _ in record_places), tuple(hot)))
-    return Placement(mode, block, tuple(placed))
+        parts = tuple(part for part, _ in record_places)
+        placed.append(GroupPlacement(group, blocks, tuple(codes), parts, tuple(hot), bundle.slices))
+    return Placement(mode, block, tuple(placed), bundle.recent)

@@ -1,4 +1,7 @@
-"""Attention to compressed pages. A query sees its own page and the sinks exactly, and every earlier page sealed.
+"""Attention to compressed pages. A query sees its own half page and the one before it exactly, and the rest sealed.
+
+A sequence's tail is a ring. While the first half of a page is written to it, its second half still holds the page
+before, so those tokens stay exact at no cost in memory.
 
 A prompt's whole pages pass through a staging area one layer deep, and are sealed as each layer is computed. So later
 pages of the same step already see them compressed, and they never exist whole at full precision.
@@ -23,9 +26,10 @@ from aquaserve.kernels.worklist import (
     Segment,
     Worklist,
 )
-from aquaserve.kv_cache.group import ExactGroup, GroupSpan, split_by_page
+from aquaserve.kv_cache.group import ExactGroup, ExactPass, GroupSpan
 from aquaserve.kv_cache.layout import CacheLayout, PageAddress
 from aquaserve.kv_cache.placement import GroupPlacement
+from aquaserve.kv_cache.recent import TAIL_PASSES, RecentWork
 
 T = TypeVar("T")
 
@@ -71,9 +75,11 @@ class SealedGroup(ExactGroup):
         staging = torch.empty(staged, heads.kv * heads.slab_bytes, dtype=torch.uint8, device=device)
         self.staging = ExactPages(heads, staging, torch.arange(staged, dtype=torch.int32, device=device)[:, None])
 
-        self.staged, self.expands, self.hot_encodes = (
-            Worklist(kind, staged, device) for kind in (Segment, ExpandItem, HotEncodeItem)
-        )
+        self.passes = [
+            ExactPass(pages, Worklist(Segment, 2 * most, device), Worklist(Segment, 2 * most, device))
+            for pages, most in [*[(self.exact, seqs)] * TAIL_PASSES, (self.staging, staged)]
+        ]
+        self.expands, self.hot_encodes = (Worklist(kind, staged, device) for kind in (ExpandItem, HotEncodeItem))
         self.on_records, self.on_hot = (Worklist(SealedSegment, tokens, device) for _ in range(2))
         # One work list for each block of a record.
         self.rebuilds = [Worklist(RebuildItem, slots, device) for _ in range(self.blocks.record)]
@@ -81,51 +87,41 @@ class SealedGroup(ExactGroup):
         self._full_tails: list[_PageToSeal] = []
 
     def prepare(self, spans: Sequence[GroupSpan]) -> None:
-        width = self.blocks.record
-        segments, on_records, on_hot = [], [], []
-        staged: list[Segment] = []
+        width, exact = self.blocks.record, RecentWork(self.layout.recent)
+        on_records, on_hot = [], []
         whole: list[_PageToSeal] = []
         rebuilds: list[list[tuple[int, int]]] = [[] for _ in range(width)]
         self._full_tails = []
         row = slot = entry = 0
-        for tail, (start, end, table) in enumerate(spans):
-            kept, (sinks,), sealed = memoryview(table.kept).cast("i"), table.sinks, start // PAGE
+        for index, (span, table) in enumerate(spans):
+            kept, (sinks,), sealed = memoryview(table.kept).cast("i"), table.sinks, span.filled.start
             first_slot = slot - sealed if table.hot else slot  # where page 0 would be
             if not table.hot:
                 for part, rows in enumerate(rebuilds):
                     rows += zip(kept[part : sealed * width : width], range(slot, slot + sealed), strict=True)
-            for at, size, position in split_by_page(start, end, row):
-                page = position // PAGE
-                if (position + size) % PAGE == 0:
-                    record, hot = kept[page * width : (page + 1) * width], entry + page if table.hot else None
-                    found = _PageToSeal(
-                        len(staged) if size == PAGE else tail, page, record, first_slot + page, hot, sinks
-                    )
-                    (whole if size == PAGE else self._full_tails).append(found)
-                if size == PAGE:
-                    staged.append(Segment(at, size, position, page, len(staged)))
-                else:
-                    segments.append(Segment(at, size, position, page, tail))
-                if page and table.hot:
-                    on_hot.append(SealedSegment(at, size, page, entry, sinks))
-                elif page:
-                    on_records.append(SealedSegment(at, size, page, slot, sinks))
-            row += end - start
-            slot += self.layout.slots_for(start, end, bool(table.hot))
+            for page in span.filled:
+                record, hot = kept[page * width : (page + 1) * width], entry + page if table.hot else None
+                pages, source = (self._full_tails, 2 * index) if span.start % PAGE else (whole, len(whole))
+                pages.append(_PageToSeal(source, page, record, first_slot + page, hot, sinks))
+            for piece in exact.add(span, row, 2 * index):
+                if piece.first and table.hot:
+                    on_hot.append(SealedSegment(piece.row, piece.size, piece.first, entry, sinks))
+                elif piece.first:
+                    on_records.append(SealedSegment(piece.row, piece.size, piece.first, slot, sinks))
+            row += span.end - span.start
+            slot += self.layout.slots_for(span, bool(table.hot))
             entry += len(table.hot) // 4 // (self.blocks.hot or 1)
 
-        upload(self.exact.table, [table.tail for _, _, table in spans])
-        upload(self.hot.table, b"".join(table.hot for _, _, table in spans))
-        self.segments.fill(segments)
-        self.staged.fill(staged)
+        upload(self.exact.table, [table.tail for _, table in spans for _ in range(2)])
+        upload(self.hot.table, b"".join(table.hot for _, table in spans))
+        for one, stores, attends in zip(self.passes, exact.stores, exact.attends, strict=True):
+            one.stores.fill(stores)
+            one.attends.fill(attends)
         self.on_records.fill(on_records)
         self.on_hot.fill(on_hot)
         for work, rows in zip(self.rebuilds, rebuilds, strict=True):
             work.fill(rows)
         self._plan_seals(whole)
-
-    def _exact_pages(self, layer: int) -> list[tuple[ExactPages, Worklist, int]]:
-        return [(self.exact, self.segments, layer), (self.staging, self.staged, 0)]
 
     def _attend_sealed(self, layer: int, q: Tensor, into: PartialAttention) -> None:
         ops = self.ops

@@ -1,7 +1,7 @@
 """What a model's layers need of the cache. Layers whose needs are alike form a group, which has its own pages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,11 @@ class CacheGroup(NamedTuple):
 
     attention: AttentionSpec
     layers: tuple[int, ...]
+
+    def sliced(self, slices: int) -> "CacheGroup":
+        """The same cache, with each layer's heads cut into slices that count as layers of their own."""
+        attention = replace(self.attention, heads=self.attention.heads.sliced(slices))
+        return CacheGroup(attention, tuple(layer for layer in self.layers for _ in range(slices)))
 
 
 def group_layers(layers: Sequence[AttentionSpec]) -> tuple[CacheGroup, ...]:

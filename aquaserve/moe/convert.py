@@ -29,11 +29,12 @@ from aquaserve.models.layers.feed_forward import DenseMLP, RoutedMoE
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_config
 from aquaserve.models.spec import ModelSpec
+from aquaserve.models.streamed import LAYERS
 from aquaserve.moe.destination import Destination, open_destination
 from aquaserve.moe.distil import distil
 from aquaserve.moe.factorize import Expert
 from aquaserve.moe.report import Report, compare
-from aquaserve.moe.streamed import LAYERS, StreamedModel
+from aquaserve.moe.streamed import StreamedModel
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
 from aquaserve.system.user_files import read_text

@@ -10,29 +10,22 @@ from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder, Layer
 from aquaserve.models.layers.attention import CachelessAttention
-from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
+from aquaserve.models.streamed import StreamedDecoder
 from aquaserve.moe.parallel import Item, Result, parallel_map
 
-LAYERS = "model.layers."
 
-
-class StreamedModel:
+class StreamedModel(StreamedDecoder):
     """Loads and runs one layer at a time, on a list of residual streams: [length, hidden] for each row of tokens."""
 
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], length: int) -> None:
-        self.spec, self.tensors, self.length, self.device = spec, tensors, length, best_device()
+        self.length, self.device = length, best_device()
         self.dtype = fastest_dtype(self.device)
-        self.ops = ReferenceBackend(self.device, self.dtype)
+        super().__init__(spec, tensors, ReferenceBackend(self.device, self.dtype))
         self.attention = CachelessAttention(spec, torch.arange(length, device=self.device))
 
-    def layer(self, index: int) -> Layer:
-        return Layer(index, self.spec, Weights(self.tensors, self.ops, self.spec.dtype))
-
     def embedding_and_head(self) -> Decoder:
-        """The embedding and the head: a decoder with no layers."""
-        spec = replace(self.spec, layers=(), dtype=self.dtype)
-        return Decoder(spec, {name: self.tensors[name] for name in self.tensors if LAYERS not in name}, self.ops)
+        return StreamedDecoder(replace(self.spec, dtype=self.dtype), self.tensors, self.ops).embedding_and_head()
 
     def embed(self, rows: Tensor) -> list[Tensor]:
         return list(map(self.embedding_and_head().embed, rows.to(self.device)))

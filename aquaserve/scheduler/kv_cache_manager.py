@@ -1,9 +1,12 @@
 """The cache's policy: who is admitted, when a page is sealed or rebuilt, what is dropped, and what goes to a tier.
 
 A request is admitted with blocks for every token that it has so far, and only if every running one could then open
-another page. So after any admission each of them makes a page of progress before the next preemption, and no mix of
+any next page. So after any admission each of them makes a page of progress before the next preemption, and no mix of
 requests thrashes. A preempted request lets go of its hot copies and its unfinished page, and keeps its records. Those
 are taken from it only if the oldest request can't go on otherwise, so the oldest always finishes.
+
+With a host tier, a running page needs only its hot copy on the device, and its record's blocks go to whoever is short
+of them. A request that is preempted then reads those records back.
 
 A step may be planned while the one before it still runs. The pages that that one seals can't be found until its results
 prove sound.
@@ -14,7 +17,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from aquaserve.config.paging import PAGE, pages_for
+from aquaserve.config.paging import PAGE, first_exact, pages_for
 from aquaserve.kv_cache.block_pool import BlockPool, Page, RequestPages
 from aquaserve.kv_cache.layout import CacheLayout, Span
 from aquaserve.scheduler.sequence import Sequence
@@ -41,8 +44,11 @@ class StepBudget:
 class KVCacheManager:
     """Owns the cache's policy. The scheduler asks it, and it never touches a tensor."""
 
-    def __init__(self, layout: CacheLayout, enable_prefix_caching: bool = False, has_tiers: bool = False) -> None:
-        self.layout, self.enable_prefix_caching, self.has_tiers = layout, enable_prefix_caching, has_tiers
+    def __init__(
+        self, layout: CacheLayout, enable_prefix_caching: bool = False, has_tiers: bool = False, has_host: bool = False
+    ) -> None:
+        self.layout, self.enable_prefix_caching = layout, enable_prefix_caching
+        self.has_tiers, self.has_host = has_tiers, has_host
         self.pool = BlockPool(layout)
         self.num_rebuilds = 0
         self._fetch_ids = count()
@@ -65,11 +71,18 @@ class KVCacheManager:
 
     def add(self, sequence: Sequence) -> None:
         """Takes on a sequence, which has nothing in this cache yet."""
-        sequence.held, sequence.num_computed = [RequestPages(group) for group in range(len(self.layout.groups))], 0
+        sequence.held = [RequestPages(group) for group in range(len(self.layout.groups))]
+        sequence.num_computed = sequence.exact_from = 0
 
     def could_hold(self, sequence: Sequence) -> bool:
         """Whether a sequence's tokens so far would fit if it had the cache to itself."""
         return sequence.length <= self.layout.max_length
+
+    def must_restart(self, sequence: Sequence) -> bool:
+        """Whether a running sequence has outgrown the cache, or outgrown its hot copies and lacks some records."""
+        if sequence.hot and sequence.length > self.layout.hot_length and _with_records(sequence) < sequence.num_pages:
+            return True
+        return not self.could_hold(sequence)
 
     def keys_in_progress(self, running: Iterable[Sequence]) -> set[bytes | None]:
         """The keys of the pages that are about to be cached, and that nobody else should compute."""
@@ -78,7 +91,7 @@ class KVCacheManager:
 
     def next_key(self, sequence: Sequence) -> bytes | None:
         """The key of the next page that a sequence will compute, if others could share it."""
-        page = sequence.num_computed // PAGE
+        page = sequence.num_whole_pages
         return sequence.key(page) if self.enable_prefix_caching and (page + 1) * PAGE <= len(sequence.tokens) else None
 
     def find_prefix(self, sequence: Sequence, in_progress: Collection[bytes | None], fetching: int) -> Hits | None:
@@ -87,17 +100,19 @@ class KVCacheManager:
         That is so if another is computing its next page, as one request's choices do, or if the tiers are busy.
         """
         wanted = range(sequence.num_pages, sequence.reusable_pages if self.enable_prefix_caching else 0)
-        hits = [self.pool.match(held.group, map(sequence.key, wanted)) for held in sequence.held]
+        hot = sequence.length <= self.layout.hot_length
+        hits = [self.pool.match(held.group, map(sequence.key, wanted), hot) for held in sequence.held]
         found = min(map(len, hits))
         if found < len(wanted) and (sequence.key(wanted[found]) in in_progress or fetching >= FETCHERS):
             return None
         return [pages[:found] for pages in hits]
 
-    def admit(self, sequence: Sequence, hits: Hits, num_running: int) -> bool:
+    def admit(self, sequence: Sequence, hits: Hits, running: Collection[Sequence]) -> bool:
         """Gives a waiting sequence its cached pages and blocks for the rest. Returns False if they don't fit."""
         sequence.hot = sequence.length <= self.layout.hot_length
         cached = sequence.num_pages + len(hits[0])
-        if not self._allocate(sequence, hits, (num_running + 1) * self.layout.page.running if num_running else 0):
+        growing = sum(one.may_open_a_page for one in (sequence, *running)) if running else 0
+        if not self._allocate(sequence, hits, growing * self.layout.page.running):
             return False
         self._start_from(sequence, cached, fetch=True)
         return True
@@ -113,7 +128,7 @@ class KVCacheManager:
         return self._allocate(sequence, [[] for _ in sequence.held])
 
     def preempt(self, sequence: Sequence) -> None:
-        self._rewind(sequence, sequence.num_computed // PAGE if self.layout.page.record else 0)
+        self._rewind(sequence, min(sequence.num_whole_pages, _with_records(sequence)) if self.layout.page.record else 0)
 
     def drop_a_record(self, youngest_first: Iterable[Sequence], sparing: Sequence) -> None:
         """Frees the last record of the first of these waiting sequences that has any."""
@@ -139,11 +154,12 @@ class KVCacheManager:
     def _rewind(self, sequence: Sequence, pages: int) -> None:
         for held in sequence.held:
             self.pool.release(held, keep=pages)
-        sequence.num_computed, sequence.cold, sequence.fetch_id = pages * PAGE, [], None
+        sequence.num_computed = sequence.exact_from = pages * PAGE
+        sequence.cold, sequence.fetch_id = [], None
 
     def _start_from(self, sequence: Sequence, pages: int, *, fetch: bool) -> None:
         """Notes that a sequence's first pages came from a cache. If `fetch`, a lower tier may have the next ones."""
-        sequence.num_computed, sequence.fetch_id = pages * PAGE, None
+        sequence.num_computed, sequence.exact_from, sequence.fetch_id = pages * PAGE, pages * PAGE, None
         if sequence.hot and self.layout.page.copy:
             sequence.cold = _without_copies(sequence, range(pages))
         if fetch and self.has_tiers and (wanted := range(pages, min(sequence.reusable_pages, pages + FETCH_PAGES))):
@@ -172,10 +188,14 @@ class KVCacheManager:
         """The positions that a running sequence computes in this step, if any. Their cost comes off the budget."""
         if sequence.cold and self._plan_rebuilds(sequence, budget):
             return None
-        layout, start = self.layout, sequence.num_computed
-        end = self._span_end(start, sequence.length, 1 + budget.tokens)
-        slots = layout.slots_for(start, end, sequence.hot)
-        fills_tail = layout.seals and start % PAGE > 0 and end % PAGE == 0
+        layout, start, exact_from = self.layout, sequence.num_computed, sequence.exact_from
+        if start == exact_from and start % PAGE == 0 and layout.recent:
+            # Its tail is empty. If the token that it samples from is to see some cached ones exactly, they come again.
+            start = exact_from = min(start, first_exact(sequence.length - 1, layout.recent))
+        end = self._span_end(start, min(sequence.length, start + 1 + budget.tokens), sequence.length, exact_from)
+        span = Span(start, end, tuple([held.block_table(sequence.hot) for held in sequence.held]), exact_from)
+        slots = layout.slots_for(span, sequence.hot)
+        fills_tail = layout.seals and start % PAGE > 0 and bool(span.filled)
         # Part of a page from what another prompt left over would cost this one a whole step later.
         leftover = layout.seals and end < sequence.length and end % PAGE and budget.tokens < budget.total_tokens
         seal_must_wait = fills_tail and budget.seals_a_tail and budget.tokens < PAGE_TOKENS
@@ -184,7 +204,7 @@ class KVCacheManager:
         budget.scratch_slots -= slots
         budget.seals_a_tail |= fills_tail
         budget.tokens = max(budget.tokens - (end - start - 1) - (PAGE_TOKENS if fills_tail else 0), 0)
-        return Span(start, end, tuple([held.block_table(sequence.hot) for held in sequence.held]))
+        return span
 
     def _plan_rebuilds(self, sequence: Sequence, budget: StepBudget) -> bool:
         """Plans as many of a sequence's missing hot copies as fit, and returns whether any is missing."""
@@ -196,12 +216,12 @@ class KVCacheManager:
             budget.tokens = max(budget.tokens - PAGE_TOKENS, 0)
         return bool(sequence.cold)
 
-    def _span_end(self, start: int, length: int, tokens: int) -> int:
-        end = min(length, start + tokens)
+    def _span_end(self, start: int, end: int, length: int, exact_from: int) -> int:
+        """Where a span has to end, if the step's budget would let it reach `end`."""
         if not self.layout.seals:
             return end
         if start % PAGE:
-            return min(end, start - start % PAGE + PAGE)
+            return min(end, (max(start // PAGE, pages_for(exact_from)) + 1) * PAGE)
         # Whole pages are sealed in passing, which is cheaper than through the tail.
         return end - end % PAGE if end < length and end - start >= PAGE else end
 
@@ -217,17 +237,17 @@ class KVCacheManager:
     def mark_launched(self, step: int, budget: StepBudget, spans: Iterable[tuple[Sequence, Span]]) -> None:
         """Notes what a launched step writes. Later steps, which run after it, may read that."""
         for page in budget.rebuilds:
-            page.copy_ready = True
+            self.pool.mark_copied(page)
         self.num_rebuilds += len(budget.rebuilds)
         for sequence, (_, numbers) in self._installs.items():
             for number in numbers:
                 self._publish(sequence, number, _pages(sequence, number))
             self._start_from(sequence, numbers.stop, fetch=len(numbers) == FETCH_PAGES)
         for sequence, span in spans:
-            sequence.num_computed = span.end
-            for number in range(span.start // PAGE, span.end // PAGE):
+            sequence.num_computed, sequence.exact_from = span.end, span.exact_from
+            for number in span.filled:
                 for page in (pages := _pages(sequence, number)):
-                    page.copy_ready = bool(page.copy)
+                    self.pool.mark_copied(page)
                 if self.enable_prefix_caching:
                     self._unpublished.setdefault(step, []).append((sequence, number, pages))
 
@@ -242,11 +262,19 @@ class KVCacheManager:
                 self._saves.append((sequence.key(number), tuple(page.address(number) for page in pages)))
 
     def _publish(self, sequence: Sequence, number: int, pages: list[Page]) -> bool:
+        for page in pages if self.has_host else ():  # a plan's saves come before all that could overwrite a record
+            self.pool.mark_on_host(page)
         return sum(self.pool.publish(page, sequence.key(number)) for page in pages) > 0
 
 
 def _pages(sequence: Sequence, number: int) -> list[Page]:
     return [held.pages[number] for held in sequence.held]
+
+
+def _with_records(sequence: Sequence) -> int:
+    """How many of a sequence's first pages have their records on the device."""
+    numbers = range(sequence.num_pages)
+    return next((i for i in numbers if not all(page.blocks for page in _pages(sequence, i))), len(numbers))
 
 
 def _addresses(sequence: Sequence, number: int) -> PageInEachGroup:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
 
+from aquaserve.config.paging import PAGE
 from aquaserve.scheduler.kv_cache_manager import KVCacheManager, StepBudget
 from aquaserve.scheduler.sequence import Sequence
 from aquaserve.system.errors import context_overflow
@@ -109,7 +110,7 @@ class Scheduler:
     def _grow(self) -> None:
         """Gives running sequences the pages that their new tokens open, and preempts the youngest until they fit."""
         for sequence in list(self.running.values()):
-            if sequence.id in self.running and not self.cache.could_hold(sequence):
+            if sequence.id in self.running and self.cache.must_restart(sequence):
                 self._preempt(sequence)
             while sequence.id in self.running and not self.cache.grow(sequence):
                 if len(self.running) > 1:
@@ -137,7 +138,7 @@ class Scheduler:
                 return
             if (hits := cache.find_prefix(sequence, in_progress, fetching)) is None:
                 continue
-            while not cache.admit(sequence, hits, len(running)):
+            while not cache.admit(sequence, hits, running.values()):
                 if running:
                     return
                 cache.drop_a_record(reversed(self.waiting.values()), sparing=sequence)
@@ -156,9 +157,9 @@ class Scheduler:
             if completes and span.end + 1 < sequence.max_length:  # the last token is no input
                 sequence.pending_length = span.end + 1
             if sequence.num_cached is None:
-                sequence.num_cached = span.start
+                sequence.num_cached = span.filled.start * PAGE
                 self.prefix_queries += len(sequence.prompt) if self.cache.enable_prefix_caching else 0
-                self.prefix_hits += span.start
+                self.prefix_hits += sequence.num_cached
         self.cache.mark_launched(plan.step, budget, zip(sequences, (chunk.span for chunk in plan.chunks), strict=True))
 
     def update(self, plan: SchedulerOutput, results: list[ChunkResult]) -> list[EngineOutput]:

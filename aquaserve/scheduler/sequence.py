@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kv_cache.block_pool import RequestPages, first_key, next_key
 from aquaserve.worker.request import FinishReason, Logprob, Request
 
@@ -24,6 +24,7 @@ class Sequence:
         self.last_step = 0
         # Only the KVCacheManager changes the rest.
         self.held: list[RequestPages] = []  # in each group
+        self.exact_from = 0  # the first position that it has computed since its pages last came from a cache
         self.hot = False  # it attends to hot copies
         self.cold: list[int] = []  # its sealed pages whose hot copies may have to be rebuilt first
         self.fetch_id: int | None = None  # of the read from a lower tier that it waits for
@@ -41,6 +42,15 @@ class Sequence:
     @property
     def num_pages(self) -> int:
         return len(self.held[0].pages)
+
+    @property
+    def num_whole_pages(self) -> int:
+        return max(self.num_computed // PAGE, pages_for(self.exact_from))
+
+    @property
+    def may_open_a_page(self) -> bool:
+        """Whether its output could go on past the page that it is in. Its last token is no input."""
+        return pages_for(self.max_length - 1) > pages_for(self.length)
 
     @property
     def reusable_pages(self) -> int:

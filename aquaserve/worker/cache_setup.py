@@ -3,6 +3,7 @@
 import hashlib
 
 from aquaserve.config.settings import DISK_CACHE_BYTES, EngineConfig
+from aquaserve.kernels.backend import Backend
 from aquaserve.kv_cache.budget import CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, bundle_digest
 from aquaserve.kv_cache.cache import KVCache
@@ -10,20 +11,25 @@ from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
 from aquaserve.kv_cache.placement import place
 from aquaserve.kv_cache.tiers import TierManager
-from aquaserve.models.loading.model import Model
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.machine import available_memory
-from aquaserve.worker.profile import step_bytes
 
 HOST_DEFAULT = 0.5  # of the memory available, on a GPU node
 HOST_MOST = 0.8
 
 
-def make_cache(model: Model, config: EngineConfig, bundle: Bundle | None, tokens: int, seqs: int) -> KVCache:
-    """Sizes and allocates the cache, for steps of at most this many tokens and sequences."""
-    ops, spec, budget = model.decoder.ops, model.decoder.spec, config.kv_cache_memory_bytes
+def make_cache(
+    ops: Backend,
+    spec: ModelSpec,
+    config: EngineConfig,
+    bundle: Bundle | None,
+    tokens: int,
+    seqs: int,
+    profiled: int = 0,
+) -> KVCache:
+    """Sizes and allocates the cache, for steps of up to so many tokens and sequences, which need `profiled` bytes."""
+    budget = config.kv_cache_memory_bytes
     placement, length = place(config.cache_mode, spec.cache_groups, bundle), spec.longest_sequence(config.max_model_len)
-    profiled = step_bytes(model, tokens, seqs) if budget is None and ops.device.type == "cuda" else 0
     limit = None if config.enable_prefix_caching else seqs
     needs = CacheRequirements(
         budget, length, tokens, limit, config.gpu_memory_utilization, profiled, config.reserved_bytes

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE
 from aquaserve.kernels.transfer import Download, on_device, upload
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.layout import Span
@@ -92,7 +91,7 @@ class ModelRunner:
             if scored := state.params.prompt_logprobs is not None:
                 step.prompt_logprobs[index] = self._score_prompt(state, span, hidden[first:row])
             # Sealing would turn an overflow into plausible numbers, which others would then share.
-            if scored or span.end // PAGE > span.start // PAGE:
+            if scored or span.filled:
                 step.checked.append(index)
                 sums.append(hidden[first:row].sum(dtype=torch.float32))
             if completes and state.params.max_tokens:

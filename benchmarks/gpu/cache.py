@@ -1,6 +1,5 @@
 """Times the cache's kernels on one layer, beside PyTorch's flash attention on contiguous keys and values."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -24,7 +23,7 @@ from aquaserve.kernels.worklist import (
     Worklist,
 )
 from gpu.jobs import Jobs
-from gpu.scale import Scale
+from gpu.scale import HOT_WIDTHS, Scale
 from gpu.table import Row
 from gpu.timer import race
 
@@ -114,7 +113,9 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
 
     yield products("encode", partial(ops.encode, records, seals, code, bench.pages, 0), 10)
     yield products("rebuild", partial(ops.rebuild, records, rebuilds, code), 5)
-    earlier = bench.work([SealedSegment(s, 1, bench.length, s * bench.length, count + s) for s in range(sequences)])
+    earlier = bench.work(
+        [SealedSegment(s, 1, bench.length * PAGE, s * bench.length, count + s) for s in range(sequences)]
+    )
     into = ops.empty_attention(q, heads)
     ops.attend_exact(q, bench.pages, last, 0, into)
     ours = partial(ops.attend_records, q, records, earlier, code, into)
@@ -127,44 +128,47 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
 
 
 def _hot_kernels(
-    bench: _Bench, q: Tensor, into: PartialAttention, widths: tuple[int, int]
+    bench: _Bench, q: Tensor, into: PartialAttention
 ) -> tuple[Callable[[], None], Callable[[], None], int]:
     """Encoding, attending, and the bytes that it reads."""
     ops, heads, count, length = bench.ops, bench.heads, bench.count, bench.length
-    code = random_hot_code(heads, 0, widths, torch.Generator().manual_seed(0))
-    block = -(-(int(code.places[:, 1].max()) + code.slab_bytes) // 256) * 256
+    code = random_hot_code(heads, 0, HOT_WIDTHS, torch.Generator().manual_seed(0))
+    block = -(-(int(code.places[:, 1].max()) + max(code.slab_bytes())) // 256) * 256
     arena = torch.zeros(PARTS * count + bench.sequences, block, dtype=torch.uint8, device=ops.device)
     hot = HotPages(heads, arena, torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
-    nbytes, code = count * heads.kv * code.slab_bytes, ops.pack_hot_code(code)
+    nbytes, code = count * sum(code.slab_bytes()), ops.pack_hot_code(code)
     items = bench.work([HotEncodeItem(e, e % length, e, PARTS * count + e // length) for e in range(count)])
-    earlier = bench.work([SealedSegment(s, 1, length, s * length, PARTS * count + s) for s in range(bench.sequences)])
+    earlier = bench.work(
+        [SealedSegment(s, 1, length * PAGE, s * length, PARTS * count + s) for s in range(bench.sequences)]
+    )
     encode = partial(ops.encode_hot, hot, items, code, bench.pages, 0)
     return encode, partial(ops.attend_hot, q, hot, earlier, code, into), nbytes
 
 
 def _hot(bench: _Bench, q: Tensor, into: PartialAttention, shape: str) -> Iterator[Row]:
-    encode, attend, nbytes = _hot_kernels(bench, q, into, (4, 4))
+    encode, attend, nbytes = _hot_kernels(bench, q, into)
     yield race(f"encode_hot, {shape}", encode, bench.pages.arena.clone, note="beside a copy")
-    yield race(f"attend_hot, 4 bits, decode on {shape}", attend, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
+    yield race(f"attend_hot, 3 bits, decode on {shape}", attend, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
 
 
 def _hot_target(scale: Scale) -> Iterator[Row]:
-    """A decode's whole attention, its unfinished page included, as a mean over the layers' widths."""
+    """A decode's whole attention, its unfinished page included."""
     sequences, context = scale.hot_target
     bench, q = _Bench(scale, sequences, context), scale.random(sequences, scale.hidden)
-    own = bench.work([Segment(s, 1, context - 1, bench.length - 1, (s + 1) * bench.length - 1) for s in range(len(q))])
-    into, ours, theirs = bench.ops.empty_attention(q, bench.heads), 0.0, 0.0
+    own = bench.work(
+        [Segment(s, 1, context - 1, (bench.length - 1) * PAGE, (s + 1) * bench.length - 1) for s in range(len(q))]
+    )
+    into = bench.ops.empty_attention(q, bench.heads)
+    encode, attend_hot, _ = _hot_kernels(bench, q, into)
+    encode()
 
-    def whole(attend_hot: Callable[[], None]) -> None:
+    def whole() -> None:
         bench.ops.attend_exact(q, bench.pages, own, 0, into)
         attend_hot()
 
-    for widths, layers in Counter(scale.hot_widths()).items():
-        encode, attend, _ = _hot_kernels(bench, q, into, widths)
-        encode()
-        row = race("", partial(whole, attend), lambda: bench.sdpa(q, causal=False))
-        assert row.seconds and row.baseline_seconds
-        ours, theirs = ours + row.seconds * layers / scale.layers, theirs + row.baseline_seconds * layers / scale.layers
+    row = race("", whole, lambda: bench.sdpa(q, causal=False))
+    ours, theirs = row.seconds, row.baseline_seconds
+    assert ours and theirs
     name = f"target: hot decode on {sequences} × {context} tokens, times flash's speed"
     yield Row(name, theirs / ours, scale.target(HOT_TARGET), ours, theirs, "at least", at_least=True)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -35,13 +34,13 @@ def jobs(scale: Scale) -> Jobs:
             found.append((f"{name}: {check}", partial(_check, name, kind, scale.device, scale.heads, check, **case)))
 
     add("dense", "dense layers", "sampling", dense_shape=(77, scale.hidden, scale.ffn // 4))
-    for (name, case), widths in zip(scale.cache_cases.items(), cycle([(8, 4), (4, 2), (2, 8)])):
-        add(name, *_CACHE_CHECKS, cache_case=case, hot_widths=[widths])
+    for name, case in scale.cache_cases.items():
+        add(name, *_CACHE_CHECKS, cache_case=case)
     for name, experts in scale.expert_cases.items():
         add(name, "experts", expert_case=experts)
 
     far = CacheCase(scale.heads, ((PAGE - 3, 40), (PAGE, 1)), skipped_bytes=FAR * BF16.itemsize)
     crowded = ExpertCase(Selector(8, 2, False, True), BF16, scores="crowded")
-    add("past 2³¹", *_CACHE_CHECKS, kind=FarBackend, cache_case=far, hot_widths=[(8, 4)])
+    add("past 2³¹", *_CACHE_CHECKS, kind=FarBackend, cache_case=far)
     add("past 2³¹", "experts", kind=FarBackend, expert_case=crowded)
     return found

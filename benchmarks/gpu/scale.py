@@ -22,6 +22,9 @@ class ExpertLayer(NamedTuple):
     low: int = 1  # d_low, if the experts select themselves
 
 
+HOT_WIDTHS = (4, 2, 2, 8, 2, 4, 2, 2, 2, 2, 4, 2)  # of bands in turn: 3 bits, the size that calibration tries first
+
+
 @dataclass(frozen=True)
 class Scale:
     device: str
@@ -54,14 +57,6 @@ class Scale:
     def target(self, ratio: float) -> float | None:
         """A rehearsal's times are held to none."""
         return ratio if self.device == "cuda" else None
-
-    def hot_widths(self) -> list[tuple[int, int]]:
-        """Each layer's, for keys and values, at the size that calibration tries first."""
-        from aquaserve.calibration.fit_hot import allocate_widths, code_width
-        from aquaserve.calibration.guard import HOT_BITS
-
-        widths = allocate_widths([1] * 2 * self.layers, code_width(HOT_BITS[0], self.heads.size))
-        return list(zip(widths[::2], widths[1::2], strict=True))
 
     def backend(self) -> TritonBackend:
         return TritonBackend(torch.device(self.device))

@@ -26,7 +26,7 @@ from aquaserve.models.loading.model import Model
 from aquaserve.worker.request import Request, SamplingParams
 from gpu.checkpoint import random_tensors, write_config
 from gpu.dense import rotate
-from gpu.scale import Scale
+from gpu.scale import HOT_WIDTHS, Scale
 from gpu.table import Row
 
 FORMS = ("exact", "adaptive")
@@ -56,7 +56,7 @@ def _bundle(scale: Scale) -> Bundle:
         for code in random_codes(2, scale.heads.width, 1, rng)
     )
     codes = tuple(LayerCode(layer, *(later if layer else first)) for layer in range(scale.layers))
-    hot = tuple(random_hot_code(scale.heads, layer, widths, rng) for layer, widths in enumerate(scale.hot_widths()))
+    hot = tuple(random_hot_code(scale.heads, layer, HOT_WIDTHS, rng) for layer in range(scale.layers))
     return Bundle("random", "", "fisher", RECORD_BITS, codes, hot, ())
 
 

@@ -3,6 +3,7 @@ import torch
 
 from aquaserve.calibration import capture as module
 from aquaserve.config.paging import PAGE, SINKS
+from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.system.errors import UserError
 
@@ -20,6 +21,18 @@ def test_keys_and_values_are_transformers_own_before_rope(tiny, monkeypatch):
         assert (diagonals > 0).all()
         assert torch.allclose(found.importance.mean((2, 3)), diagonals.sum(2), rtol=1e-3, atol=0)
         assert not found.importance[..., -PAGE:].any()  # the last page is never read from the cache
+        assert found.importance[:, :, :, :-PAGE].all()
+
+
+def test_taps_change_nothing_and_only_the_keys_that_a_query_reads_sealed_have_a_gradient(tiny):
+    spec, length = read_spec(tiny[0]), 2 * PAGE + 100
+    q, k, v = torch.randn(length, 512, generator=torch.Generator().manual_seed(0)).split([256, 128, 128], 1)
+    tapped = module._TappedAttention(spec, torch.arange(length))
+    out = tapped(0, q, k, v)
+    assert torch.allclose(out, CachelessAttention(spec, torch.arange(length))(0, q, k, v), atol=1e-5)
+    for position, sealed in ((127, 0), (128, 64), (191, 64), (192, 128), (256, 192), (length - 1, 256)):
+        (gradient,) = torch.autograd.grad(out[position].sum(), tapped.taps[1], retain_graph=True)
+        assert gradient.any(1).tolist() == [True] * sealed + [False] * (length - sealed)
 
 
 def test_errors_in_a_page_that_nothing_reads_back_have_no_cost(tiny):

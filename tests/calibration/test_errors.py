@@ -83,4 +83,5 @@ def test_hot_bits_go_to_the_layer_whose_important_tokens_lie_furthest_out(matter
     with captured(layers, torch.eye(WIDTH), importance) as found:
         statistics = [head_statistics(found, layer) for layer in range(LAYERS)]
         hot = fit_hot(fit_fisher(found, 2), statistics, [0.5**pair for pair in range(32)], 5.25)
-    assert [code.keys.width for code in hot] == [8 if layer == widest else 4 for layer in range(LAYERS)]
+    bits = [int(code.keys.widths.sum()) for code in hot]
+    assert bits[widest] > max(bits[:widest] + bits[widest + 1 :])

@@ -80,7 +80,7 @@ def test_a_huge_bias_in_the_keys_costs_little(make_model, calibrate_tiny):
 
 
 def test_hot_widths_go_where_errors_cost_most():
-    assert allocate_widths([1, 1000, 30, 1e-3], 5.9) == [4, 8, 4, 4]
-    assert allocate_widths([1, 1000, 30, 1e-3], 6) == [4, 8, 8, 4]
-    assert allocate_widths([5, 1], 2.9) == [4, 4]
-    assert allocate_widths([5, 0], 8) == [8, 8]
+    costs = torch.tensor([1, 1000, 30, 1e-3])
+    assert [allocate_widths(costs, mean).tolist() for mean in (1, 2.5, 3.5, 4, 5.5, 8)] == [
+        [2, 2, 2, 2], [2, 4, 2, 2], [2, 8, 2, 2], [2, 8, 4, 2], [4, 8, 8, 2], [8, 8, 8, 8],
+    ]  # fmt: skip

@@ -6,6 +6,7 @@ import torch
 from aquaserve.calibration.calibrate import calibrate_on
 from aquaserve.calibration.guard import Widths, widen
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
+from aquaserve.kv_cache.bundle import Loss
 from aquaserve.system.errors import UserError
 
 ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).int()
@@ -31,9 +32,24 @@ def test_calibration_widens_until_every_path_is_within_the_limit(tiny, tiny_bund
     limit = tiny_bundle.losses["hot"].kl / 2
     bundle = calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit))
     assert all(loss.kl < limit for loss in bundle.losses.values())
-    assert sum(c.keys.width + c.values.width for c in bundle.hot) > sum(
-        c.keys.width + c.values.width for c in tiny_bundle.hot
-    )
+    assert sum(sum(c.slab_bytes()) for c in bundle.hot) > sum(sum(c.slab_bytes()) for c in tiny_bundle.hot)
+
+
+def test_the_narrowest_widths_are_kept_if_they_will_do_and_a_long_text_can_overrule_them(tiny):
+    settings, long = CalibrationConfig(kv_max_loss=0.5), ROWS.flatten()[-1000:].tolist()
+    bundle = calibrate_on(ModelConfig(tiny[0]), ROWS, settings)
+    assert bundle.bits == 1.5 and {loss.context for loss in bundle.losses.values()} == {512}
+    limit = math.expm1(1.001 * bundle.losses["rebuilt"].nats)
+    assert calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit)).bits == 1.5
+    wider = calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit), long=long)
+    assert sum(sum(c.slab_bytes()) for c in wider.hot) > sum(sum(c.slab_bytes()) for c in bundle.hot)
+    assert wider.losses["rebuilt"].context == 1000
+
+
+def test_a_rise_in_perplexity_counts_once_chance_cannot_explain_it():
+    assert Loss(0.006, 0.008, 8000, 8000).nats == 0.006
+    assert Loss(0.006, 0.0116, 8000, 8000).nats == pytest.approx(math.log(1.0116))
+    assert Loss(0.006, 0.0116, 500, 500).nats == 0.006
 
 
 def test_a_limit_that_no_width_meets_stops_with_advice(tiny):

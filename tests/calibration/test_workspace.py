@@ -15,7 +15,7 @@ STEPS = {
     "text": (calibrate, "sample_tokens"),
     "sensitivity": (capture, "_measure"),
     "fit": (calibrate, "fit_fisher"),
-    "loss": (calibrate, "score"),
+    "loss": (calibrate, "_with_losses"),
     "save": (calibrate, "save_bundle"),
 }
 

@@ -120,8 +120,8 @@ def test_a_size_need_not_fit_this_machine(table, run, tmp_path):
     flags = tmp_path, "--kv-cache-memory-bytes", "8T", "--context", "8K"
     found = table(*flags)
     tokens = (8 << 40) // (32 * 2 * 8 * 128 * 2)
-    assert found["exact"] == (16, tokens, tokens // (8192 + 128), tokens // 8192)
-    assert found["aqua"][:2] == (2, pytest.approx(8 * tokens, rel=0.001))
+    assert found["exact"] == (16, tokens, tokens // 8192, tokens // 8192)
+    assert found["aqua"][:2] == (1.5, pytest.approx(16 / 1.5 * tokens, rel=0.001))
     assert "15.0 GiB of bfloat16 weights" in run(*flags, "--kernels", "reference")[1]  # 8.03 billion of them
 
 
@@ -132,9 +132,9 @@ def test_a_gpu_is_named_or_sized_and_pays_for_the_weights_and_the_codes(table, r
     budget, values = int(0.9 * (81_559 << 20)) - 2 * 8_030_261_248 - (1 << 30), 32 * 2 * 8 * 128
     assert found["(FP8)"] == (8, budget // values, budget // values // 8192, budget // values // 8192)
     assert found["exact"][1] == budget // (2 * values) // 128 * 128
-    # A layer has two predictors, of C × C and 2C × C, and two maps of C × C for each half, in fp16.
-    codes, scratch = 32 * 7 * 1024**2 * 2, 131_072 * 8 * 1024
-    assert found["aqua"][1] == pytest.approx((budget - codes - scratch) * 4 / values, rel=0.002)
+    # A layer has two predictors of 2C × C, and two maps of C × C for each half, in fp16.
+    codes, scratch = (32 * 8 - 3) * 1024**2 * 2, 131_072 * 8 * 1024
+    assert found["aqua"][1] == pytest.approx((budget - codes - scratch) * 8 / 1.5 / values, rel=0.002)
 
     with pytest.raises(UserError, match="no room for a cache on that GPU"):
         run(tmp_path, "--kernels", "reference", "--gpu", "16G")

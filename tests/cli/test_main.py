@@ -129,6 +129,8 @@ def test_calibrate_takes_a_users_text_and_eval_scores_and_draws_it(tiny, text, b
         ("serve {model} --kv-bundle {bundle} --kv-max-loss 1e-9", "loses more than"),
         ("eval {model} --text {text} --kv-bundle {text}", "damaged or cut short"),
         ("eval {model} --text {text} --context 100", "never compressed"),
+        ("eval {model}", "a --text to score, a --task"),
+        ("eval {model} --task needle", "neither a file nor one of retrieval"),
         ("eval {model} --text {tmp}/none", "No such file"),
         ("calibrate {model} --kv-method paper --kv-bits 6", "2, 3 and 4 bits"),
         ("calibrate {model} --out {tmp}", "is a folder"),

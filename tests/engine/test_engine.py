@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import HALF_PAGE, PAGE
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.models.decoder import Decoder
@@ -110,7 +110,8 @@ def test_the_reference_kernels_serve_the_same_pages(tiny, model, tiny_bundle, fo
         logprobs_of(poisoned(m, b, **form), ids)
         for m, b in ((model, None), (model, tiny_bundle), (reference, tiny_bundle))
     )
-    assert (ours - theirs).norm() < 0.3 * (ours - exact).norm()
+    # Records in 16-bit and in 32-bit arithmetic differ a little, which rounds some of a rebuilt copy's codes apart.
+    assert (ours - theirs).norm() < (0.4 if form.get("via_records") else 0.3) * (ours - exact).norm()
 
 
 @pytest.mark.parametrize(("form", "budget"), [("aqua", 2_700_000), ("direct", 1_600_000), ("adaptive", 2_700_000)])
@@ -132,12 +133,54 @@ def test_compressed_requests_that_share_a_small_cache_score_as_they_do_alone(mod
 
 @pytest.mark.parametrize("form", ["exact", "aqua", "direct", "adaptive"])
 def test_a_prefix_hit_answers_as_the_first_request_did_and_can_still_score_its_prompt(model, tiny_bundle, form):
-    engine, ids = poisoned(model, tiny_bundle, kv_cache=form, enable_prefix_caching=True), prompt(3 * PAGE + 5)
+    """With a bundle that sees nothing of the page before exactly, so that a hit lacks nothing."""
+    bundle, ids = replace(tiny_bundle, recent=0), prompt(3 * PAGE + 5)
+    engine = poisoned(model, bundle, kv_cache=form, enable_prefix_caching=True)
     first, twin = run(engine, *[(ids, greedy(4, logprobs=0))] * 2)
     assert (first[0].cached_tokens, twin[0].cached_tokens) == (0, 3 * PAGE)
     assert [o.logprob.value for o in twin] == pytest.approx([o.logprob.value for o in first], abs=1e-4)
     assert len(logprobs_of(engine, ids)) == len(ids) - 1
     assert (engine.stats().prefix_hits, engine.stats().prefix_queries) == (3 * PAGE, 3 * len(ids))
+
+
+@pytest.mark.parametrize("form", ["aqua", "direct", "adaptive"])
+@pytest.mark.parametrize("past_the_hit", [1, HALF_PAGE, HALF_PAGE + 1])
+def test_after_a_prefix_hit_the_recent_tokens_are_exact_again(model, tiny_bundle, form, past_the_hit):
+    """They are computed once more if a sampled token will see them, so a hit costs far less than compression does."""
+    engine, ids = poisoned(model, tiny_bundle, kv_cache=form, enable_prefix_caching=True), prompt(PAGE + past_the_hit)
+    starts, params = [], greedy(20, logprobs=0, logit_bias={7: 100})
+    with watching(engine, lambda chunk, *_: chunk.request_id and starts.append(chunk.span.start)):
+        first, twin = run(engine, *[(ids, params)] * 2)
+    assert (twin[0].cached_tokens, starts[0]) == (PAGE, PAGE if past_the_hit > HALF_PAGE else HALF_PAGE)
+    cold, hit, exact = (
+        torch.tensor([o.logprob.value for o in outputs])
+        for outputs in (first, twin, *run(poisoned(model), (ids, params)))
+    )
+    assert (hit - cold).norm() < 0.7 * (cold - exact).norm()
+
+
+def test_requests_that_leave_their_records_to_the_host_score_as_they_do_alone(model, tiny_bundle):
+    shared = {"via_records": True, "max_model_len": 6 * PAGE, "max_num_batched_tokens": PAGE}
+    prompts, most = [prompt(4 * PAGE + 70 + i, i) for i in range(6)], {}
+    for host in (0, 2**24):
+        tight = poisoned(
+            model,
+            tiny_bundle,
+            kv_cache_memory_bytes=4_400_000,
+            kv_host_memory_bytes=host,
+            enable_prefix_caching=True,
+            **shared,
+        )
+        running = []
+        with watching(tight, lambda *_, tight=tight, running=running: running.append(len(tight.scheduler.running))):
+            results = run(tight, *[(ids, greedy(180, logprobs=0)) for ids in prompts])
+        most[host] = max(running)
+    assert most[2**24] > most[0]
+    for ids, outputs in zip(prompts, results, strict=True):
+        whole, got = (*ids, *tokens(outputs)), torch.tensor([output.logprob.value for output in outputs])
+        engines = poisoned(model, tiny_bundle, **shared), poisoned(model)
+        alone, exact = (logprobs_of(engine, whole)[len(ids) - 1 :] for engine in engines)
+        assert (got - alone).norm() < 0.5 * (alone - exact).norm()
 
 
 def test_a_request_that_outgrows_the_hot_copies_goes_on_from_records(model, tiny_bundle):

@@ -2,12 +2,13 @@ import re
 
 import pytest
 
-from aquaserve.calibration.loss import Reader
 from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import ModelConfig
+from aquaserve.evaluation.reader import EngineReader
 from aquaserve.evaluation.recall import build_haystacks, recall
 from aquaserve.models.loading.model import load_model
 from aquaserve.tokenizer.loading import load_tokenizer
+from aquaserve.tokenizer.tokenizer import Tokenizer
 
 
 def test_facts_lie_at_many_depths_and_are_asked_for_a_page_after_the_last(tiny):
@@ -26,7 +27,7 @@ def test_facts_lie_at_many_depths_and_are_asked_for_a_page_after_the_last(tiny):
 def test_a_real_model_recalls_planted_facts_and_not_absent_ones(smollm):
     tokenizer = load_tokenizer(smollm)
     (stack,) = build_haystacks(tokenizer, [tokenizer(re.__doc__).input_ids[:600]], 600, 6)
-    readers = {"exact": Reader(load_model(ModelConfig(smollm)), None, "exact", 600)}
-    assert recall(readers, [stack])["exact"] >= 4
+    readers = {"exact": EngineReader(load_model(ModelConfig(smollm)), None, "exact", 600, Tokenizer.load(smollm))}
+    assert sum(recall(readers, [stack])["exact"]) >= 4
     stack.tokens[: stack.answers[0].start - PAGE] = [tokenizer(" the").input_ids[0]] * (stack.answers[0].start - PAGE)
-    assert recall(readers, [stack])["exact"] == 0
+    assert sum(recall(readers, [stack])["exact"]) == 0

@@ -11,7 +11,7 @@ HEADS, SELECTOR = Heads(2, 1, 64, 0.125, torch.float32), Selector(8, 2, by_norm=
 
 
 def results(backend):
-    checks = kernel_checks(backend, HEADS, SELECTOR, hot_widths=[(8, 4)])
+    checks = kernel_checks(backend, HEADS, SELECTOR)
     return [result for check in checks.values() for result in check()]
 
 
@@ -23,7 +23,6 @@ def test_a_model_is_checked_only_on_the_kernels_that_it_uses():
     backend = ReferenceBackend(torch.device("cpu"))
     assert list(kernel_checks(backend, HEADS, sealed=False)) == ["dense layers", "exact pages", "sampling"]
     assert list(kernel_checks(backend, HEADS, SELECTOR))[2:-1] == ["records", "hot copies", "experts"]
-    assert kernel_checks(backend, HEADS, hot_widths=[])["hot copies"]() == []
 
 
 def spoil_result(result, *args):

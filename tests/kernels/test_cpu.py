@@ -6,7 +6,7 @@ from aquaserve.kernels import worklist
 from aquaserve.kernels.check.cache import CacheCase, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
-from aquaserve.kernels.check.hot import check_hot
+from aquaserve.kernels.check.hot import MIXED, check_hot
 from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
 from aquaserve.kernels.layout import ExactPages, Heads, Selector
@@ -50,7 +50,7 @@ def test_dense_kernels_match_the_reference(backend, dtype, tokens, inputs, outpu
 )
 def test_cache_kernels_match_the_reference(backend, case):
     assert not failures(check_exact(backend, case) + check_records(backend, case))
-    for widths in ((8, 4), (4, 2), (2, 8)):
+    for widths in (MIXED, (2,), (4,), (8,)):
         assert not failures(check_hot(backend, case, widths))
 
 

@@ -58,7 +58,8 @@ def test_format_version_1_opens(tmp_path):
     assert found.losses == {"record": Loss(0.5, 0.25, 9, 8)}
     assert found.codes[0].values.offset == 256 + 4 * 16
     assert found.statistics[0][1].covariance.all()
-    assert (found.hot[0].keys.width, found.hot[0].keys.analyse.all()) == (4, True)
+    assert (found.hot[0].keys.widths.tolist(), found.hot[0].keys.analyse.all()) == ([[4] * 4], True)
+    assert (found.slices, found.recent) == (1, 0)
     assert bundle_digest(found) == "22262917d5d2c99d42c1a75f2775fe19aa33708dc5b4a26d5aa9a6f5315e6220"
 
 

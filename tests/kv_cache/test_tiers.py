@@ -30,6 +30,12 @@ def model(tiny):
     return load_model(ModelConfig(tiny[0]))
 
 
+@pytest.fixture(scope="module")
+def tiny_bundle(tiny_bundle):
+    """It sees nothing of the page before exactly, so pages that come back whole give the very same answer."""
+    return replace(tiny_bundle, recent=0)
+
+
 @pytest.fixture
 def start(model, tiny_bundle, tmp_path):
     def start(model=model, bundle=tiny_bundle, **config):

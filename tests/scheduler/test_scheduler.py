@@ -9,7 +9,7 @@ from array import array
 
 import pytest
 
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import HALF_PAGE, PAGE, first_exact
 from aquaserve.kv_cache.layout import CacheLayout, PageBlocks
 from aquaserve.scheduler.kv_cache_manager import PAGE_TOKENS, KVCacheManager
 from aquaserve.scheduler.scheduler import Scheduler
@@ -34,15 +34,17 @@ def make_layout(mode, spare, longest=16, budget=512, groups=1):
     blocks = page.fixed + longest * page.kept + spare
     hot_pages = min(longest, (blocks - page.fixed) // page.running) if page.hot else 0
     scratch, staging = longest * bool(page.record), max(1, budget // PAGE) * bool(page.tail)
-    return CacheLayout(mode, 1, blocks, longest * PAGE, sizes, hot_pages * PAGE, scratch, staging)
+    return CacheLayout(
+        mode, 1, blocks, longest * PAGE, sizes, hot_pages * PAGE, scratch, staging, recent=HALF_PAGE * bool(page.tail)
+    )
 
 
 class Simulation:
-    def __init__(self, layout, budget=512, seqs=8, caching=True, rng=None, overlap=False, tier=None):
+    def __init__(self, layout, budget=512, seqs=8, caching=True, rng=None, overlap=False, tier=None, host=False):
         """With `rng` there is a lower tier, which is slow and loses pages at random. A `tier` is "stuck" or "empty"."""
         self.overlap, self.pending, self.tier_kind = overlap, None, tier
         self.layout, self.budget, self.rng = layout, budget, rng
-        self.cache = KVCacheManager(layout, caching, has_tiers=bool(caching and (rng or tier)))
+        self.cache = KVCacheManager(layout, caching, tiers := bool(caching and (rng or tier)), tiers and host)
         self.scheduler = Scheduler(self.cache, budget, min(seqs, budget))
         self.memory, self.tier, self.fetches, self.requests, self.sequences = {}, {}, {}, {}, []
         self.seconds = self.computed = 0
@@ -80,18 +82,19 @@ class Simulation:
         forms = [("kept", table.kept, sizes.kept)]
         forms += [("hot", table.hot, sizes.copy)] if table.hot and sizes.copy else []
         for form, listed, width in forms:
-            for page in range(span.start // PAGE):
+            for page in range(span.filled.start if form == "hot" or len(forms) == 1 else 0):
                 assert self.read(blocks(listed, page, width)) == content(form, (page + 1) * PAGE)
-            for page in range(span.start // PAGE, span.end // PAGE):
+            for page in span.filled:
                 self.write(blocks(listed, page, width), content(form, (page + 1) * PAGE))
         if self.layout.seals:
-            if span.start >= PAGE:
+            if span.filled.start:
                 assert self.read(table.sinks) == content("kept", PAGE)
             elif span.end >= PAGE:
                 self.write(table.sinks, content("kept", PAGE))
-            if span.start % PAGE:
+            if span.start > span.exact_from:
                 assert self.read(table.tail) == content("tail", span.start)
-                assert (span.end - 1) // PAGE == span.start // PAGE
+            if span.start % PAGE:
+                assert span.end <= (span.filled.start + 1) * PAGE
             self.write(table.tail, content("tail", span.end))
 
     def move_pages(self, operations, fetched):
@@ -116,8 +119,9 @@ class Simulation:
         spans = [chunk.span for chunk in plan.chunks]
         tokens = sum(span.end - span.start for span in spans)
         assert tokens <= self.budget
-        assert sum(layout.slots_for(s.start, s.end, bool(s.tables[0].hot)) for s in spans) <= layout.scratch_pages
-        for id, span, _ in plan.chunks:
+        assert sum(layout.slots_for(s, bool(s.tables[0].hot)) for s in spans) <= layout.scratch_pages
+        for id, span, completes in plan.chunks:
+            assert not completes or span.exact_from <= first_exact(span.end - 1, layout.recent) or not layout.seals
             if span.end > len((sequence := self.sequences[id]).tokens):
                 assert span.end == len(sequence.tokens) + 1 < len(sequence.prompt) + sequence.params.max_tokens
                 assert any(chunk.request_id == id and chunk.completes for chunk in self.pending.chunks)
@@ -136,7 +140,15 @@ class Simulation:
     def held(self):
         all_held = [h for s in (*self.scheduler.running.values(), *self.scheduler.waiting.values()) for h in s.held]
         pages, hot = {p for h in all_held for p in h.pages}, {p for h in all_held for p in h.pages[: h.copies]}
-        parts = (*(p.blocks + p.sinks for p in pages), *(p.copy for p in hot), *(h.tail for h in all_held))
+        needed = {p for p in pages if not (p.on_host and p.copy_ready)} | {
+            p for h in all_held for p in h.pages[h.copies :]
+        }
+        parts = (
+            *(p.blocks for p in needed),
+            *(p.sinks for p in pages),
+            *(p.copy for p in hot),
+            *(h.tail for h in all_held),
+        )
         return [block for part in parts for block in part]
 
     @property
@@ -151,14 +163,16 @@ class Simulation:
         pytest.fail("a request never ended")
 
 
-@pytest.mark.parametrize("form", [*BLOCKS, "adaptive", "adaptive"])
+@pytest.mark.parametrize("form", [*BLOCKS, "adaptive", "adaptive", *["adaptive with a host"] * 3])
 @pytest.mark.parametrize("seed", range(20))
 def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_nothing(form, seed, request):
-    rng = random.Random(request.node.name)
+    rng, (form, _, host) = random.Random(request.node.name), form.partition(" ")
     budget, longest = rng.choice([7, 100, 128, 300, 1000]), rng.randint(1, 6)
     layout = make_layout(form, rng.randint(0, 70 if form == "adaptive" else 14), longest, budget, 1 + (seed >= 12))
-    tier = rng if layout.page.record and seed % 2 else None
-    run = Simulation(layout, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0)
+    tier = rng if layout.page.record and (seed % 2 or host) else None
+    run = Simulation(
+        layout, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0, host=bool(host)
+    )
     for _ in range(20_000):
         if len(run.sequences) < 16 and (not run.busy or rng.random() < 0.1):
             total = rng.randint(2, layout.max_length)
@@ -203,7 +217,7 @@ def test_choices_that_arrive_together_compute_their_prompt_once(form, overlap):
     choices = [run.add(10 * PAGE + 3, 2, text=7) for _ in range(4)]
     run.drain()
     assert [choice.num_cached for choice in choices] == [0, 10 * PAGE, 10 * PAGE, 10 * PAGE]
-    assert run.computed == 10 * PAGE + 4 * 4
+    assert run.computed == 10 * PAGE + 4 * 4 + 3 * run.layout.recent
 
 
 @pytest.mark.parametrize("form", BLOCKS)
@@ -242,6 +256,31 @@ def test_a_preempted_request_keeps_its_records_and_recomputes_one_page_at_most()
     run.drain()
     assert 0 < run.scheduler.preemptions <= 4
     assert run.computed <= 4 * 8 * PAGE + run.scheduler.preemptions * PAGE
+
+
+@pytest.mark.parametrize(("host", "together"), [(False, 4), (True, 5)])
+def test_with_a_host_tier_a_running_page_needs_only_its_hot_copy(host, together):
+    """A request holds 7 blocks, and 8 pages of 5 + 2. The last to come holds all its records, and the others one."""
+    run, most = Simulation(make_layout("adaptive", 260 - 39), tier="empty", host=host), 0
+    for _ in range(8):
+        run.add(7 * PAGE + 1, 100)
+    while run.busy:
+        run.step()
+        most = max(most, len(run.scheduler.running))
+    assert (most, run.scheduler.preemptions) == (together, 0)
+
+
+def test_a_request_that_gave_up_records_and_outgrows_its_hot_copies_gets_them_again():
+    run = Simulation(layout := make_layout("adaptive", 44), tier="empty", host=True)
+    long = run.add(layout.hot_length - 20, 60)
+    while not long.num_generated:
+        run.step()
+    run.add(5, 2)
+    run.step()
+    run.step()
+    assert not all(page.blocks for page in long.held[0].pages)
+    run.drain()
+    assert (long.num_generated, long.hot) == (60, False)
 
 
 def test_streams_keep_half_their_pace_beside_a_context_too_long_to_be_hot():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE, SINKS, pages_for
+from aquaserve.config.paging import HALF_PAGE, PAGE, SINKS, pages_for
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.result import CheckResult, relative_error, rounding_limit
 from aquaserve.kernels.layout import MAX_WIDTH, Code, ExactPages, Heads, LayerCode, PartialAttention, Records
@@ -50,7 +50,7 @@ def random_codes(layers: int, width: int, group: int, rng: torch.Generator) -> l
     choices = torch.arange(1, MAX_WIDTH + 1) if group == 1 else torch.tensor([4, 6, 8])
     offset, parts = 0, []
     for i in range(2 * layers):
-        inputs = (i % 2 + (i > 1)) * width
+        inputs = (i % 2 + (i > 1) if i == 6 else min(i, 2)) * width  # layer 3's keys read keys alone
         groups = (width - 2 * (i % 5)) // group
         widths = choices[torch.randint(len(choices), (groups,), generator=rng)].sort(descending=True).values.int()
         basis = torch.linalg.qr(torch.randn(width, width, generator=rng)).Q[:, : groups * group]
@@ -127,10 +127,11 @@ class CacheFixture:
         return found
 
     def sealed_segments(self, items: Sequence[EncodeItem | HotEncodeItem]) -> Worklist:
-        """The new tokens' attention to the full pages before their own."""
+        """The new tokens' attention to the full pages before their own. Every other leaves half a page out."""
         sinks = {item.entry: item.sinks for item in items}
         later = [s for s in self.segments(self.case.spans) if s.position >= PAGE]
-        rows = [SealedSegment(s.row, s.size, s.position // PAGE, s.entry, sinks[s.entry]) for s in later]
+        keys = [s.position // PAGE * PAGE - (len(later) - i) % 2 * HALF_PAGE for i, s in enumerate(later)]
+        rows = [SealedSegment(s.row, s.size, n, s.entry, sinks[s.entry]) for s, n in zip(later, keys, strict=True)]
         return Worklist(SealedSegment, len(rows) + 1, self.device).fill(rows)
 
     def compare_sinks(self, kernel: str, ours: list, theirs: list) -> CheckResult:
@@ -154,8 +155,11 @@ def check_exact(backend: Backend, case: CacheCase) -> list[CheckResult]:
     results = [CheckResult("rotate_and_store: bytes", float((cache.used != filled).sum()), 0)]
 
     q, whole = cache.queries(), cache.segments(case.spans)
-    own_page = [s._replace(first=s.position // PAGE, entry=s.entry + s.position // PAGE) for s in whole]
-    for name, segments in (("attend_exact", whole), ("attend_exact, own page", own_page)):
+    cases = {"attend_exact": whole}
+    for name, back in (("own half page", 0), ("two half pages", 1)):
+        firsts = ((s, max(s.position // HALF_PAGE - back, 0) * HALF_PAGE) for s in whole)
+        cases[f"attend_exact, {name}"] = [s._replace(first=first, entry=s.entry + first // PAGE) for s, first in firsts]
+    for name, segments in cases.items():
         got, want = (by.empty_attention(q, heads) for by in (backend, cache.reference))
         backend.attend_exact(q, cache.pages, cache.work(segments), layer, got)
         cache.reference.attend_exact(q, cache.pages, cache.work(segments), layer, want)
@@ -214,6 +218,8 @@ def check_records(backend: Backend, case: CacheCase, codes: list[LayerCode] | No
         CheckResult("rebuild: drift", float((rebuilt - want).norm()) / loss, DRIFT_LIMIT),
     ]
 
+    # From here both read the back end's own state, so that its drift is not counted again.
+    want_records.scratch.copy_(torch.stack([backend.read_state(records, slot, code.layer) for slot in range(slots)]))
     q, segments, scratch_limit = cache.queries(), cache.sealed_segments(ours), rounding_limit(records.scratch.dtype)
     lse = 5 + cache.random(len(q), heads.queries).float()
     got, merged = (PartialAttention(q.float() / 8, lse.clone()) for _ in range(2))
@@ -221,8 +227,6 @@ def check_records(backend: Backend, case: CacheCase, codes: list[LayerCode] | No
     reference.attend_records(q, want_records, segments, want_code, merged)
     results += compare_attention("attend_records", got, merged, max(rounding_limit(cache.dtype), scratch_limit))
 
-    # Both expand the back end's own state, so that its drift is not counted again.
-    want_records.scratch.copy_(torch.stack([backend.read_state(records, slot, code.layer) for slot in range(slots)]))
     work = cache.work([ExpandItem(item.slot, item.page, i) for i, item in enumerate(ours)])
     table = torch.arange(len(ours), dtype=torch.int32, device=cache.device).flip(0)[:, None]
     arenas = [cache.arena.new_full((len(ours), heads.kv * heads.slab_bytes), 255) for _ in range(2)]

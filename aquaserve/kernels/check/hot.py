@@ -1,39 +1,46 @@
 """Checks of the hot copy's kernels."""
 
+from collections.abc import Sequence
+
 import torch
 
 from aquaserve.config.paging import SINKS
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import CacheCase, CacheFixture, compare_attention
 from aquaserve.kernels.check.result import CheckResult, rounding_limit
-from aquaserve.kernels.layout import Heads, HotBasis, HotCode, HotPages, PartialAttention
+from aquaserve.kernels.layout import BAND, HOT_STEPS, Heads, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact, hot
 from aquaserve.kernels.worklist import HotEncodeItem
 
 OUTLIER = 300.0  # added to one channel of the keys, as Qwen's biases do
 INTEGER_LIMIT = 1e-3  # a kernel may round queries and weights to 16-bit integers, or to fp16
 PARTS = 2
+MIXED = (8, 4, 4, 2, 2, 8, 2)  # of an odd count, so that heads differ
 
 
-def random_hot_code(heads: Heads, layer: int, widths: tuple[int, int], rng: torch.Generator) -> HotCode:
-    """An unfitted code, with bases that are not orthogonal, and heads that alternate between two blocks."""
+def random_hot_code(heads: Heads, layer: int, widths: Sequence[int], rng: torch.Generator) -> HotCode:
+    """An unfitted code, whose bands take these widths in turn, and whose heads alternate between two blocks."""
+    turns = torch.arange(2 * heads.width // BAND).view(2, heads.kv, -1) % len(widths)
     bases = []
-    for width in widths:
+    for own in torch.tensor(widths, dtype=torch.int32)[turns]:
         turn = torch.linalg.qr(torch.randn(heads.kv, heads.size, heads.size, generator=rng)).Q
-        balance = 0.7 + torch.rand(heads.kv, heads.size, 1, generator=rng)
-        bases.append(HotBasis(width, (balance * turn).half().contiguous(), (turn / balance).mT.half().contiguous()))
+        balance = 0.7 + torch.rand(heads.kv, heads.size, 1, generator=rng)  # so that the bases are not orthogonal
+        # A wider band spans more steps. It would span all of its own only if it also mattered more to the queries.
+        steps = (HotBasis(own, turn, turn).steps()[:, None] / HOT_STEPS[4]).sqrt()
+        maps = balance * turn / steps, (turn * steps / balance).mT
+        bases.append(HotBasis(own, *(m.half().contiguous() for m in maps)))
     places = torch.zeros(heads.kv, 2, dtype=torch.int32)
     code = HotCode(layer, bases[0], bases[1], torch.randn(heads.width, generator=rng) / 4, places)
     head = torch.arange(heads.kv)
-    places[:, 0], places[:, 1] = (head + 1) % PARTS, 128 + head // PARTS * code.slab_bytes
+    places[:, 0], places[:, 1] = (head + 1) % PARTS, 128 + head // PARTS * max(code.slab_bytes())
     return code
 
 
-def check_hot(backend: Backend, case: CacheCase, widths: tuple[int, int] = (8, 4)) -> list[CheckResult]:
-    """Checks `encode_hot` and `attend_hot`, at these widths for keys and values, on each sequence's full pages."""
+def check_hot(backend: Backend, case: CacheCase, widths: Sequence[int] = MIXED) -> list[CheckResult]:
+    """Checks `encode_hot` and `attend_hot`, with bands of these widths in turn, on each sequence's full pages."""
     heads, layer = case.heads, case.layers - 1
     code = random_hot_code(heads, layer, widths, torch.Generator().manual_seed(0))
-    hot_bytes = int(code.places[:, 1].max()) + code.slab_bytes
+    hot_bytes = int(code.places[:, 1].max()) + max(code.slab_bytes())
     cache = CacheFixture(backend, case, max(hot_bytes, case.layers * heads.sink_bytes))
     reference, entries = cache.reference, sum(cache.page_counts)
     packed, plain = backend.pack_hot_code(code), reference.pack_hot_code(code)

@@ -1,6 +1,6 @@
 """The one list of kernel checks, which start-up, `doctor` and the GPU benchmark all run."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import check_hot
 from aquaserve.kernels.check.result import CheckResult
-from aquaserve.kernels.layout import HOT_STEPS, Draw, Heads, Selector
+from aquaserve.kernels.layout import Draw, Heads, Selector
 
 
 def _check_sampling(ops: SamplingOps) -> list[CheckResult]:
@@ -25,23 +25,22 @@ def _check_sampling(ops: SamplingOps) -> list[CheckResult]:
 
 def kernel_checks(
     ops: Backend, heads: Heads, selector: Selector | None = None, *,
-    sealed: bool = True, group: int = 1, hot_widths: Collection[tuple[int, int]] | None = None,
+    sealed: bool = True, group: int = 1,
     dense_shape: tuple[int, ...] = (), cache_case: CacheCase | None = None, expert_case: ExpertCase | None = None,
 ) -> dict[str, Callable[[], list[CheckResult]]]:  # fmt: skip
     """The checks for a model of these shapes, by name. None runs until it is called.
 
-    `sealed` includes records, with grids of `group` dimensions, and hot copies, at each (keys', values') pair of
-    `hot_widths` or else at every width. The last three arguments replace the small default cases.
+    `sealed` includes records, with grids of `group` dimensions, and hot copies of every width. The last three
+    arguments replace the small default cases.
     """
     case = cache_case or CacheCase(heads, group=group)
-    widths = [(width, width) for width in HOT_STEPS] if hot_widths is None else hot_widths
     checks: dict[str, Callable[[], list[CheckResult]]] = {
         "dense layers": partial(check_dense, ops, heads.dtype, *dense_shape),
         "exact pages": partial(check_exact, ops, case),
     }
     if sealed:
         checks["records"] = partial(check_records, ops, case)
-        checks["hot copies"] = lambda: [result for pair in widths for result in check_hot(ops, case, pair)]
+        checks["hot copies"] = partial(check_hot, ops, case)
     if experts := expert_case or (selector and ExpertCase(selector, heads.dtype)):
         checks["experts"] = partial(check_experts, ops, experts)
     return checks | {"sampling": partial(_check_sampling, ops)}

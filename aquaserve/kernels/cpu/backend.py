@@ -89,8 +89,20 @@ class CpuBackend(Backend):
         return torch.float32
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        pairs = weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
-        return pack_matrix(weight, bias, self._allocator, gated=gated, pairs=pairs)
+        return pack_matrix(weight, bias, self._allocator, gated=gated, pairs=self._in_pairs(weight))
+
+    def pack_briefly(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return pack_matrix(weight, bias, None, gated=gated, pairs=self._in_pairs(weight))
+
+    def _in_pairs(self, weight: Tensor) -> bool:
+        return weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._empty(len(parts[0]), sum(widths))
+        for part, target in zip(parts, out.split(widths, 1), strict=True):
+            self._run(self._kernels.copy(part, target), len(part))
+        return out
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         out = self._empty(len(ids), table.inputs)

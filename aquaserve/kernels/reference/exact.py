@@ -35,7 +35,7 @@ def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: in
     for s in segments.rows():
         page, start = divmod(s.position, PAGE)
         for head in range(pages.heads.kv):
-            for target, source in zip(slab(pages, s.entry + page - s.first, layer, head), (k, v), strict=True):
+            for target, source in zip(slab(pages, s.entry + page - s.first // PAGE, layer, head), (k, v), strict=True):
                 target[start : start + s.size] = source[s.row : s.row + s.size, head * d : (head + 1) * d]
 
 
@@ -60,9 +60,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) ->
 
 
 def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedSegment, into: PartialAttention) -> None:
-    """Merges the segment's attention over all of these keys and values into its rows of `into`."""
+    """Merges the segment's attention over its share of these keys and values into its rows of `into`."""
     rows = slice(segment.row, segment.row + segment.size)
-    new = attention(q[rows], k, v, heads, causal=False)
+    new = attention(q[rows], k[: segment.keys], v[: segment.keys], heads, causal=False)
     share = torch.sigmoid(new.lse - into.lse[rows]).repeat_interleave(heads.size, 1)
     into.out[rows] = torch.lerp(into.out[rows], new.out, share)
     into.lse[rows] = torch.logaddexp(into.lse[rows], new.lse)
@@ -70,7 +70,7 @@ def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedS
 
 def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention) -> None:
     for s in segments.rows():
-        rows, seen = slice(s.row, s.row + s.size), s.position + s.size - s.first * PAGE
-        parts = [read(pages, s.entry + i, layer) for i in range(s.position // PAGE - s.first + 1)]
-        k, v = (torch.cat(part)[:seen] for part in zip(*parts, strict=True))
+        rows, skipped = slice(s.row, s.row + s.size), s.first % PAGE
+        parts = [read(pages, s.entry + i, layer) for i in range(s.position // PAGE - s.first // PAGE + 1)]
+        k, v = (torch.cat(part)[skipped:][: s.position + s.size - s.first] for part in zip(*parts, strict=True))
         into.out[rows], into.lse[rows] = attention(q[rows], k, v, pages.heads, causal=True)

@@ -1,23 +1,35 @@
 """Hot copies: making them and attending to them. `layout.HotCode` has the maths and the layout."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import HOT_STEPS, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
+from aquaserve.config.paging import PAGE, SINKS, pages_for
+from aquaserve.kernels.layout import BAND, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact
 from aquaserve.kernels.worklist import Worklist
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
-def _slab(hot: HotPages, code: HotCode, entry: int, head: int) -> tuple[Tensor, ...]:
-    """Views of the keys' mean, the keys' steps, the values' steps, the keys' words and the values' words."""
+class _Half(NamedTuple):
+    """The keys or the values in a hot slab."""
+
+    steps: Tensor
+    bands: list[tuple[int, Tensor]]  # each one's width and words
+    keys: bool  # a word then runs along a token, and otherwise across tokens
+
+
+def _slab(hot: HotPages, code: HotCode, entry: int, head: int) -> tuple[Tensor, _Half, _Half]:
+    """Views of a head's hot slab: the keys' mean, the keys and the values."""
     size, (part, start) = hot.heads.size, code.places[head].tolist()
-    data = hot.arena[int(hot.table[entry, part]), start : start + code.slab_bytes]
+    data = hot.arena[int(hot.table[entry, part]), start : start + code.slab_bytes()[head]]
     halves, words = data[: 2 * size + 4 * PAGE].view(torch.float16), data[2 * size + 4 * PAGE :].view(torch.int32)
-    keys = size * PAGE * code.keys.width // 32
-    return *halves.split([size, PAGE, PAGE]), words[:keys].view(-1, PAGE), words[keys:].view(-1, size)
+    mean, key_steps, value_steps = halves.split([size, PAGE, PAGE])
+    widths, count = code.keys.widths[head].tolist() + code.values.widths[head].tolist(), size // BAND
+    bands = list(zip(widths, words.split([width * BAND * PAGE // 32 for width in widths]), strict=True))
+    return mean, _Half(key_steps, bands[:count], True), _Half(value_steps, bands[count:], False)
 
 
 def _shifts(width: int, device: torch.device) -> Tensor:
@@ -33,15 +45,21 @@ def _unpack(words: Tensor, width: int) -> Tensor:
     return (words[:, None] >> _shifts(width, words.device) & 2**width - 1).flatten(0, 1)
 
 
-def _quantize(x: Tensor, basis: HotBasis, head: int) -> tuple[Tensor, Tensor]:
+def _write(x: Tensor, basis: HotBasis, head: int, half: _Half) -> None:
     z = x @ basis.analyse[head].float()
-    steps = (z.square().mean(1).sqrt() * HOT_STEPS[basis.width]).clamp(max=_FP16_MAX).half()
-    codes = (z / steps.float().clamp(min=1e-30)[:, None]).floor() + 2 ** (basis.width - 1)
-    return steps, codes.clamp(0, 2**basis.width - 1).int()
+    half.steps[:] = (z * basis.steps()[head]).square().mean(1).sqrt().clamp(max=_FP16_MAX)
+    levels = (z / half.steps.float().clamp(min=1e-30)[:, None]).floor()
+    for (width, words), band in zip(half.bands, levels.split(BAND, 1), strict=True):
+        codes = (band + 2 ** (width - 1)).clamp(0, 2**width - 1).int()
+        words[:] = _pack(codes.T if half.keys else codes, width).flatten()
 
 
-def _dequantize(steps: Tensor, codes: Tensor, basis: HotBasis, head: int) -> Tensor:
-    return ((codes - (2**basis.width - 1) / 2) * steps.float()[:, None]) @ basis.synthesize[head].float()
+def _read(half: _Half, basis: HotBasis, head: int) -> Tensor:
+    centred = []
+    for width, words in half.bands:
+        codes = _unpack(words.view(-1, PAGE), width).T if half.keys else _unpack(words.view(-1, BAND), width)
+        centred.append(codes - (2**width - 1) / 2)
+    return (torch.cat(centred, 1) * half.steps.float()[:, None]) @ basis.synthesize[head].float()
 
 
 def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
@@ -55,26 +73,24 @@ def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, sou
         k, v = k - means, v - code.mean
         k[:first] = v[:first] = 0
         for head, (keys, values) in enumerate(zip(k.split(size, 1), v.split(size, 1), strict=True)):
-            mean, key_steps, value_steps, key_words, value_words = _slab(hot, code, item.target, head)
+            mean, key_half, value_half = _slab(hot, code, item.target, head)
             mean[:] = means.split(size)[head]
-            key_steps[:], codes = _quantize(keys, code.keys, head)
-            key_words[:] = _pack(codes.T, code.keys.width)
-            value_steps[:], codes = _quantize(values, code.values, head)
-            value_words[:] = _pack(codes, code.values.width)
+            _write(keys, code.keys, head, key_half)
+            _write(values, code.values, head, value_half)
 
 
 def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:
     """Decodes a hot copy's keys and values, both fp32 [PAGE, C]."""
     k, v = [], []
     for head in range(hot.heads.kv):
-        mean, key_steps, value_steps, key_words, value_words = _slab(hot, code, entry, head)
-        k.append(_dequantize(key_steps, _unpack(key_words, code.keys.width).T, code.keys, head) + mean)
-        v.append(_dequantize(value_steps, _unpack(value_words, code.values.width), code.values, head))
+        mean, keys, values = _slab(hot, code, entry, head)
+        k.append(_read(keys, code.keys, head) + mean)
+        v.append(_read(values, code.values, head))
     return torch.cat(k, 1), torch.cat(v, 1) + code.mean
 
 
 def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
     for s in segments.rows():
-        k, v = map(torch.cat, zip(*(read(hot, code, s.start + p) for p in range(s.pages)), strict=True))
+        k, v = map(torch.cat, zip(*(read(hot, code, s.start + p) for p in range(pages_for(s.keys))), strict=True))
         k[:SINKS], v[:SINKS] = exact.sinks(hot, s.sinks, code.layer)
         exact.merge_sealed(q, k, v, hot.heads, s, into)

@@ -26,7 +26,7 @@ from torch import Tensor
 from aquaserve.config import paging
 from aquaserve.kernels.layout import ExactPages, Heads, PartialAttention
 from aquaserve.kernels.triton.arithmetic import dot
-from aquaserve.kernels.triton.constants import PAGE, SEALED_SEGMENT, SEGMENT
+from aquaserve.kernels.triton.constants import HALF_PAGE, PAGE, SEALED_SEGMENT, SEGMENT
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import SealedSegment, Worklist
 
@@ -34,6 +34,17 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 _LEAST_SPAN = tl.constexpr(4)  # pages in a split: fewer would not repay the merge
 _SEGMENTS = tl.constexpr(256)  # the most in a launch, since each program reads them all
 _MOST_SPARE = 255
+
+
+@triton.jit
+def _pages(segment: tl.tensor, listed: tl.tensor, SEALED: tl.constexpr) -> tl.tensor:
+    """The pages that a segment attends to, other than its own."""
+    if SEALED:
+        pages = (tl.load(segment + SEALED_SEGMENT.keys, listed, 0) + (PAGE - 1)) // PAGE
+    else:
+        first = tl.load(segment + SEGMENT.first, listed, 0)
+        pages = tl.load(segment + SEGMENT.position, listed, 0) // PAGE - first // PAGE
+    return pages
 
 
 @triton.jit
@@ -46,10 +57,7 @@ def _find_item(
     every = tl.arange(0, _SEGMENTS)
     fields, listed = segments + every * AT.stride, every < count
     sizes = tl.load(fields + AT.size, listed, 0)
-    lengths = tl.load(fields + (AT.pages if SEALED else AT.position), listed, 0)
-    if not SEALED:
-        lengths = lengths // PAGE - tl.load(fields + AT.first, listed, 0)
-    lengths = tl.where((sizes >= SHORTEST) & (sizes <= LONGEST), lengths, 0)
+    lengths = tl.where((sizes >= SHORTEST) & (sizes <= LONGEST), _pages(fields, listed, SEALED), 0)
     # A segment needs fewer than length / span spare items, so that together they need fewer than spare + 1.
     span = tl.maximum((tl.sum(lengths) + spare) // (spare + 1), _LEAST_SPAN)
     needs = tl.maximum(lengths - 1, 0) // span
@@ -59,9 +67,7 @@ def _find_item(
     split = tl.where(item < spare, 1 + item - tl.sum(tl.where(passed, needs, 0)), 0)
 
     segment = segments + tl.minimum(index, count - 1) * AT.stride
-    size, pages = tl.load(segment + AT.size), tl.load(segment + (AT.pages if SEALED else AT.position))
-    if not SEALED:
-        pages = pages // PAGE - tl.load(segment + AT.first)
+    size, pages = tl.load(segment + AT.size), _pages(segment, index < count, SEALED)
     size = tl.where((index < count) & (size >= SHORTEST) & (size <= LONGEST), size, 0)
     return segment, size, pages, 1 + tl.maximum(pages - 1, 0) // span, split
 
@@ -119,13 +125,16 @@ def _attend(
         peak = tl.load(lse + before, resumed, float("-inf")) * LOG2_E
         mass = resumed.to(tl.float32)
         total = tl.load(out + before[:, None] * D + d[None, :], resumed[:, None], 0.0)
+        low, high = begin * PAGE, tl.minimum(end * PAGE, tl.load(segment + AT.keys) // HALF_PAGE * HALF_PAGE)
     else:
         first = tl.load(segment + AT.entry)
         peak = tl.full([PAIRS], float("-inf"), tl.float32)
         mass = tl.full([PAIRS], 0.0, tl.float32)
         total = tl.full([PAIRS, D], 0.0, tl.float32)
+        unseen = tl.load(segment + AT.first) % PAGE // HALF_PAGE * HALF_PAGE  # which tells the compiler it is aligned
+        low, high = tl.maximum(begin * PAGE, unseen), end * PAGE
 
-    for key in range(begin * PAGE, end * PAGE, KEYS):
+    for key in range(low, high, KEYS):
         page = key // PAGE
         within = key - page * PAGE
         if SEALED:
@@ -139,10 +148,10 @@ def _attend(
     if not SEALED:  # last, or ptxas would serialize the products of the loop above on sm_90
         position = tl.load(segment + AT.position)
         past = position % PAGE
-        entry = first + position // PAGE - tl.load(segment + AT.first)
-        own = find_slab(table, entry, layer * J + head, D, BLOCK, PARTS)
+        earlier = position // PAGE - tl.load(segment + AT.first) // PAGE
+        own = find_slab(table, first + earlier, layer * J + head, D, BLOCK, PARTS)
         seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tl.program_id(0) + 1) * PAIRS, GROUP), size), 0)
-        for start in tl.range(0, seen, KEYS, num_stages=1):
+        for start in tl.range(unseen * (earlier == 0), seen, KEYS, num_stages=1):
             # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
             scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
             scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
@@ -217,7 +226,8 @@ def launch_splits(
     """Divides the segments among tiles and splits, calls launch(grid, tile, `_merge`'s arguments), and merges."""
     column, sealed = segments.column, segments.kind is SealedSegment
     sizes, group = column("size"), heads.queries // heads.kv
-    pages = column("pages") if sealed else column("position") // paging.PAGE - column("first")
+    page = paging.PAGE
+    pages = -(-column("keys") // page) if sealed else column("position") // page - column("first") // page
     for tile in tiles:
         (served,) = np.nonzero((sizes >= tile.shortest) & (sizes <= tile.longest))
         if not len(served):

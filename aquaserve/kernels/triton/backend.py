@@ -9,8 +9,9 @@ import triton
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Step
-from aquaserve.kernels.layout import Dispatch, LayerCode, Matrix, TopKOutput
+from aquaserve.kernels.layout import Dispatch, HotCode, LayerCode, Matrix, TopKOutput
 from aquaserve.kernels.triton import attention, dense, encode, grouped, hot, hot_encode, planes, rebuild, routing, slabs
+from aquaserve.kernels.triton.bands import with_bands
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.graphs import CudaGraphs
 from aquaserve.system.errors import UserError
@@ -66,6 +67,9 @@ class TritonBackend(Backend):
 
     def _graphs(self) -> Callable[[Step], Step]:
         return CudaGraphs(self.device).capture
+
+    def pack_hot_code(self, code: HotCode) -> HotCode:
+        return with_bands(code, self.device, super().pack_hot_code(code))
 
     def pack_code(self, code: LayerCode) -> LayerCode:
         return planes.pack_code(code, self.device)

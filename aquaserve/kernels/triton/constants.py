@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 
 from aquaserve.config import paging
-from aquaserve.kernels import worklist
+from aquaserve.kernels import layout, worklist
 
 PAGE = tl.constexpr(paging.PAGE)
+HALF_PAGE = tl.constexpr(paging.HALF_PAGE)
+BAND = tl.constexpr(layout.BAND)
 SINKS = tl.constexpr(paging.SINKS)
 STRIP = tl.constexpr(64)  # channels handled together. It divides every head size, so a strip lies within one head.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -33,7 +33,7 @@ def _subtract(
     page, slot = tl.load(seal + ENCODE.page), tl.load(seal + ENCODE.slot)
     row, token = strip * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     guess = tl.full([STRIP, PAGE], 0.0, tl.float32)
-    guess = multiply(guess, predict, C, row, find_plane(scratch, slot, source, C), predicted)
+    guess = multiply(guess, predict, C, row, scratch, slot, source, predicted, C)
 
     entry = tl.load(seal + ENCODE.entry)
     slab = pages + find_slab(table, entry, (source_layer * C + strip * STRIP) // D, D, PAGES_BLOCK, PARTS)
@@ -58,7 +58,7 @@ def _analyse(
     slot = tl.load(work + tl.program_id(0) // tiles * ENCODE.stride + ENCODE.slot)
     row, token = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
     z = tl.full([ROWS, PAGE], 0.0, tl.float32)
-    z = multiply(z, analyse, tiles * ROWS, row, find_plane(scratch, slot, spare, C), C // STRIP)
+    z = multiply(z, analyse, tiles * ROWS, row, scratch, slot, spare, C // STRIP, C)
     tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, saturate(z * gain, tl.float16))
 
 

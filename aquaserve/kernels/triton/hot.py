@@ -7,25 +7,25 @@ from torch import Tensor
 from aquaserve.kernels.layout import HotCode, HotPages, PartialAttention
 from aquaserve.kernels.triton.arithmetic import dot, saturate
 from aquaserve.kernels.triton.attention import LOG2_E, Tile, find_tile, launch_splits, softmax_step, tiles_for
-from aquaserve.kernels.triton.constants import PAGE, SEALED_SEGMENT, SINKS
+from aquaserve.kernels.triton.bands import banded, expose_quads, find_band, key_quads, value_quads
+from aquaserve.kernels.triton.constants import BAND, HALF_PAGE, PAGE, SEALED_SEGMENT, SINKS
 from aquaserve.kernels.triton.hot_decode import scan_for_decode, unpacked_order
-from aquaserve.kernels.triton.hot_encode import find_hot_slab, shifts
+from aquaserve.kernels.triton.hot_encode import find_hot_slab
 from aquaserve.kernels.worklist import Worklist
 
 
 @triton.jit
-def _centred_codes(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Unpacks words to fp16 [rows · 32 / WIDTH, columns]. 0x6000 | 2c is 512 + c, which spares a slow conversion."""
-    bits = (((words[:, None, :] >> shifts(WIDTH)) << 1) & ((2 << WIDTH) - 2)) | 0x6000
-    codes = bits.to(tl.int16).to(tl.float16, bitcast=True) - (512 + ((1 << WIDTH) - 1) / 2)
-    return tl.reshape(codes, [words.shape[0] * 32 // WIDTH, words.shape[1]])
+def _unpack(words: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Unpacks quads to centred codes, fp16 [rows · 4, columns]. The warps share the work through shared memory."""
+    codes = expose_quads(words, tl.arange(0, words.shape[0])[:, None] % 4, width)
+    return tl.reshape(tl.permute(codes, 0, 3, 2, 1), [words.shape[0] * 4, words.shape[1]])
 
 
 @triton.jit
 def _scan(
     queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    BLOCK: tl.constexpr, PARTS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEYS: tl.constexpr,
+    bands: tl.tensor, keys: tl.tensor, BLOCK: tl.constexpr, PARTS: tl.constexpr, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The softmax over pages `begin` to `end`, in the values' basis. `rest` is what rounding took from fp32 queries."""
     PAIRS: tl.constexpr = queries.shape[0]
@@ -33,9 +33,11 @@ def _scan(
     d, n = tl.arange(0, D), tl.arange(0, KEYS)
     peak, mass = tl.full([PAIRS], float("-inf"), tl.float32), tl.full([PAIRS], 0.0, tl.float32)
     total = tl.full([PAIRS, D], 0.0, tl.float32)
-    k_tile = tl.arange(0, D * KEY_WIDTH // 32)[:, None] * PAGE + n[None, :]
-    v_tile = tl.arange(0, KEYS * VALUE_WIDTH // 32)[:, None] * D + d[None, :] + D * PAGE * KEY_WIDTH // 32
-    for key in range(begin * PAGE, end * PAGE, KEYS):
+    k_quad, v_quad, value_bands = tl.arange(0, D // 4)[:, None], tl.arange(0, KEYS // 4)[:, None], bands + D // 4
+    k_tile, v_tile = key_quads(bands, k_quad, n[None, :]), value_quads(value_bands, v_quad, d[None, :])
+    _, k_width = find_band(bands, 4 * k_quad)
+    _, v_width = find_band(value_bands, d[None, :])
+    for key in range(begin * PAGE, tl.minimum(end * PAGE, keys // HALF_PAGE * HALF_PAGE), KEYS):
         page = key // PAGE
         within = key - page * PAGE
         halves, words = find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
@@ -45,12 +47,13 @@ def _scan(
         if rest is not None:
             bias = dot(rest, means, bias)
 
-        k = _centred_codes(tl.load(words + within + k_tile), KEY_WIDTH)
+        k = _unpack(tl.load(words + within + k_tile), k_width)
         scores = dot(turned, k, tl.full([PAIRS, KEYS], 0.0, tl.float32))
         scores = scores * tl.load(halves + D + within + n).to(tl.float32)[None, :] + tl.max(bias, 1)[:, None]
         scores = tl.where(key + n[None, :] >= SINKS, scores, float("-inf"))
         # The steps go on the codes: on the weights, which can be tiny, they would underflow fp16.
-        v = _centred_codes(tl.load(words + within * (D * VALUE_WIDTH // 32) + v_tile), VALUE_WIDTH)
+        v = tl.load(words + within // 32 * v_width * BAND + v_tile)
+        v = _unpack(v, v_width)
         v *= tl.load(halves + D + PAGE + within + n)[:, None]
         peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
     return peak, mass, total
@@ -58,13 +61,12 @@ def _scan(
 
 @triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth"])
 def _attend_hot(
-    q: tl.tensor, arena: tl.tensor, table: tl.tensor, places: tl.tensor,
+    q: tl.tensor, arena: tl.tensor, table: tl.tensor, places: tl.tensor, bands: tl.tensor,
     key_basis: tl.tensor, value_basis: tl.tensor, value_mean: tl.tensor, stride: int, layer: int, scale: float,
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
     H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to hot copies, tiled as in attention.py. Split 0 adds the sinks and `into` after leaving the basis."""
     GROUP: tl.constexpr = H // J
@@ -80,20 +82,22 @@ def _attend_hot(
     queries = tl.load(q + query[:, None] + d[None, :])
     rounded = saturate(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
     total = tl.full([PAIRS, D], 0.0, tl.float32)
-    order = unpacked_order(d[None, :], KEY_WIDTH) if SHORTEST == 1 else d[None, :]
+    order = unpacked_order(d[None, :]) if SHORTEST == 1 else d[None, :]
     basis = tl.load(key_basis + (head * D + order) * D + d[:, None])
     turned = saturate(dot(rounded, basis, total), tl.float16)
 
     rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
     blocks = table + tl.load(segment + SEALED_SEGMENT.start).to(tl.int64) * PARTS + tl.load(places + 2 * head)
     start = tl.load(places + 2 * head + 1)
+    bands += head * (D // 2)
+    keys = tl.load(segment + SEALED_SEGMENT.keys)
     if SHORTEST == 1:
         peak, mass, total = scan_for_decode(
-            rounded, rest, turned, scale, arena, blocks, start, begin, end, BLOCK, PARTS, KEY_WIDTH, VALUE_WIDTH
+            rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, BLOCK, PARTS
         )
     else:
         peak, mass, total = _scan(
-            rounded, rest, turned, scale, arena, blocks, start, begin, end, BLOCK, PARTS, KEY_WIDTH, VALUE_WIDTH, KEYS
+            rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, BLOCK, PARTS, KEYS
         )
 
     basis = tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :])
@@ -138,10 +142,10 @@ def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Pa
 
     def launch(grid: tuple[int, int, int], tile: Tile, shared: tuple) -> None:
         _attend_hot[grid](
-            q, hot.arena, hot.table, code.places, code.keys.synthesize, code.values.synthesize, code.mean,
-            q.stride(0), code.layer, heads.scale * LOG2_E.value, *shared,
+            q, hot.arena, hot.table, code.places, banded(code).bands, code.keys.synthesize, code.values.synthesize,
+            code.mean, q.stride(0), code.layer, heads.scale * LOG2_E.value, *shared,
             heads.kv, hot.arena.stride(0), hot.table.stride(0), tile.pairs, tile.keys,
-            code.keys.width, code.values.width, num_warps=tile.warps, num_stages=5,
+            num_warps=tile.warps, num_stages=5,
         )  # fmt: skip
 
     launch_splits(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into)

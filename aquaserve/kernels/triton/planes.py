@@ -6,12 +6,12 @@ A slot is four fp16 *planes* of [C, PAGE]. Tokens run along a row, as they do in
     holds    even layers'    odd layers'       odd layers'    even layers'
              keys            values            keys           values
 
-So a layer never overwrites what it is predicted from, and its keys lie just before the last layer's values, which
-makes the input of either predictor one run of rows. Two planes are free at any time. Residuals, grid points and the
-pages that attention reads all live in those, and nothing else is allocated.
+So a layer never overwrites what it is predicted from, and the input of either predictor is one run of rows, if plane
+0 is taken to follow plane 3. Two planes are free at any time. Residuals, grid points and the pages that attention reads
+all live in those, and nothing else is allocated.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -106,7 +106,10 @@ def _stage(code: Code, device: torch.device, source: int, target: int, spare: in
 
 def pack_code(code: LayerCode, device: torch.device) -> StagedCode:
     old_keys, keys, values = keys_plane(code.layer - 1), keys_plane(code.layer), values_plane(code.layer)
-    stages = _stage(code.keys, device, old_keys, keys, values), _stage(code.values, device, keys, values, old_keys)
+    for_keys, source, width = code.keys, old_keys, len(code.keys.mean)
+    if len(for_keys.predict) > width:  # it reads the last layer's values too, which lie before its keys
+        for_keys, source = replace(for_keys, predict=for_keys.predict.roll(width, 0)), values_plane(code.layer - 1)
+    stages = _stage(for_keys, device, source, keys, values), _stage(code.values, device, keys, values, old_keys)
     return StagedCode(code.layer, code.keys, code.values, stages)
 
 
@@ -123,13 +126,14 @@ def find_plane(scratch: tl.tensor, slot: tl.tensor, plane: tl.tensor, C: tl.cons
 
 @triton.jit
 def multiply(
-    total: tl.tensor, matrix: tl.tensor, stride: tl.tensor, columns: tl.tensor, plane: tl.tensor, strips: tl.tensor
-) -> tl.tensor:
-    """`total` + matrix[:n, columns]ᵀ @ plane[:n], where n is `strips` · STRIP. `columns` is [rows of `total`, 1]."""
+    total: tl.tensor, matrix: tl.tensor, stride: tl.tensor, columns: tl.tensor,
+    scratch: tl.tensor, slot: tl.tensor, plane: tl.tensor, strips: tl.tensor, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`total` + matrix[:n, columns]ᵀ @ the slot's n = `strips` · STRIP rows from `plane` on. `columns` is [rows, 1]."""
     k = tl.arange(0, STRIP)
     left = columns + k[None, :] * stride
-    right = k[:, None] * PAGE + tl.arange(0, PAGE)[None, :]
+    right = find_plane(scratch, slot, 0, C) + k[:, None] * PAGE + tl.arange(0, PAGE)[None, :]
     for strip in range(strips):
         a = tl.load(matrix + strip * STRIP * stride + left)
-        total = dot(a, tl.load(plane + strip * (STRIP * PAGE) + right), total)
+        total = dot(a, tl.load(right + (plane * (C // STRIP) + strip) % (4 * C // STRIP) * (STRIP * PAGE)), total)
     return total

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aquaserve.config.paging import pages_for
 from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
 from aquaserve.kernels.triton.arithmetic import apply_rope, saturate
 from aquaserve.kernels.triton.attention import attend
@@ -53,9 +54,9 @@ def _advance(
     scales = (arena + block.to(tl.int64) * BLOCK + offset).to(tl.pointer_type(tl.float16))
 
     total = tl.full([ROWS, PAGE], 0.0, tl.float32)
-    total = multiply(total, synthesize, C, row, find_plane(scratch, slot, spare, C), coded)
+    total = multiply(total, synthesize, C, row, scratch, slot, spare, coded, C)
     total *= tl.load(scales + token).to(tl.float32)
-    total = multiply(total, predict, C, row, find_plane(scratch, slot, source, C), predicted)
+    total = multiply(total, predict, C, row, scratch, slot, source, predicted, C)
     tl.store(find_plane(scratch, slot, target, C) + row * PAGE + token, saturate(total, tl.float16))
 
 
@@ -98,10 +99,11 @@ def _expose(
     """Adds the means, applies RoPE, puts the sinks back, and lays each head out as a slab is."""
     index = tl.program_id(2)
     segment = segments + index * SEALED_SEGMENT.stride
-    pages, slot = tl.load(segment + SEALED_SEGMENT.pages), tl.load(segment + SEALED_SEGMENT.start)
+    pages, slot = tl.cdiv(tl.load(segment + SEALED_SEGMENT.keys), PAGE), tl.load(segment + SEALED_SEGMENT.start)
     # A prefill's segments are consecutive and share their pages, so each exposes those that the one before did not.
     last = segment - SEALED_SEGMENT.stride
-    done = tl.load(last + SEALED_SEGMENT.pages, tl.load(last + SEALED_SEGMENT.start, index > 0, -1) == slot, 0)
+    shares = tl.load(last + SEALED_SEGMENT.start, index > 0, -1) == slot
+    done = tl.cdiv(tl.load(last + SEALED_SEGMENT.keys, shares, 0), PAGE)
 
     row, token = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
@@ -127,7 +129,7 @@ def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerC
     dtype = torch.float16 if heads.dtype == torch.float32 else heads.dtype  # a plane has two bytes a number
     keys, values = planes[keys_plane(layer + 1)].view(dtype), planes[values_plane(layer + 1)].view(dtype)
     arena, strips = records.arena.view(heads.dtype), heads.width // STRIP.value
-    longest = int(segments.column("pages").max())
+    longest = pages_for(int(segments.column("keys").max()))
     lanes = min(longest, triton.cdiv(_EXPOSING_PROGRAMS, strips * len(segments)))
     _expose[(strips, lanes, len(segments))](
         planes[keys_plane(layer)], planes[values_plane(layer)], *(stage.mean for stage in stages_of(code)),

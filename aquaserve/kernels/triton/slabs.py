@@ -38,7 +38,7 @@ def _rotate_and_store(
     segment, head = segments + tl.program_id(0) * SEGMENT.stride, tl.program_id(1)
     row, size = tl.load(segment + SEGMENT.row).to(tl.int64), tl.load(segment + SEGMENT.size)
     position = tl.load(segment + SEGMENT.position)
-    entry = tl.load(segment + SEGMENT.entry) + position // PAGE - tl.load(segment + SEGMENT.first)
+    entry = tl.load(segment + SEGMENT.entry) + position // PAGE - tl.load(segment + SEGMENT.first) // PAGE
     slab = arena + find_slab(table, entry, layer * J + head, D, BLOCK, PARTS)
     d, half = tl.arange(0, D)[None, :], tl.arange(0, D // 2)[None, :]
     angles = rope + (position // PAGE * D + half) * PAGE + position % PAGE

@@ -123,11 +123,11 @@ def load_feed_forward(
     load = torch.zeros(experts, dtype=torch.int64, device=ops.device)
     if not selector.by_norm:
         found = take_routed(weights, layer, experts, d)
-        matrices = ops.pack(found.router), ops.pack(found.gate_up, gated=True), ops.pack(found.down)
+        matrices = weights.pack(found.router), weights.pack(found.gate_up, gated=True), weights.pack(found.down)
         return RoutedMoE(ops, selector, load, *matrices)
 
     w_down = weights.take(f"{mlp}.w_down", (experts, None, d))
     w_up = weights.take(f"{mlp}.w_up", (experts, None, w_down.shape[1]))
     w_p = weights.take(f"{mlp}.w_p", (experts, w_up.shape[1], d))
     w_o = weights.take(f"{mlp}.w_o", (experts, d, w_up.shape[1]))
-    return AutonomousMoE(ops, selector, load, *map(ops.pack, (w_down.flatten(0, 1), w_up, w_p, w_o)))
+    return AutonomousMoE(ops, selector, load, *map(weights.pack, (w_down.flatten(0, 1), w_up, w_p, w_o)))

@@ -15,8 +15,12 @@ Shape = tuple[int | None, ...]  # None matches any size
 class Weights:
     """Loads a checkpoint's tensors by name for a back end, and tracks those that nothing has used."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], backend: Backend, dtype: torch.dtype) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], backend: Backend, dtype: torch.dtype, *, brief: bool = False
+    ) -> None:
+        """`brief` weights are used once, and then dropped."""
         self.tensors, self.backend, self.dtype = tensors, backend, dtype
+        self.pack = backend.pack_briefly if brief else backend.pack
         self.unused = set(tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -45,7 +49,7 @@ class Weights:
         bias = None
         if any(f"{name}.bias" in self for name in parts):
             bias = torch.cat([self.take(f"{name}.bias", (len(w),)) for name, w in zip(parts, weights, strict=True)])
-        return self.backend.pack(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated=gated)
+        return self.pack(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated=gated)
 
     def refuse_unused(self) -> None:
         """Raises UserError if a tensor was never loaded, since it belongs to a feature that the decoder lacks."""

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from aquaserve.config.paging import PAGE, SINKS
+from aquaserve.config.paging import SINKS, first_exact
 from aquaserve.engine.client import RequestBatch
 from aquaserve.engine.info import EngineInfo
 from aquaserve.frontend.frontend import Generation, whole_choices
@@ -162,7 +162,7 @@ def _tokens_by_form(info: EngineInfo, lengths: Iterable[int]) -> Counter[str]:
     """How sequences of these lengths read the cache, which their lengths alone decide."""
     forms: Counter[str] = Counter()
     for length in lengths:
-        sealed = 0 if info.cache_mode == "exact" else max(length - length % PAGE - SINKS, 0)
+        sealed = 0 if info.cache_mode == "exact" else max(first_exact(length, info.recent) - SINKS, 0)
         hot = info.cache_mode == "direct" or (info.cache_mode == "adaptive" and length <= info.hot_length)
         forms["exact"] += length - sealed
         forms["hot" if hot else "record"] += sealed

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
 from aquaserve.config.settings import Config
-from aquaserve.frontend.input_processor import PreparedRequest
+from aquaserve.frontend.input_processor import PreparedRequest, encode_chat
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.generation import GenerationResponse
 from aquaserve.server.http.limits import Service
@@ -111,7 +111,7 @@ class OpenAIRoutes:
         elif body.add_special_tokens:
             raise unsupported("add_special_tokens")
         else:
-            tokens = list(self._inputs.encode_chat(ChatBody.parse(raw).to_chat(), max_bytes=most).tokens)
+            tokens = list(encode_chat(self._inputs.tokenizer, ChatBody.parse(raw).to_chat(), max_bytes=most).tokens)
         spelled = tokenizer.pretrained.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return _json(api.Tokens(count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=spelled))
 

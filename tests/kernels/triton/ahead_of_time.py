@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.hot import random_hot_code
+from aquaserve.kernels.check.hot import MIXED, random_hot_code
 from aquaserve.kernels.layout import Code, ExactPages, ExpertInput, Heads, HotPages, LayerCode, Records, Selector
 from aquaserve.kernels.worklist import (
     EncodeItem,
@@ -51,7 +51,7 @@ def work(*rows):
     return Worklist(type(rows[0]), len(rows), META).fill(rows)
 
 
-def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
+def dense_layer(backend, heads, ffn, groups):
     dtype, hidden, width, tokens = heads.dtype, heads.queries * heads.size, heads.width, PAGE + 1
     x = backend.rms_norm(empty(tokens, hidden, dtype=dtype), empty(hidden, dtype=dtype), 1e-5)
     backend.linear(x, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
@@ -82,12 +82,12 @@ def dense_layer(backend, heads, ffn, groups, widths=(8, 4)):
         code = backend.pack_code(LayerCode(1, keys, values))
         backend.encode(records, work(EncodeItem(0, 0, 1, 0, 2)), code, pages, 1)
         backend.rebuild(records, work(RebuildItem(1, 0)), code)
-    segments = work(SealedSegment(0, 1, 781, 0, 2), SealedSegment(1, PAGE, 64, 800, 3))
+    segments = work(SealedSegment(0, 1, 781 * PAGE, 0, 2), SealedSegment(1, PAGE, 64 * PAGE, 800, 3))
     backend.attend_records(q, records, segments, code, into)
     backend.expand(records, work(ExpandItem(0, 0, 0)), code, pages)
 
     hot = HotPages(heads, arena, empty(2048, 3, dtype=torch.int32))
-    basis = backend.pack_hot_code(random_hot_code(heads, 1, widths, torch.Generator()))
+    basis = backend.pack_hot_code(random_hot_code(heads, 1, MIXED, torch.Generator()))
     backend.encode_hot(hot, work(HotEncodeItem(0, 0, 0, 2)), basis, pages, 1)
     backend.attend_hot(q, hot, segments, basis, into)
 
@@ -125,7 +125,7 @@ def in_fp32(backend):
 
 def in_fp16(backend):
     """SmolLM2-135M, and Granite as AoE with d_low 256, whose experts are 569 wide."""
-    dense_layer(backend, Heads(9, 3, 64, 0.1, torch.float16), 1536, groups=(1,), widths=(4, 2))
+    dense_layer(backend, Heads(9, 3, 64, 0.1, torch.float16), 1536, groups=(1,))
     expert_layer(backend, torch.float16, Selector(32, 8, True, True), 1024, 569, 256, (1, 8192))
 
 

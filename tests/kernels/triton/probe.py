@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.triton.attention import find_tile
 from aquaserve.kernels.triton.constants import SEALED_SEGMENT
 from aquaserve.kernels.worklist import SealedSegment, Worklist
@@ -20,7 +21,7 @@ def _probe(segments, count, spare, out):
 
 def share_out(device, lengths, spare):
     work = Worklist(SealedSegment, len(lengths), device).fill(
-        [SealedSegment(i, 1, n, 0, 0) for i, n in enumerate(lengths)]
+        [SealedSegment(i, 1, n * PAGE, 0, 0) for i, n in enumerate(lengths)]
     )
     out = torch.zeros(len(lengths) + spare, 3, dtype=torch.int32, device=device)
     _probe[(1, 1, len(out))](work.data, len(lengths), spare, out)

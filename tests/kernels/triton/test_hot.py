@@ -3,18 +3,18 @@ import torch
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import CacheCase, check_records
-from aquaserve.kernels.check.hot import check_hot
+from aquaserve.kernels.check.hot import MIXED, check_hot
 from aquaserve.kernels.layout import Heads
 
 
 @pytest.mark.parametrize(
     ("heads", "widths"),
     [
-        (Heads(8, 2, 128, 128**-0.5, torch.bfloat16), (8, 4)),
+        (Heads(8, 2, 128, 128**-0.5, torch.bfloat16), MIXED),
         (Heads(9, 3, 64, 0.125, torch.float32), (4, 2)),
         (Heads(7, 1, 128, 128**-0.5, torch.float16), (2, 8)),
     ],
-    ids=["8 and 4 bits", "4 and 2 bits", "2 and 8 bits"],
+    ids=["every width", "4 and 2 bits", "2 and 8 bits"],
 )
 def test_hot_copies_match_the_reference(passes, heads, widths):
     passes(check_hot, CacheCase(heads), widths)

@@ -24,7 +24,7 @@ void rotate_and_store(int, Rows q, Rows k, Rows v, const float* rope, ExactPages
         parallel(*work.count * kv, [&](int task) {
             const Segment& segment = work.rows[*work.count - 1 - task / kv];
             const int head = task % kv;
-            T* slab = slab_of<T>(pages, segment.entry + segment.position / PAGE - segment.first, layer, head);
+            T* slab = slab_of<T>(pages, segment.entry + segment.position / PAGE - segment.first / PAGE, layer, head);
             for (int t = 0, at = segment.position % PAGE; t < segment.size; ++t, ++at) {
                 const int row = segment.row + t;
                 const float* angles = rope + ptrdiff_t(segment.position / PAGE) * size * PAGE + at;
@@ -107,16 +107,17 @@ struct SlabForm {
         }
     }
 
-    // `next` will be read after `slab`.
+    // `next` will be read after `slab`, whose first `skipped` keys no query sees.
     template <class T>
-    static void add_slab(const T* slab, const T* next, int size, int page, int rows, Room& room, Sums* sums) {
-        const T* values = slab + size * PAGE;
-        const int keys = min(PAGE, room.reach[rows - 1] - page * PAGE), columns = round_up(keys, PANEL);
+    static void add_slab(const T* slab, const T* next, int size, int page, int rows, Room& room, Sums* sums,
+                         int skipped = 0) {
+        const T* values = slab + size * (PAGE + skipped);
+        const int first = page * PAGE + skipped;
+        const int keys = min(PAGE - skipped, room.reach[rows - 1] - first), columns = round_up(keys, PANEL);
         const int bytes = sizeof(T) * size;  // of a token's values
-        times({room.queries[0], rows}, size, slab, PAGE, columns, room.scores[0], PAGE, false, {values, keys * bytes},
-              room);
-        for (int r = 0; r < rows; ++r)
-            softmax_step(room.scores[r], room.reach[r] - page * PAGE, columns, sums[r], size);
+        times({room.queries[0], rows}, size, slab + skipped, PAGE, columns, room.scores[0], PAGE, false,
+              {values, keys * bytes}, room);
+        for (int r = 0; r < rows; ++r) softmax_step(room.scores[r], room.reach[r] - first, columns, sums[r], size);
         times({room.scores[0], rows}, keys, values, size, size, sums->out, sizeof(Sums) / sizeof(float), true,
               {next, next == slab ? 0 : PAGE * bytes}, room);
     }
@@ -128,11 +129,11 @@ struct ExactForm : SlabForm {
     const ExactPages& pages;
     int layer;
 
-    int visible(const Segment& s) const { return s.position + 1 - s.first * PAGE; }
+    int visible(const Segment& s) const { return s.position + 1 - s.first / PAGE * PAGE; }
     void add_page(const Segment& s, int page, const Task& task, Room& room, Sums* sums) const {
         auto slab = [&](int p) { return slab_of<const T>(pages, s.entry + p, layer, task.head); };
-        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first)), pages.heads.size, page, task.rows, room,
-                 sums);
+        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first / PAGE)), pages.heads.size, page, task.rows,
+                 room, sums, page ? 0 : s.first % PAGE);
     }
 };
 

@@ -58,9 +58,7 @@ void tile(const Tile& t) {
                 for (int v = 0; v < VECTORS; ++v) right[v] = operand(b + v * LANES, field);
 #pragma GCC unroll 16
                 for (int r = 0; r < ROWS; ++r) {
-                    uint32_t word;  // not always a float, so no arithmetic may touch it
-                    std::memcpy(&word, at + r * RUN + field, sizeof word);
-                    const Vec left = Vec(Words{} + word);
+                    const Vec left = splat_word(at + r * RUN + field);
 #pragma GCC unroll 8
                     for (int v = 0; v < VECTORS; ++v) sums[r][v] = add_product(b, sums[r][v], left, right[v]);
                 }

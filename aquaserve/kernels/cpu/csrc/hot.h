@@ -4,6 +4,7 @@
 // products are then integer dot products on the codes as they lie, unpacked in registers by a shift and a mask.
 #pragma once
 
+#include "bands.h"
 #include "exact.h"
 
 namespace aquaserve {
@@ -15,38 +16,23 @@ constexpr float LN_2 = 0.69314718f;
 // The parts of one head's share of a hot copy. layout.HotCode describes them.
 struct HotSlab {
     Half *mean, *key_steps, *value_steps;
-    uint32_t *keys, *values;
+    Bands keys, values;
 };
 
 INLINE HotSlab hot_slab(const HotPages& hot, const HotCode& code, int entry, int head) {
     const int block = hot.table[ptrdiff_t(entry) * hot.parts + code.places[2 * head]], size = hot.heads.size;
     Half* mean = (Half*)(hot.arena[block] + code.places[2 * head + 1]);
-    auto* keys = (uint32_t*)(mean + size + 2 * PAGE);
-    return {mean, mean + size, mean + size + PAGE, keys, keys + size * code.key_width / 32 * PAGE};
+    const int count = size / BAND;
+    const Bands keys{(uint32_t*)(mean + size + 2 * PAGE), code.key_widths + head * count, count};
+    return {mean, mean + size, mean + size + PAGE, keys, {keys.end(), code.value_widths + head * count, count}};
 }
 
-// The code of a number is this much above it, in steps.
-INLINE float centre_of(int width) { return ((1 << width) - 1) / 2.f; }
-
-// Packs z[depth][columns], which is in steps and whose rows are RUN apart.
-INLINE void pack_codes(const float* z, int depth, int columns, int width, uint32_t* words) {
-    const int n = 32 / width;
-    for (int row = 0; row < depth; row += n, words += columns)
-        for (int c = 0; c < columns; c += LANES) {
-            Words word{};
-            for (int i = 0; i < n; ++i) {
-                const Vec lifted = load(z + (row + i) * RUN + c) + float(1 << (width - 1));
-                const Vec clamped = min(max(lifted, Vec{}), splat((1 << width) - 1));  // NaN becomes 0
-                word |= Words(__builtin_convertvector(clamped, Ints)) << (i % 2 * 16 + i / 2 * width);
-            }
-            std::memcpy(words + c, &word, sizeof word);
-        }
-}
+INLINE Vec square(Vec x) { return x * x; }
 
 // Stores the steps for these sums of squares, and returns their inverses.
-INLINE Vec keep_steps(Vec squares, int size, float factor, Half* steps) {
+INLINE Vec keep_steps(Vec squares, int size, Half* steps) {
     for (int lane = 0; lane < LANES; ++lane) squares[lane] = sqrtf(squares[lane] / size);
-    put(steps, min(squares * factor, splat(65504.f)));
+    put(steps, min(squares, splat(65504.f)));
     return 1 / max(load(steps), splat(1e-30f));
 }
 
@@ -66,11 +52,11 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
     gemm({code.from_keys + head * size * RUN, size}, size, x[0], RUN, PAGE, z[0], RUN);
     for (int t = 0; t < PAGE; t += LANES) {
         Vec squares{};
-        for (int i = 0; i < size; ++i) squares += load(z[i] + t) * load(z[i] + t);
-        const Vec inverse = keep_steps(squares, size, code.key_step, to.key_steps + t);
+        for (int i = 0; i < size; ++i) squares += square(load(z[i] + t) * code.key_steps[head * size + i]);
+        const Vec inverse = keep_steps(squares, size, to.key_steps + t);
         for (int i = 0; i < size; ++i) put(z[i] + t, load(z[i] + t) * inverse);
     }
-    pack_codes(z[0], size, PAGE, code.key_width, to.keys);
+    to.keys.each([&](int first, int width, uint32_t* words) { pack_codes(z[first], BAND, PAGE, width, words); });
 
     for (int t = 0; t < PAGE; ++t)
         for (int i = 0; i < size; i += LANES)
@@ -78,12 +64,17 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
     gemm({x[0], PAGE}, size, (const Half*)code.from_values + head * size * size, size, size, z[0], RUN);
     for (int t = 0; t < PAGE; t += LANES) {
         Vec squares;
-        for (int lane = 0; lane < LANES; ++lane) squares[lane] = sum_of_squares(z[t + lane], size);
-        const Vec inverse = keep_steps(squares, size, code.value_step, to.value_steps + t);
+        for (int lane = 0; lane < LANES; ++lane) {
+            Vec sum{};
+            for (int i = 0; i < size; i += LANES)
+                sum += square(load(z[t + lane] + i) * load(code.value_steps + head * size + i));
+            squares[lane] = sum_of(sum);
+        }
+        const Vec inverse = keep_steps(squares, size, to.value_steps + t);
         for (int lane = 0; lane < LANES; ++lane)
             for (int i = 0; i < size; i += LANES) put(z[t + lane] + i, load(z[t + lane] + i) * inverse[lane]);
     }
-    pack_codes(z[0], PAGE, size, code.value_width, to.values);
+    to.values.each([&](int first, int width, uint32_t* words) { pack_codes(z[0] + first, PAGE, BAND, width, words); });
 }
 
 void encode_hot(int, HotPages hot, Worklist<HotEncodeItem> work, HotCode code, ExactPages source, int source_layer) {
@@ -103,30 +94,13 @@ void encode_hot(int, HotPages hot, Worklist<HotEncodeItem> work, HotCode code, E
 
 // Rounds x to int16, writes that, and adds it to `sum`, in its low 22 bits.
 INLINE void put_int16(int16_t* to, Vec x, Words& sum) {
-    const Words shifted = Words(x + 0x1.8p23f);  // which leaves the nearest integer in the low bits
+    const Words shifted = Words(x + TO_INTEGER);
     const Shorts bits = __builtin_convertvector(shifted, Shorts);
     std::memcpy(to, &bits, sizeof bits);
     sum += shifted;
 }
 
 INLINE float sum_of_int16(Words sum) { return sum_of(__builtin_convertvector(Ints(sum << 10) >> 10, Vec)); }
-
-INLINE Vec load_int32(const float* from) { return __builtin_convertvector(Ints(load(from)), Vec); }
-
-// a[rows][depth], of int16, times codes [depth][columns], as int32 in c[rows][RUN].
-INLINE void times_codes(const float* a, int rows, int depth, const uint32_t* codes, int width, int columns, float* c,
-                        const uint32_t* next, float* spare) {
-    const Prefetch ahead{next, next == codes ? 0 : depth * columns * width / 8};
-    auto by = [&](auto* b) {
-        constexpr int EACH = FIELDS<std::decay_t<decltype(*b)>>;
-        if (rows <= 2 * TILE_ROWS) return gemm({a, rows}, depth / 2, b, columns, columns, c, RUN, false, ahead);
-        for (int k = 0; k < depth / 2; ++k)  // many rows share the cost of unpacking
-            for (int i = 0; i < columns; i += LANES)
-                put(spare + k * columns + i, operand(b + k / EACH * columns + i, k % EACH));
-        gemm({a, rows}, depth / 2, (const Codes<16>*)spare, columns, columns, c, RUN, false, ahead);
-    };
-    width == 2 ? by((const Codes<2>*)codes) : width == 4 ? by((const Codes<4>*)codes) : by((const Codes<8>*)codes);
-}
 
 struct HotForm {
     static constexpr bool CAUSAL = false;
@@ -142,7 +116,7 @@ struct HotForm {
     };
     static_assert(sizeof(Spare) <= sizeof(Room::spare));
 
-    int visible(const SealedSegment& s) const { return s.pages * PAGE; }
+    int visible(const SealedSegment& s) const { return s.keys; }
 
     void begin(const Task& task, Room& room) const {
         Spare& spare = *(Spare*)room.spare;
@@ -155,11 +129,13 @@ struct HotForm {
             Vec most = splat(1e-30f);
             for (int i = 0; i < size; i += LANES) most = max(most, max(load(q + i), -load(q + i)));
             const float unit = max_of(most) / INT16_LIMIT;
-            Words sum{};
-            for (int i = 0; i < size; i += LANES)
-                put_int16((int16_t*)spare.queries[r] + i, load(q + i) * (1 / unit), sum);
-            spare.unit[r] = unit / LN_2,
-            spare.offset[r] = sum_of_int16(sum) * centre_of(code.key_width) * spare.unit[r];
+            Vec offset{};
+            for (int i = 0; i < size; i += LANES) {
+                Words rounded{};
+                put_int16((int16_t*)spare.queries[r] + i, load(q + i) * (1 / unit), rounded);
+                offset += (Vec(rounded) - TO_INTEGER) * centre_of(code.key_widths[(task.head * size + i) / BAND]);
+            }
+            spare.unit[r] = unit / LN_2, spare.offset[r] = sum_of(offset) * spare.unit[r];
         }
     }
 
@@ -167,8 +143,8 @@ struct HotForm {
         Spare& spare = *(Spare*)room.spare;
         const int size = hot.heads.size;
         const HotSlab slab = hot_slab(hot, code, s.start + page, task.head);
-        const HotSlab next = hot_slab(hot, code, s.start + min(page + 1, s.pages - 1), task.head);
-        for (const char* line = (const char*)next.mean; line < (const char*)next.keys; line += 64)
+        const HotSlab next = hot_slab(hot, code, s.start + min(page + 1, (s.keys - 1) / PAGE), task.head);
+        for (const char* line = (const char*)next.mean; line < (const char*)next.keys.words; line += 64)
             __builtin_prefetch(line);
 
         Vec largest = splat(1e-30f);
@@ -179,14 +155,14 @@ struct HotForm {
             put(spare.steps[1] + t, load(slab.value_steps + t) * (1 / unit));
         }
 
-        times_codes(spare.queries[0], task.rows, size, slab.keys, code.key_width, PAGE, room.scores[0], next.keys,
-                    spare.codes);
+        times_keys(spare.queries[0], task.rows, slab.keys, room.scores[0], next.keys.words, spare.codes);
+        const int seen = s.keys - page * PAGE;
         for (int r = 0; r < task.rows; ++r) {
             Vec scores[PAGE / LANES], tops = splat(-INFINITY), bias{}, total{};
             Words sum{};
             for (int v = 0; v < PAGE / LANES; ++v) {
                 const Vec dot = load_int32(room.scores[r] + v * LANES) * spare.unit[r] - spare.offset[r];
-                scores[v] = dot * load(spare.steps[0] + v * LANES);
+                scores[v] = v * LANES < seen ? dot * load(spare.steps[0] + v * LANES) : splat(-INFINITY);
                 if (!v && !page) scores[v] = lane_numbers() < SINKS ? splat(-INFINITY) : scores[v];
                 tops = max(tops, scores[v]);
             }
@@ -198,17 +174,17 @@ struct HotForm {
             }
             for (int i = 0; i < size; i += LANES) bias += load(room.queries[r] + i) * load(slab.mean + i);
             spare.top[r] = top * LN_2 + sum_of(bias), spare.total[r] = sum_of(total);
-            spare.lift[r] = sum_of_int16(sum) * centre_of(code.value_width);
+            spare.lift[r] = sum_of_int16(sum);
         }
 
-        times_codes(spare.weights[0], task.rows, PAGE, slab.values, code.value_width, size, room.scores[0], next.values,
-                    spare.codes);
+        times_values(spare.weights[0], task.rows, slab.values, room.scores[0], next.values.words, spare.codes);
         for (int r = 0; r < task.rows; ++r) {
             const bool higher = spare.top[r] > sums[r].top;
             const Vec fade = exp(splat(-fabsf(spare.top[r] - sums[r].top)));
             const Vec ours = higher ? fade : splat(1), theirs = higher ? splat(1) : fade, scale = theirs * unit;
             for (int i = 0; i < size; i += LANES) {
-                const Vec mixed = load_int32(room.scores[r] + i) - spare.lift[r];
+                const Vec mixed =
+                    load_int32(room.scores[r] + i) - spare.lift[r] * centre_of(slab.values.widths[i / BAND]);
                 put(sums[r].out + i, load(sums[r].out + i) * ours + mixed * scale);
             }
             sums[r].top = max(sums[r].top, spare.top[r]);

@@ -6,10 +6,11 @@
 
 namespace aquaserve {
 
-constexpr int PAGE = 128, SINKS = 4;
-constexpr int MAX_HEAD = 128;  // a query is one run of a left operand
-constexpr int PANEL = 32;      // columns of a matrix that lie together
-constexpr int RUN = 128;       // words of a row of a left operand that lie together
+constexpr int PAGE = 128, SINKS = 4, BAND = 16;
+constexpr int MAX_HEAD = 128;      // a query is one run of a left operand
+constexpr int PANEL = 32;          // columns of a matrix that lie together
+constexpr int INPUT_NORM = 32700;  // of a token's numbers, once they are rounded to int16 for an IntegerMatrix
+constexpr int RUN = 128;           // words of a row of a left operand that lie together
 
 enum class Dtype { Float32, Float16, BFloat16 };
 enum class ExpertInput { Token, Pair, Expert };
@@ -65,7 +66,7 @@ struct Dispatch {
         static constexpr const char* FIELDS = #__VA_ARGS__; \
     }
 WORK_ROW(Segment, row, size, position, first, entry);
-WORK_ROW(SealedSegment, row, size, pages, start, sinks);
+WORK_ROW(SealedSegment, row, size, keys, start, sinks);
 WORK_ROW(RebuildItem, block, slot);
 WORK_ROW(EncodeItem, entry, page, block, slot, sinks);
 WORK_ROW(HotEncodeItem, entry, page, target, sinks);
@@ -102,11 +103,18 @@ struct Records {
     const float* rope;
 };
 
-// The three matrices are transposed, in fp32, and laid out as left operands (see gemm.h).
+// The matrix balance[input] · words[output][input] · units[output], as a left operand (see gemm.h) of int16 pairs.
+struct IntegerMatrix {
+    const float *words, *balance, *units;
+    int inputs, outputs;
+};
+
+// `analyse` is transposed, in fp32, and laid out as a left operand.
 struct Code {
-    const float *mean, *predict, *analyse, *synthesize, *grids;
+    IntegerMatrix predict, synthesize;
+    const float *mean, *analyse, *grids;
     const int32_t *widths, *starts;
-    int inputs, groups, group_size, offset;
+    int groups, group_size, offset;
 };
 struct LayerCode {
     int layer;
@@ -116,9 +124,9 @@ struct LayerCode {
 // For each head: `from_keys` is the keys' analyse, transposed, as a left operand. The others are fp16 [D][D]: the
 // keys' synthesize, transposed, and the values' analyse and synthesize.
 struct HotCode {
-    int layer, key_width, value_width;
-    float key_step, value_step;
-    const float *from_keys, *mean;
+    int layer;
+    const int32_t *key_widths, *value_widths;
+    const float *key_steps, *value_steps, *from_keys, *mean;
     const uint16_t *from_queries, *from_values, *to_values;
     const int32_t* places;
 };
@@ -142,6 +150,7 @@ struct Draw {
 // One instruction set's kernels.
 struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
+    void (*copy)(int rows, Rows x, Rows out);
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
     void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
     void (*select)(int rows, Rows x, Selector, TopKOutput out);

@@ -14,6 +14,10 @@ struct Block {
     int first, rows, expert;
 };
 
+void copy(int rows, Rows x, Rows out) {
+    for_rows(rows, x.width, [&](int row) { std::memcpy(out[row], x[row], sizeof(float) * x.width); });
+}
+
 void rms_norm(int rows, Rows x, const float* gain, int run, float eps, Rows out) {
     for_rows(rows, x.width, [&](int row) {
         for (int first = 0; first < x.width; first += run) {

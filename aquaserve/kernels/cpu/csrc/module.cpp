@@ -92,10 +92,14 @@ Records read(handle h, As<Records>) {
     const Any r = any(h);
     return {r["heads"], r["arena"], r["scratch"], r["rope"]};
 }
+IntegerMatrix read(handle h, As<IntegerMatrix>) {
+    const Any m = any(h);
+    return {m["words"], m["balance"], m["units"], m["balance"].size(0), m["units"].size(0)};
+}
 Code read(handle h, As<Code>) {
     const Any c = any(h);
-    return {c["mean"],   c["predict"], c["analyse"],        c["synthesize"],    c["grids"], c["widths"],
-            c["starts"], c["inputs"],  c["widths"].size(0), c["grids"].size(1), c["offset"]};
+    return {c["predict"], c["synthesize"], c["mean"],           c["analyse"],       c["grids"],
+            c["widths"],  c["starts"],     c["widths"].size(0), c["grids"].size(1), c["offset"]};
 }
 LayerCode read(handle h, As<LayerCode>) { return {any(h)["layer"], any(h)["packed_keys"], any(h)["packed_values"]}; }
 HotPages read(handle h, As<HotPages>) {
@@ -104,9 +108,10 @@ HotPages read(handle h, As<HotPages>) {
 }
 HotCode read(handle h, As<HotCode>) {
     const Any c = any(h);
-    return {c["layer"],     c["keys"]["width"], c["values"]["width"], c["key_step"],          c["value_step"],
-            c["from_keys"], c["mean"],          c["from_queries"],    c["values"]["analyse"], c["values"]["synthesize"],
-            c["places"]};
+    return {
+        c["layer"],     c["keys"]["widths"], c["values"]["widths"], c["key_steps"],         c["value_steps"],
+        c["from_keys"], c["mean"],           c["from_queries"],     c["values"]["analyse"], c["values"]["synthesize"],
+        c["places"]};
 }
 
 template <class... Args, size_t... I>
@@ -147,7 +152,7 @@ std::mutex running;  // the pool takes one caller at a time
 NB_MODULE(_native, m) {
     using namespace aquaserve;
     nb::set_leak_warnings(false);  // the kernel tables live until exit
-    m.attr("PANEL") = PANEL, m.attr("RUN") = RUN;
+    m.attr("PANEL") = PANEL, m.attr("RUN") = RUN, m.attr("INPUT_NORM") = INPUT_NORM;
     nb::dict rows;
 #define ROW(Name) rows[#Name] = Name::FIELDS
     ROW(Segment), ROW(SealedSegment), ROW(RebuildItem), ROW(EncodeItem), ROW(HotEncodeItem), ROW(ExpandItem);
@@ -174,7 +179,7 @@ NB_MODULE(_native, m) {
 
     nb::class_<Kernels> kernels(m, "Kernels");
 #define KERNEL(name) define(kernels, #name, &Kernels::name)
-    KERNEL(embed), KERNEL(rms_norm), KERNEL(linear);
+    KERNEL(embed), KERNEL(copy), KERNEL(rms_norm), KERNEL(linear);
     KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
     KERNEL(rotate_and_store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
     KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(draw);

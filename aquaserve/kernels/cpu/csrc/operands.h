@@ -13,7 +13,8 @@ struct BFloatPair {
     uint32_t bits;
 };
 
-// A hot copy's word. The left operand's words are then pairs of int16, and the result's are int32.
+// A hot copy's word, or at 16 bits a pair of int16. The left operand's words are then pairs of int16, and the result's
+// are int32.
 template <int WIDTH>
 struct Codes {
     uint32_t bits;
@@ -94,7 +95,7 @@ INLINE Ints add_product(const Codes<WIDTH>*, Ints sum, Vec a, Vec b) {
     asm("" : "+v"(sum));  // or the compiler reorders the sums, and runs out of registers
     return sum;
 #else
-    return sum + (Ints(Words(a) << 16) >> 16) * (Ints(b) & 0xffff) + (Ints(a) >> 16) * (Ints(b) >> 16);
+    return sum + (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 #endif
 }
 

@@ -2,19 +2,15 @@
 #pragma once
 
 #include "exact.h"
+#include "integer.h"
 
 namespace aquaserve {
 namespace {
 
 constexpr int STRIPS = PAGE / PANEL;
-using Line = float[PANEL];  // one number of each token of a strip
 
 INLINE Line* state_of(const Records& records, int slot, int strip) {
     return (Line*)records.scratch + (ptrdiff_t(slot) * STRIPS + strip) * 2 * width_of(records.heads);
-}
-
-INLINE void predict(const Code& code, const Line* state, int width, Line* guess) {
-    gemm({code.predict, width}, code.inputs, state[0], PANEL, PANEL, guess[0], PANEL);
 }
 
 // A strip's points from codes of up to 4 bits, whose whole grid fits in two registers.
@@ -32,7 +28,7 @@ INLINE void look_up(const uint8_t* stream, int bits, const float* grid, float* p
 
 // Adds the residual that a record holds to `guess`, and makes that the state. The encoder ends with this too, so the
 // two can't drift apart.
-void correct(const Code& code, const uint8_t* record, int strip, int width, Line* guess, Line* points, Line* state) {
+void correct(const Code& code, const uint8_t* record, int strip, const Line* guess, Line* points, Line* state) {
     const int size = code.group_size;
     for (int g = 0; g < code.groups; ++g) {
         const int bits = code.widths[g];
@@ -56,12 +52,7 @@ void correct(const Code& code, const uint8_t* record, int strip, int width, Line
                         points[g * size + j][t + i] = grid[(codes & ((1 << bits) - 1)) * size + j];
         }
     }
-    for (int t = 0; t < PANEL; t += LANES) {
-        const Vec scale = load((const Half*)(record + code.offset) + strip * PANEL + t);
-        for (int n = 0; n < code.groups * size; ++n) put(points[n] + t, load(points[n] + t) * scale);
-    }
-    gemm({code.synthesize, width}, code.groups * size, points[0], PANEL, PANEL, guess[0], PANEL, true);
-    std::memcpy(state, guess, sizeof(Line) * width);
+    multiply(code.synthesize, points, points, state, (const Half*)(record + code.offset) + strip * PANEL, guess);
 }
 
 // Writes the scales and codes of `z`, a strip's analysed residuals.
@@ -106,12 +97,12 @@ void rebuild(int, Records records, Worklist<RebuildItem> work, LayerCode code) {
     parallel(*work.count * STRIPS, [&](int task) {
         const RebuildItem& page = work.rows[task / STRIPS];
         const int strip = task % STRIPS;
-        Line *guess = (Line*)workspace(Area::Private, sizeof(Line) * 2 * width), *points = guess + width;
+        Line *guess = (Line*)workspace(Area::Private, sizeof(Line) * 2 * width), *spare = guess + width;
         Line* state = state_of(records, page.slot, strip);
         for (int half = 0; half < 2; ++half) {
             const Code& part = half ? code.values : code.keys;
-            predict(part, state, width, guess);
-            correct(part, records.arena[page.block], strip, width, guess, points, state + half * width);
+            multiply(part.predict, state, spare, guess);
+            correct(part, records.arena[page.block], strip, guess, spare, state + half * width);
         }
     });
 }
@@ -156,7 +147,7 @@ void encode(int, Records records, Worklist<EncodeItem> work, LayerCode code, Exa
         const int sinks = seal.page || strip ? 0 : SINKS;
         for (int half = 0; half < 2; ++half, x += width) {
             const Code& part = half ? code.values : code.keys;
-            predict(part, state, width, guess);
+            multiply(part.predict, state, z, guess);
             for (int c = 0; c < width; ++c)
                 for (int t = 0; t < PANEL; t += LANES) {
                     const Vec centred = lane_numbers() + t < sinks ? Vec{} : load(x[c] + t) - part.mean[c];
@@ -164,7 +155,7 @@ void encode(int, Records records, Worklist<EncodeItem> work, LayerCode code, Exa
                 }
             gemm({part.analyse, part.groups * part.group_size}, width, x[0], PANEL, PANEL, z[0], PANEL);
             quantize(part, z, records.arena[seal.block], strip);
-            correct(part, records.arena[seal.block], strip, width, guess, z, state + half * width);
+            correct(part, records.arena[seal.block], strip, guess, z, state + half * width);
         }
     });
 }
@@ -212,7 +203,7 @@ struct RecordForm : SlabForm {
     const Records& records;
     const LayerCode& code;
 
-    int visible(const SealedSegment& s) const { return s.pages * PAGE; }
+    int visible(const SealedSegment& s) const { return s.keys; }
     void add_page(const SealedSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
         const int size = records.heads.size, width = width_of(records.heads);
         float* slab = room.spare;

@@ -29,6 +29,8 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 
+constexpr float TO_INTEGER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
 struct Half {
     uint16_t bits;
 };
@@ -54,6 +56,13 @@ INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
+
+// For a word that is not always a float, so that no arithmetic may touch it.
+INLINE Vec splat_word(const float* from) {
+    uint32_t word;
+    std::memcpy(&word, from, sizeof word);
+    return Vec(Words{} + word);
+}
 
 INLINE Ints lane_numbers() {
     Ints numbers;
@@ -93,6 +102,8 @@ INLINE Vec load(const Half* from, int n = LANES) {
     return Vec(rebiased | (Words(size >= 0x7c00) & 0x7f800000) | (all & 0x8000) << 16);
 #endif
 }
+
+INLINE Vec load_int32(const float* from) { return __builtin_convertvector(Ints(load(from)), Vec); }
 
 // Narrowing rounds to the nearest, ties to even, as torch does.
 INLINE void put(float* to, Vec v, int n = LANES) { std::memcpy(to, &v, 4 * n); }
@@ -193,7 +204,6 @@ INLINE float sum_of_squares(const float* x, int count) {
 
 // Good to 2 parts in 10⁷ near 0. Below −60 it gives 0, so that no later product is denormal, which is slow.
 INLINE Vec exp(Vec x) {
-    constexpr float TO_INTEGER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     const Vec clamped = x > 88.f ? splat(88.f) : x, shifted = clamped * 1.44269504f + TO_INTEGER;
     const Vec r = clamped - (shifted - TO_INTEGER) * 0.69314718f;
     const Vec series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
@@ -202,7 +212,6 @@ INLINE Vec exp(Vec x) {
 
 // 2 to the x, for x up to 0, to 4 parts in 10⁶. It gives 2⁻⁸⁰ at the least.
 INLINE Vec rough_exp2(Vec x) {
-    constexpr float TO_INTEGER = 0x1.8p23f;
     const Vec clamped = max(splat(-80.f), x), shifted = clamped + TO_INTEGER, r = clamped - (shifted - TO_INTEGER);
     const Vec series = 1 + r * (0.69312419f + r * (0.24024099f + r * (0.05590646f + r * 0.00958286f)));
     return Vec(Words(series) + (Words(shifted) << 23));

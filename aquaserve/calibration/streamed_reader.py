@@ -1,0 +1,68 @@
+"""Reads texts with the cache and the kernels that serve, but with one layer of the model in memory at a time.
+
+A whole text is a single step, so each layer is loaded once for it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from aquaserve.calibration.loss import MODES, Reader, path_bits, path_config
+from aquaserve.config.paging import pages_for
+from aquaserve.config.settings import ModelConfig
+from aquaserve.kernels.choose import choose_backend
+from aquaserve.kv_cache.block_pool import BlockPool, RequestPages
+from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.kv_cache.cache import KVCache
+from aquaserve.kv_cache.layout import Span
+from aquaserve.models.decoder import Decoder
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.streamed import StreamedDecoder
+from aquaserve.system.errors import UserError
+from aquaserve.worker.cache_setup import make_cache
+
+
+class StreamedReader(Reader):
+    """A Reader that holds nothing between texts but the embedding and the head, which readers share."""
+
+    def __init__(self, model: StreamedDecoder, head: Decoder, bundle: Bundle, path: str) -> None:
+        self.model, self.head, self.bundle, self.path = model, head, bundle, path
+        self.bits = path_bits(model.spec, bundle, path)
+
+    def _cache(self, length: int) -> KVCache:
+        """A cache that is prepared for a step of this many tokens. If exact, one layer's pages serve them all."""
+        spec = self.model.spec
+        spec = replace(spec, layers=spec.layers[:1]) if self.path == "exact" else spec
+        cache = make_cache(self.model.ops, spec, path_config(self.path, length, length), self.bundle, length, 1)
+        layout, held = cache.layout, RequestPages(0)
+        if (layout.hot_length if layout.page.hot else layout.max_length) < length:
+            raise UserError(f"Measuring the loss needs a cache of {length:,} tokens, and memory is too short for it.")
+        BlockPool(layout).extend(held, pages_for(length), hot=True)
+        cache.prepare([Span(0, length, (held.block_table(bool(layout.page.hot)),))])
+        return cache
+
+    @torch.no_grad()
+    def states(self, row: Sequence[int]) -> Tensor:
+        cache, ops = self._cache(len(row)), self.model.ops
+
+        def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return cache.attention(0 if self.path == "exact" else layer, q, k, v)
+
+        with ops.exclusive():
+            x = self.head.embed(torch.tensor(row, dtype=torch.int32, device=ops.device))
+            for index in range(len(self.model.spec.layers)):
+                x = self.model.layer(index)(x, attention)
+        if not x.sum(dtype=torch.float32).isfinite():
+            raise UserError("The model's activations are not finite. If it runs in float16, try --dtype bfloat16.")
+        return x
+
+
+def streamed_readers(config: ModelConfig, bundle: Bundle) -> dict[str, Reader]:
+    """A reader for each path, and the exact one."""
+    spec = read_spec(config.path, config.dtype)
+    model = StreamedDecoder(spec, Checkpoint(config.path), choose_backend(config.kernels))
+    head = model.embedding_and_head()
+    return {path: StreamedReader(model, head, bundle, path) for path in MODES}
