@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -39,15 +40,15 @@ def add_lookups(model: ModelConfig, rows: Tensor) -> None:
 
 
 def _fit_bundle(
-    model: ModelConfig, found: Capture, method: str, widths: Widths, narrower: Bundle | None = None
+    model: ModelConfig, captured: Callable[[], Capture], method: str, widths: Widths, narrower: Bundle | None = None
 ) -> Bundle:
     """Fits both forms. The records' codes are taken from an earlier attempt, if only the hot copy is to be wider."""
     fit, spec = fit_paper if method == "paper" else fit_fisher, read_spec(model.path)
-    codes = narrower.codes if narrower and narrower.bits == widths.record else tuple(fit(found, widths.record))
-    statistics = narrower.statistics if narrower else tuple(head_statistics(found, i) for i in range(found.layers))
+    codes = narrower.codes if narrower and narrower.bits == widths.record else tuple(fit(captured(), widths.record))
+    statistics = narrower.statistics if narrower else tuple(head_statistics(captured(), i) for i in range(len(codes)))
     hot = fit_hot(codes, statistics, spec.attention.frequencies, widths.hot)
     named = str(model.model), Checkpoint(model.path).fingerprint(), method, widths.record
-    return Bundle(*named, codes, hot, statistics, slices=found.layers // len(spec.layers))
+    return Bundle(*named, codes, hot, statistics, slices=len(codes) // len(spec.layers))
 
 
 def _with_losses(model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], limit: float | None) -> Bundle:
@@ -76,20 +77,20 @@ def calibrate_on(
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
     workspace = workspace.given(rows.numpy().tobytes())
     texts = [rows[-held_out:].tolist(), *[[long]] * bool(long)]
-    widths, found, limit = first_widths(method, settings.bits), None, None if settings.bits else settings.max_loss
+    widths, limit = first_widths(method, settings.bits), None if settings.bits else settings.max_loss
     bundle: Bundle | None = None
     with ExitStack() as stack:
+        captured = cache(lambda: stack.enter_context(capture(model.path, rows[:-held_out], workspace)))
         while True:
             name, narrower = f"{method}-{widths.record:g}-{widths.hot:g}", bundle
             if not (bundle := workspace.load_bundle(name, model)):
-                found = found or stack.enter_context(capture(model.path, rows[:-held_out], workspace))
-                workspace.save_bundle(name, bundle := _fit_bundle(model, found, method, widths, narrower))
+                workspace.save_bundle(name, bundle := _fit_bundle(model, captured, method, widths, narrower))
             if not bundle.losses:
                 workspace.save_bundle(name, bundle := _with_losses(model, bundle, texts, limit))
             lost = {path: loss.nats for path, loss in bundle.losses.items()}
             if not limit or not (wider := widen(method, widths, lost, limit)):
                 break
-            log.info("That loses more than %.2f%%, so it will be widened.", 100 * limit)
+            log.info("That leaves too little room under %.2f%%, so it will be widened.", 100 * limit)
             widths = wider
     if failing := paths_over_limit(lost, settings.max_loss):
         percent, paths = 100 * settings.max_loss, ", ".join(failing)

@@ -13,6 +13,8 @@ RECORD_BITS = {"fisher": (1.5, 1.75, 2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "pap
 # A block holds a sequence's sinks, which take half a bit a value of one page, so finer steps would be lost as padding.
 HOT_BITS = (3.5, 4.0, 4.5, 5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
 
+AIM = 0.8  # of the limit. Other text loses more than calibration's: WikiText-2, with Granite, a quarter more.
+
 
 class Widths(NamedTuple):
     """The bits per value of the record and of the hot copy."""
@@ -33,8 +35,8 @@ def paths_over_limit(lost: Mapping[str, float], max_loss: float) -> list[str]:
 
 
 def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: float) -> Widths | None:
-    """The next widths to try, or None if every path is within the limit. Raises UserError if none is left."""
-    if not (failing := paths_over_limit(lost, max_loss)):
+    """The next widths to try, or None if these will do. Raises UserError if even the widest would not."""
+    if not (failing := paths_over_limit(lost, AIM * max_loss)):
         return None
     ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
     wider = {name: [bits for bits in ladder if bits > getattr(widths, name)] for name, ladder in ladders.items()}
@@ -42,6 +44,8 @@ def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: floa
     if not chosen:  # only the rebuilt copy fails. It has the errors of both forms, so the larger is cut.
         chosen = sorted(filter(wider.get, ladders), key=lost.__getitem__)[-1:]
     if not chosen or not all(wider[name] for name in chosen):
+        if not paths_over_limit(lost, max_loss):
+            return None
         worst = max(failing, key=lost.__getitem__)
         raise UserError(
             f"No width keeps the loss within {max_loss:.2%}: the {worst} path still loses "
@@ -52,7 +56,7 @@ def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: floa
 
     def step(name: str) -> float:
         """The form's next width. A bit more cuts the loss by 4 at best, so widths that fall short are skipped."""
-        enough = getattr(widths, name) + math.log(lost[name] / math.log1p(max_loss), 4) if name in failing else 0
+        enough = getattr(widths, name) + math.log(lost[name] / math.log1p(AIM * max_loss), 4) if name in failing else 0
         return next((bits for bits in wider[name] if bits >= enough), wider[name][-1])
 
     return widths._replace(**{name: step(name) for name in chosen})

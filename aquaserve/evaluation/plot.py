@@ -41,7 +41,8 @@ def _tasks(axes: Axes, report: Report) -> None:
             [100 * row["difference" if marked else "changed"] for row in rows], places, "o", label=label
         )
         if marked:
-            axes.hlines(places, *([100 * row["interval"][end] for row in rows] for end in (0, 1)), dots.get_color())
+            low, high = ([100 * row["interval"][end] for row in rows] for end in (0, 1))
+            axes.hlines(places, low, high, dots.get_color())
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set_xlabel("score against the exact cache (points, 95% interval)" if marked else "answers that changed (%)")

@@ -83,15 +83,15 @@ def _before_last_reply(chat: Chat) -> Chat:
     return replace(chat, messages=messages, add_generation_prompt=True, continue_final_message=False)
 
 
-def _question(record: object, tokenizer: Tokenizer, context: int, where: str, parse_chat: ChatParser) -> Question:
+def _question(record: Any, tokenizer: Tokenizer, context: int, where: str, parse_chat: ChatParser) -> Question:
     match record:
         case {"question": str(question), "answer": str(answer)} if marks.last_number(answer) is not None:
             prompt = asked(tokenizer, f"{question}\n\nWork it out briefly, and end with the result as a number.")
             found = Question(prompt, REPLY_TOKENS, partial(marks.same_result, reference=answer))
         case {"dataset": str(), "context": str(), "input": str()}:
-            found = _longbench(dict(record), tokenizer, context, where)
+            found = _longbench(record, tokenizer, context, where)
         case {"messages": list()}:
-            chat = _before_last_reply(parse_chat(dict(record)))
+            chat = _before_last_reply(parse_chat(record))
             found = Question(encode_chat(tokenizer, chat).tokens, REPLY_TOKENS, None)
         case _:
             raise UserError(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aquaserve.calibration.calibrate import calibrate_on
-from aquaserve.calibration.guard import Widths, widen
+from aquaserve.calibration.guard import AIM, Widths, widen
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import Loss
 from aquaserve.system.errors import UserError
@@ -15,7 +15,8 @@ ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).
 @pytest.mark.parametrize(
     ("kl", "wider"),
     [
-        ((0.005, 0.004, 0.009), None),
+        ((0.004, 0.003, 0.007), None),
+        ((0.005, 0.004, 0.009), (2.25, 5.25)),
         ((0.011, 0.004, 0.015), (2.25, 5.25)),
         ((0.004, 0.011, 0.015), (2.0, 6.0)),
         ((0.007, 0.005, 0.012), (2.25, 5.25)),
@@ -26,6 +27,10 @@ ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).
 )
 def test_only_what_loses_too_much_is_widened(kl, wider):
     assert widen("fisher", Widths(2.0, 5.25), dict(zip(("record", "hot", "rebuilt"), kl, strict=True)), 0.01) == wider
+
+
+def test_the_widest_need_only_meet_the_limit():
+    assert widen("fisher", Widths(8.0, 8.5), {"record": 0.004, "hot": 0.005, "rebuilt": 0.009}, 0.01) is None
 
 
 def test_calibration_widens_until_every_path_is_within_the_limit(tiny, tiny_bundle):
@@ -39,7 +44,7 @@ def test_the_narrowest_widths_are_kept_if_they_will_do_and_a_long_text_can_overr
     settings, long = CalibrationConfig(kv_max_loss=0.5), ROWS.flatten()[-1000:].tolist()
     bundle = calibrate_on(ModelConfig(tiny[0]), ROWS, settings)
     assert bundle.bits == 1.5 and {loss.context for loss in bundle.losses.values()} == {512}
-    limit = math.expm1(1.001 * bundle.losses["rebuilt"].nats)
+    limit = math.expm1(1.001 * bundle.losses["rebuilt"].nats) / AIM
     assert calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit)).bits == 1.5
     wider = calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit), long=long)
     assert sum(sum(c.slab_bytes()) for c in wider.hot) > sum(sum(c.slab_bytes()) for c in bundle.hot)
