@@ -23,10 +23,10 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "text": Stage("Writing text", "tokens", 0.15),
-    "sensitivity": Stage("Measuring sensitivity", "layers", 0.55),
-    "fit": Stage("Fitting codes", "layers", 0.17),
-    "loss": Stage("Measuring loss", "pages", 0.13),
+    "text": Stage("Writing text", "tokens", 0.08),
+    "sensitivity": Stage("Measuring sensitivity", "layers", 0.5),
+    "fit": Stage("Fitting codes", "layers", 0.13),
+    "loss": Stage("Measuring loss", "pages", 0.29),
 }
 
 

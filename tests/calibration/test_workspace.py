@@ -85,14 +85,14 @@ def test_a_second_process_waits_for_the_first_and_takes_its_bundle(attempt, tiny
 
 
 def test_the_time_left_follows_the_pace_of_this_process_alone(monkeypatch):
-    """It resumes at the fit, which is 17% of the work. Then 13% is left for the loss."""
+    """It resumes at the fit, which is 13% of the work. Then 29% is left for the loss."""
     now, seen = [100.0], []
     monkeypatch.setattr("aquaserve.calibration.progress.time.monotonic", lambda: now[0])
     token = meter.set(ProgressMeter(seen.append))
-    with stage("fit", 17) as advance:
-        for _ in range(17):
+    with stage("fit", 13) as advance:
+        for _ in range(13):
             now[0] += 2
             advance()
     meter.reset(token)
-    assert (seen[0].stage, seen[0].progress, seen[0].seconds_left) == ("fit", pytest.approx(0.7), None)
-    assert (seen[-1].progress, seen[-1].seconds_left) == pytest.approx((0.87, 26))
+    assert (seen[0].stage, seen[0].progress, seen[0].seconds_left) == ("fit", pytest.approx(0.58), None)
+    assert (seen[-1].progress, seen[-1].seconds_left) == pytest.approx((0.71, 58))

@@ -20,7 +20,7 @@ VLLMS = {
 
 
 def families(name="tiny"):
-    engine = SimpleNamespace(stats=ScriptedEngine().stats(), unfinished=0, info=INFO)
+    engine = SimpleNamespace(calibration=None, stats=ScriptedEngine().stats(), unfinished=0, info=INFO)
     return list(text_string_to_metric_families(Metrics(name, engine).text().decode()))
 
 

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from aquaserve.frontend.input_processor import encode_chat
 from aquaserve.server.openai.requests import ChatBody
 from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.tool_calls import FORMATS
@@ -25,7 +26,9 @@ def chat_of(template, **settings):
 
 def prompt(chat, **body):
     return list(
-        chat.inputs.encode_chat(ChatBody.parse(json.dumps({"messages": HELLO} | body).encode()).to_chat()).tokens
+        encode_chat(
+            chat.inputs.tokenizer, ChatBody.parse(json.dumps({"messages": HELLO} | body).encode()).to_chat()
+        ).tokens
     )
 
 
