@@ -68,7 +68,7 @@ def turns(model: Model, bundle: Bundle, conversations: int, length: int, later_t
         means[form] = sum(timing.total for timing in later) / len(later)
         cached = sum(timing.cached for timing in later) / len(later)
         print(f"{form}: a later turn takes {means[form] * 1000:.0f} ms, with {cached:,.0f} tokens cached", flush=True)
-    verdict(f"  {conversations} conversations in 128 MiB", means["exact"] / means["adaptive"], 4)
+    verdict(f"  {conversations} conversations in 128 MiB", means["exact"] / means["adaptive"], 5)
 
 
 def beside_a_long_context(model: Model, bundle: Bundle) -> None:

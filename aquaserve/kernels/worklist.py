@@ -80,12 +80,14 @@ class Worklist:
 
     def fill(self, rows: Sequence[tuple[int, ...]]) -> "Worklist":
         n, before = len(rows), len(self)
+        if not (n or before):  # as most lists are, in most steps
+            return self
         if n:
             self.host[:n] = rows
         if n < before:
             self.host[n:before] = 0
         self.count[0] = n
-        if (n or before) and not self.data.is_cpu:
+        if not self.data.is_cpu:
             upload(self.data, self.host[: max(n, before)])
         return self
 
