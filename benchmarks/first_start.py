@@ -2,8 +2,8 @@
 
     python benchmarks/first_start.py [MODEL] [--command "make -C CLONE serve"]
 
-Each stream's pace is held against that of a second server with `--kv-cache exact`, at the same moment. The model must
-be downloaded already. `--command` replaces `aquaserve serve`, and gets its port in a variable.
+The pace is held against the same model's with `--kv-cache exact`, which is measured before and after. The model must be
+downloaded already. `--command` starts the first server in place of `aquaserve serve`, and gets its port in a variable.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import urllib.error
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
@@ -79,20 +79,10 @@ def pace(client: OpenAI, model: str) -> float:
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-def share_kept(client: OpenAI, server: psutil.Process, plain: OpenAI, model: str) -> float:
-    """A stream's pace, over that of the `plain` server just before and after it, while the calibration is stopped."""
-    (calibration,) = (one for one in server.children(recursive=True) if "aquaserve.calibration.job" in one.cmdline())
-
-    def alone() -> float:
-        time.sleep(0.3)  # until its idle server has stopped signalling it
-        calibration.suspend()
-        try:
-            return pace(plain, model)
-        finally:
-            calibration.resume()
-
-    before, beside = alone(), pace(client, model)
-    return 2 * beside / (before + alone())
+def exact_paces(serve: list[str], model: str) -> list[float]:
+    with started([*serve, "--kv-cache", "exact"]) as (client, process):
+        first_answer(client, process, model)
+        return [pace(client, model) for _ in range(6)][1:]
 
 
 def status(client: OpenAI) -> tuple[str, str, float]:
@@ -121,15 +111,12 @@ def main() -> int:
     args, verdicts, paces = parser.parse_args(), Verdicts(), defaultdict(list)
     serve = [str(Path(sys.executable).with_name("aquaserve")), "serve", args.model]
 
-    with ExitStack() as servers:
-        plain, process = servers.enter_context(started([*serve, "--kv-cache", "exact"]))
-        first_answer(plain, process, args.model)
-        pace(plain, args.model)
-        client, process = servers.enter_context(started(args.command or serve))
+    alone = exact_paces(serve, args.model)
+    with started(args.command or serve) as (client, process):
         start, wait = time.monotonic(), first_answer(client, process, args.model)
         verdicts.check(wait <= 20, f"The first token came {wait:.1f} s after the command (target 20)")
         while (now := status(client))[0] == "running" and now[2] < NEARLY_DONE:
-            paces[now[1]].append(share_kept(client, process, plain, args.model))
+            paces[now[1]].append(pace(client, args.model))
             rest = time.monotonic() + REST_SECONDS
             while time.monotonic() < rest and status(client)[2] < NEARLY_DONE:
                 time.sleep(1)
@@ -138,16 +125,18 @@ def main() -> int:
         pauses = [pause for run in runs for pause in run.result()]
         state = status(client)[0]
         verdicts.check(state == "done", f"Calibration was {state} after {time.monotonic() - start:.0f} s")
+    alone += exact_paces(serve, args.model)
 
     failed, longest = pauses.count(None), max(filter(None, pauses), default=0)
     finding = (
         f"{failed} of {len(pauses)} streams failed up to and through the switch. The longest pause: {longest:.2f} s"
     )
     verdicts.check(bool(pauses) and not failed, finding)
-    for stage, shares in paces.items():
-        kept, least = median(shares), min(shares)
+    print(f"With no calibration, a stream gets {median(alone):.1f} tokens a second")
+    for stage, rates in paces.items():
+        kept, least = median(rates) / median(alone), min(rates) / median(alone)
         finding = (
-            f"In the stage {stage!r} it keeps {kept:.0%} (target 80%). The slowest of {len(shares)} kept {least:.0%}"
+            f"In the stage {stage!r} it keeps {kept:.0%} (target 80%). The slowest of {len(rates)} kept {least:.0%}"
         )
         verdicts.check(kept >= 0.8, finding)
     return verdicts.missed
