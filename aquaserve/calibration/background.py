@@ -38,7 +38,7 @@ async def calibrate_beside(
     """Makes the bundle that `config` names, reporting as it goes. Returns the last status. Cancelling it kills it."""
     assert config.engine.kv_bundle
     try:
-        job = CalibrationJob(config.model, config.calibration, config.engine.kv_bundle, background=True)
+        job = CalibrationJob(config, config.engine.kv_bundle, background=True)
     except OSError as error:
         log.error("Calibration could not be started: %s. The server goes on with an exact cache.", error.strerror)
         await report(failed := CalibrationStatus("failed"))

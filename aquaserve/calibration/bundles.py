@@ -44,7 +44,7 @@ def with_bundle(config: Config) -> Config:
         return config
     if not (path := cached_path(config.model, config.calibration)).exists():
         log.info("No calibration is cached for this model. Making one takes a few minutes, once.")
-        with CalibrationJob(config.model, config.calibration, path, background=False) as job:
+        with CalibrationJob(config, path, background=False) as job:
             if not job.wait():
                 raise UserError(f"{job.error} `--kv-cache exact` needs none.")
     return replace(config, engine=replace(config.engine, kv_bundle=path))

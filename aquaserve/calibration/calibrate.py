@@ -22,7 +22,8 @@ from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, slices_for, toke
 from aquaserve.calibration.streamed_reader import streamed_readers
 from aquaserve.calibration.text import long_row, sample_tokens
 from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace, open_workspace
-from aquaserve.config.settings import CalibrationConfig, ModelConfig
+from aquaserve.config.settings import CalibrationConfig, EngineConfig, ModelConfig
+from aquaserve.kernels.choose import best_device, gpu_bytes
 from aquaserve.kv_cache.bundle import Bundle, Loss, save_bundle
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
@@ -30,6 +31,8 @@ from aquaserve.system.errors import UserError
 from aquaserve.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger("aquaserve")
+
+CONTEXT_BYTES = 640 << 20  # of a GPU, that CUDA takes beside what torch allocates
 
 
 def add_lookups(model: ModelConfig, rows: Tensor) -> None:
@@ -117,14 +120,27 @@ def calibrate(
         return calibrate_on(model, rows, settings, workspace, long_row(model.path))
     except torch.OutOfMemoryError:
         raise UserError(
-            "Calibration ran out of GPU memory. `aquaserve calibrate --data FILE` holds only one layer at a time."
+            "Calibration ran out of GPU memory. Raise --gpu-memory-utilization, or use `aquaserve calibrate --data "
+            "FILE`, which holds only one layer at a time."
         ) from None
 
 
 def write_bundle(
-    model: ModelConfig, settings: CalibrationConfig, path: Path, data: Path | None = None, *, if_absent: bool = False
+    model: ModelConfig,
+    settings: CalibrationConfig,
+    path: Path,
+    data: Path | None = None,
+    *,
+    if_absent: bool = False,
+    engine: EngineConfig | None = None,
 ) -> None:
-    """Calibrates and saves, resuming an attempt that was killed. `if_absent` accepts another process's result."""
+    """Calibrates and saves, resuming an attempt that was killed. `if_absent` accepts another process's result.
+
+    On a GPU this process is held to the bytes that `engine` has reserved for it, or else to that engine's share.
+    """
+    if engine and (total := gpu_bytes(device := best_device())):
+        share = engine.reserved_bytes / total or engine.gpu_memory_utilization
+        torch.cuda.set_per_process_memory_fraction(max(share - CONTEXT_BYTES / total, 0), device)
     with open_workspace(path, model) as workspace:
         if not (if_absent and path.exists()):
             start = time.monotonic()

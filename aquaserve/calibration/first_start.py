@@ -9,8 +9,7 @@ from aquaserve.calibration.bundles import cached_path, with_bundle
 from aquaserve.calibration.sizes import AT_ONCE, CONTEXT, HELD_OUT_ROWS, LONG_CONTEXT, PIECE, slices_for, tokens_wanted
 from aquaserve.config.settings import Config, ModelConfig
 from aquaserve.kv_cache.budget import GPU_RESERVE
-from aquaserve.models.loading.configs import read_spec
-from aquaserve.models.loading.model import runs_on_cpu, weight_bytes
+from aquaserve.models.loading.model import model_spec, runs_on_cpu, weight_bytes
 from aquaserve.system.machine import available_memory, default_cache_bytes
 
 log = logging.getLogger("aquaserve")
@@ -22,7 +21,7 @@ LEAST_CACHE = 256 << 20  # that is worth serving from
 
 def calibration_bytes(model: ModelConfig) -> int:
     """An upper estimate of the memory that calibration takes on its device."""
-    spec = read_spec(model.path, model.dtype)
+    spec = model_spec(model)
     layers, width = len(spec.layers), spec.heads.width
     slices = slices_for(spec.heads.kv, spec.heads.size)
     tokens = min(tokens_wanted(width // slices) + HELD_OUT_ROWS * CONTEXT, AT_ONCE * PIECE)

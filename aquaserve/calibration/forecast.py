@@ -10,6 +10,7 @@ from aquaserve.calibration.sizes import slices_for
 from aquaserve.config.paging import pages_for
 from aquaserve.config.settings import EngineConfig
 from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.choose import gpu_bytes
 from aquaserve.kernels.layout import BAND, Code, HotBasis, LayerCode
 from aquaserve.kv_cache.budget import GPU_RESERVE, CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
@@ -41,9 +42,10 @@ def shape_only_bundle(spec: ModelSpec, widths: Widths) -> Bundle:
     return Bundle("", "", "fisher", widths.record, codes, hot, (), slices=slices)
 
 
-def _requirements(spec: ModelSpec, config: EngineConfig, device_type: str) -> CacheRequirements:
-    length, tokens = spec.longest_sequence(config.max_model_len), config.step_tokens(device_type)
-    return CacheRequirements(config.kv_cache_memory_bytes, length, tokens, None, config.gpu_memory_utilization)
+def _requirements(spec: ModelSpec, config: EngineConfig, gpu: int) -> CacheRequirements:
+    length, tokens = spec.longest_sequence(config.max_model_len), config.step_tokens(gpu)
+    budget, share = config.kv_cache_memory_bytes, config.gpu_memory_utilization
+    return CacheRequirements(budget, length, tokens, None, share, holds_pages=bool(gpu))
 
 
 def forecast_budget(
@@ -55,7 +57,8 @@ def forecast_budget(
     """
     given, taken = config.kv_cache_memory_bytes, weight_bytes + placement.code_bytes
     if not gpu:
-        return given or find_budget(ops.device, placement, _requirements(spec, config, ops.device.type), weight_bytes)
+        needs = _requirements(spec, config, gpu_bytes(ops.device))
+        return given or find_budget(ops.device, placement, needs, weight_bytes)
     if given and given > gpu - taken:
         raise UserError(
             f"--kv-cache-memory-bytes asks for {given >> 20:,} MiB, but {max(gpu - taken, 0) >> 20:,} are left."
@@ -68,7 +71,7 @@ def forecast(
 ) -> CacheLayout:
     """The layout that the engine would plan for `forecast_budget`. Scratch takes as much on every back end."""
     placement = place(config.cache_mode, spec.cache_groups, bundle)
-    needs = _requirements(spec, config, "cuda" if gpu else ops.device.type)
+    needs = _requirements(spec, config, gpu or gpu_bytes(ops.device))
     return plan_memory(ops, placement, needs, forecast_budget(ops, spec, config, placement, weight_bytes, gpu))
 
 

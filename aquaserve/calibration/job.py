@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from aquaserve.calibration.progress import STAGES, ProgressMeter, meter
-from aquaserve.config.settings import CalibrationConfig, ModelConfig
+from aquaserve.config.settings import Config
 from aquaserve.engine.info import CalibrationStatus
 from aquaserve.system.children import start_child
 from aquaserve.system.errors import UserError
@@ -36,8 +36,7 @@ RECENT_SLICES = 600  # the time left assumes that the server stays as busy as it
 class _Order:
     """What the child is to do."""
 
-    model: ModelConfig
-    settings: CalibrationConfig
+    config: Config
     path: Path
     background: bool
 
@@ -48,7 +47,7 @@ class CalibrationJob:
     In the `background` it has a low priority and reports a status. Otherwise it draws progress bars.
     """
 
-    def __init__(self, model: ModelConfig, settings: CalibrationConfig, path: Path, *, background: bool) -> None:
+    def __init__(self, config: Config, path: Path, *, background: bool) -> None:
         self.status = self._reported = CalibrationStatus()
         self.error: str | None = None  # why it failed
         self._pipe, theirs = Pipe()
@@ -60,7 +59,7 @@ class CalibrationJob:
                 stdout=subprocess.DEVNULL,
                 process_group=0 if background else None,  # Ctrl-C is for the server, which drains
             )
-        self._pipe.send(_Order(model, settings, path, background))
+        self._pipe.send(_Order(config, path, background))
 
     def __enter__(self) -> Self:
         return self
@@ -141,7 +140,8 @@ def main() -> int:
     try:
         from aquaserve.calibration.calibrate import write_bundle  # loads torch, which reads the environment once
 
-        write_bundle(order.model, order.settings, order.path, if_absent=True)
+        config = order.config
+        write_bundle(config.model, config.calibration, order.path, if_absent=True, engine=config.engine)
     except UserError as error:
         parent.send(str(error))
     except KeyboardInterrupt:

@@ -48,6 +48,7 @@ def path_config(path: str, context: int, step_tokens: int, sequences: int = 1) -
         max_model_len=context,
         max_num_batched_tokens=step_tokens,
         max_num_seqs=sequences,
+        gpu_memory_utilization=1,  # with no prefix caching it takes only what it can use
         enable_prefix_caching=False,
         via_records=path == "rebuilt",
     )

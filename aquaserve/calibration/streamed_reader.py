@@ -13,13 +13,14 @@ from aquaserve.calibration.loss import MODES, Reader, path_bits, path_config
 from aquaserve.config.paging import pages_for
 from aquaserve.config.settings import ModelConfig
 from aquaserve.kernels.choose import choose_backend
+from aquaserve.kernels.transfer import Uploads
 from aquaserve.kv_cache.block_pool import BlockPool, RequestPages
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.layout import Span
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.checkpoint import Checkpoint
-from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.model import model_spec
 from aquaserve.models.streamed import StreamedDecoder
 from aquaserve.system.errors import UserError
 from aquaserve.worker.cache_setup import make_cache
@@ -41,7 +42,8 @@ class StreamedReader(Reader):
         if (layout.hot_length if layout.page.hot else layout.max_length) < length:
             raise UserError(f"Measuring the loss needs a cache of {length:,} tokens, and memory is too short for it.")
         BlockPool(layout).extend(held, pages_for(length), hot=True)
-        cache.prepare([Span(0, length, (held.block_table(bool(layout.page.hot)),))])
+        cache.prepare([Span(0, length, (held.block_table(bool(layout.page.hot)),))], uploads := Uploads())
+        uploads.send()
         return cache
 
     @torch.no_grad()
@@ -62,7 +64,7 @@ class StreamedReader(Reader):
 
 def streamed_readers(config: ModelConfig, bundle: Bundle) -> dict[str, Reader]:
     """A reader for each path, and the exact one."""
-    spec = read_spec(config.path, config.dtype)
+    spec = model_spec(config)
     model = StreamedDecoder(spec, Checkpoint(config.path), choose_backend(config.kernels))
     head = model.embedding_and_head()
     return {path: StreamedReader(model, head, bundle, path) for path in MODES}

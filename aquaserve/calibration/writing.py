@@ -98,7 +98,13 @@ def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) 
     """Has the model write in this style. Returns token ids, int32 [rows, context]."""
     piece = min(style.piece, context)
     openings = style.openings(load_tokenizer(model.path), rows * -(-context // piece))
-    config = EngineConfig(max_model_len=piece, max_num_seqs=min(len(openings), AT_ONCE), enable_prefix_caching=False)
+    config = EngineConfig(
+        max_model_len=piece,
+        max_num_seqs=min(len(openings), AT_ONCE),
+        max_num_batched_tokens=PIECE,
+        gpu_memory_utilization=1,  # with no prefix caching it takes only what it can use
+        enable_prefix_caching=False,
+    )
     engine = Engine(load_model(model), config)
     texts = [opening[-(piece // 2) :] or [0] for opening in openings]
     requests = []

@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 from aquaserve.cli.parser import add_settings
-from aquaserve.config.settings import CalibrationConfig, ModelConfig, read_section
+from aquaserve.config.settings import CalibrationConfig, EngineConfig, ModelConfig, read_section
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ModelConfig)
     add_settings(parser, CalibrationConfig)
+    add_settings(parser, EngineConfig, "gpu_memory_utilization")
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="text or JSON Lines to calibrate on (default: the model writes it)")
     add("--out", type=Path, metavar="PATH", help="the bundle to write (default: where serve looks for it)")
@@ -26,6 +27,6 @@ def run(args: argparse.Namespace) -> int:
     if not args.data:  # to write text takes the whole model, and the rest only a layer at a time
         check_weights_fit(model)
     path = args.out or cached_path(model, settings)
-    write_bundle(model, settings, path, args.data)
+    write_bundle(model, settings, path, args.data, engine=read_section(EngineConfig, vars(args)))
     print(path)
     return 0

@@ -25,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from aquaserve.cli import checkup, sizing
     from aquaserve.kernels.choose import choose_backend
-    from aquaserve.models.loading.configs import read_config, read_spec
+    from aquaserve.models.loading.configs import read_config
     from aquaserve.models.loading.hub import locate_model
+    from aquaserve.models.loading.model import model_spec
 
     if not args.model:
         checkup.print_machine()
@@ -34,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
         print("\nName a MODEL to see how much of its cache would fit.")
         return int(not sound)
 
-    folder = locate_model(read_section(ModelConfig, vars(args)), weights=False).path
-    spec, engine = read_spec(folder, args.dtype), read_section(EngineConfig, vars(args))
+    model = locate_model(read_section(ModelConfig, vars(args)), weights=False)
+    spec, engine = model_spec(model, on_gpu=True if args.gpu else None), read_section(EngineConfig, vars(args))
     longest = spec.longest_sequence(engine.max_model_len)
     if args.context and args.context > longest:
         raise UserError(f"--context is {args.context:,}, but a sequence may have only {longest:,} tokens.")
@@ -44,5 +45,5 @@ def run(args: argparse.Namespace) -> int:
     sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector)
     print()
     widths, context = first_widths("fisher", args.kv_bits), args.context or min(DEFAULT_CONTEXT, longest)
-    sizing.print_sizes(ops, read_config(folder), spec, engine, widths, context, args.gpu)
+    sizing.print_sizes(ops, read_config(model.path), spec, engine, widths, context, args.gpu)
     return int(not sound)

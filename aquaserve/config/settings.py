@@ -12,7 +12,7 @@ from aquaserve.system.errors import UserError
 from aquaserve.system.user_files import read_chat_template
 
 CACHE_MODES = ("adaptive", "aqua", "direct", "exact")
-STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # by default. On a CPU more is no faster, and holds up running streams.
+LARGE_GPU = 70 * 10**9  # bytes
 DISK_CACHE_BYTES = 16 << 30
 NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
 
@@ -42,7 +42,7 @@ class ModelConfig:
         "of the weights and the exact cache",
         dtype_name,
         choices=("auto", "bfloat16", "float16", "float32"),
-        unset="the checkpoint's",
+        unset="the checkpoint's, but on a GPU bfloat16 for float32",
     )
     kernels: str = option(
         "auto",
@@ -55,6 +55,7 @@ class ModelConfig:
         None, "a JSON object of fields to replace in config.json; each such set is calibrated apart", json_object
     )
     folder: Path | None = None  # where `locate_model` found its files, with the overrides applied
+    keeps_fp32: bool = False  # on a GPU too, since pages on disk are found by the dtype that they were made in
 
     @property
     def path(self) -> Path:
@@ -100,7 +101,7 @@ class EngineConfig:
     )
     max_num_seqs: int = option(256, "requests running at once", _count)
     max_num_batched_tokens: int | None = option(
-        None, "tokens in a step", lambda text: _count(str(size(text))), unset="512, or 8,192 on a GPU"
+        None, "tokens in a step", lambda text: _count(str(size(text))), unset="512; 2,048 on a GPU; 8,192 from 70 GB"
     )
     gpu_memory_utilization: float = option(0.9, "the share of a GPU's memory to take in all", number(float, 0.01, 1))
     enforce_eager: bool = option(False, "use no CUDA graphs")
@@ -126,8 +127,9 @@ class EngineConfig:
         """The mode to run in, once there is a bundle."""
         return self.kv_cache or "adaptive"
 
-    def step_tokens(self, device_type: str) -> int:
-        return self.max_num_batched_tokens or STEP_TOKENS[device_type]
+    def step_tokens(self, gpu_bytes: int) -> int:
+        """The most tokens in a step, on a GPU of this size or with none. More would only hold up running streams."""
+        return self.max_num_batched_tokens or (8192 if gpu_bytes >= LARGE_GPU else 2048 if gpu_bytes else 512)
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,8 @@ class Config:
         """Builds it from parsed settings, by name, and reads the chat template's file. Raises UserError."""
         config = cls(*(read_section(section, settings) for section in SECTIONS))
         config._refuse_idle(settings)
+        if config.engine.kv_cache_dir:
+            config = replace(config, model=replace(config.model, keeps_fp32=True))
         if template := config.chat.chat_template:
             return replace(config, chat=replace(config.chat, chat_template=read_chat_template(template)))
         return config

@@ -1,7 +1,8 @@
 """The engine: a scheduler and a model runner, and the step that goes from one to the other and back.
 
 On a GPU each step is launched before the results of the one before it are read, so the host's work overlaps the
-device's. Its inputs are then the tokens that are still on the device. A request that turns out to have ended has cost
+device's. Its inputs are then the tokens that are still on the device, and only its draws wait for the host to have
+seen them. A request that turns out to have ended has cost
 one row of one step.
 """
 
@@ -16,6 +17,7 @@ from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.info import CacheUsage, EngineStats, validate
 from aquaserve.engine.startup import check_kernels, describe
 from aquaserve.engine.warmup import warm_up
+from aquaserve.kernels.choose import gpu_bytes
 from aquaserve.kernels.transfer import Download
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.loading.model import Model, load_model, open_bundle
@@ -52,7 +54,7 @@ class Engine:
         self.overlap = self.on_gpu if overlap is None else overlap
         self._pending: PendingStep | None = None
         self._loads: Download | None = None
-        tokens = config.step_tokens(self.decoder.ops.device.type)
+        tokens = config.step_tokens(gpu_bytes(self.decoder.ops.device))
         self._step_limits = tokens, min(config.max_num_seqs, tokens)
         self.scheduler = Scheduler(self._allocate(config, bundle, warm), *self._step_limits)
 
@@ -60,9 +62,11 @@ class Engine:
         """Makes the cache and the runner that uses it, and returns the cache's manager."""
         tokens, seqs = self._step_limits
         takes_the_rest = config.kv_cache_memory_bytes is None and self.decoder.ops.device.type == "cuda"
+        if warm and not config.enforce_eager:  # it times graphs
+            self.decoder.ops.tune(self.decoder.products())
         profiled = step_bytes(self.model, tokens, seqs) if takes_the_rest else 0
         cache = make_cache(self.decoder.ops, self.decoder.spec, config, bundle, tokens, seqs, profiled)
-        runner = ModelRunner(self.model, cache, tokens, make_tiers(cache, self.decoder.spec, config, bundle))
+        runner = ModelRunner(self.model, cache, tokens, seqs, make_tiers(cache, self.decoder.spec, config, bundle))
         decoding = warm_up(runner, seqs, config.enforce_eager) if warm else None
         self.runner, self.info = runner, describe(runner, config, bundle, decoding)
         tiers = runner.tiers
@@ -128,7 +132,10 @@ class Engine:
             step = self.runner.launch(plan, previous)
             scheduler.mark_launched(plan)
             if previous:
-                outputs += scheduler.update(previous.plan, previous.results())
+                results = previous.results()  # while this step's layers run. Its grammars need those tokens.
+            self.runner.sample(step)
+            if previous:
+                outputs += scheduler.update(previous.plan, results)
             if self.overlap and step.allows_overlap:
                 self._pending = step
             else:

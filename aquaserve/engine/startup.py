@@ -4,6 +4,7 @@ from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import PATHS, EngineConfig
 from aquaserve.engine.info import EngineInfo, PathLoss
 from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.check.cache import LONG_SPANS, CacheCase
 from aquaserve.kernels.check.suite import kernel_checks
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.kv_cache.layout import CacheLayout
@@ -19,7 +20,8 @@ def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
     findings = []
     for attention, _ in spec.cache_groups:
         heads = attention.heads.sliced(bundle.slices if bundle else 1)
-        checks = kernel_checks(ops, heads, spec.selector, sealed=bool(bundle), group=group)
+        case = CacheCase(heads, LONG_SPANS, group=group)
+        checks = kernel_checks(ops, heads, spec.selector, sealed=bool(bundle), vocab=spec.vocab, cache_case=case)
         findings += [finding for check in checks.values() for finding in check()]
     if failed := [str(finding) for finding in findings if not finding.passed]:
         raise UserError(
@@ -62,6 +64,8 @@ def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, d
     if experts := spec.selector:
         kind += f", {experts.active} of {experts.experts} experts {'self-selected' if experts.by_norm else 'routed'}"
     lines = [f"Model: {kind}", f"Kernels: {runner.decoder.ops.description}"]
+    if spec.dtype.itemsize > 2 and runner.decoder.ops.device.type == "cuda":
+        lines[-1] += ". They are slow in float32, which tensor cores don't take: consider --dtype bfloat16"
     lines += _memory(layout, placement, bool(tiers and tiers.host))
     if tiers and tiers.host:
         lines.append(f"Records are also kept in up to {tiers.host.max_bytes / 2**20:,.0f} MiB of host memory")

@@ -21,7 +21,8 @@ def simulate_fp8(runner: ModelRunner) -> None:
     (group,) = runner.cache.groups
 
     def forward(rows: int) -> Tensor:
-        positions = [s.position + i for s in group.segments.rows() for i in range(s.size)]
+        assert runner.batch
+        positions = [position for span in runner.batch.spans for position in range(span.start, span.end)]
         at = torch.tensor(positions, device=runner.ids.device)
 
         def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -30,4 +31,4 @@ def simulate_fp8(runner: ModelRunner) -> None:
 
         return runner.decoder.forward(runner.ids[:rows], attention)
 
-    runner.forward = forward
+    runner.layers = forward

@@ -14,7 +14,7 @@ from torch import Tensor
 from aquaserve.kernels.layout import (
     QKV,
     Dispatch,
-    Draw,
+    Draws,
     ExactPages,
     ExpertInput,
     Heads,
@@ -24,11 +24,11 @@ from aquaserve.kernels.layout import (
     LayerCode,
     Matrix,
     PartialAttention,
+    Product,
     Records,
     Selector,
     TopKOutput,
 )
-from aquaserve.kernels.reference import sampling
 from aquaserve.kernels.worklist import Worklist
 
 RecordedStep = Callable[[int], Tensor]  # a recorded step: from a number of tokens to its result
@@ -40,6 +40,7 @@ class DeviceOps(ABC):
 
     device: torch.device
     description: str  # for start-up
+    asynchronous = False  # the device runs behind the host, so launches should be few, and work can run beside a step
 
 
 class DenseOps(DeviceOps):
@@ -69,7 +70,11 @@ class DenseOps(DeviceOps):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """`residual` plus `scale` times the layer's output."""
+        """`residual` plus `scale` times the layer's output. The result may overwrite `residual`."""
+
+    def tune(self, products: Iterable[Product]) -> None:
+        """Finds the fastest way to compute each of these. It must not be called while a step is captured."""
+        return
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
         """`rms_norm` over whole rows, and then `linear`."""
@@ -163,6 +168,15 @@ class HotCopyOps(DeviceOps):
         keys, values = (HotBasis(*moved(b.widths, b.analyse, b.synthesize)) for b in (code.keys, code.values))
         return HotCode(code.layer, keys, values, *moved(code.mean, code.places))
 
+    def pack_hot_codes(self, codes: Sequence[HotCode]) -> list[HotCode]:
+        """As `pack_hot_code`, for all of a group's layers, so that `encode_hot_layers` can take them."""
+        return [self.pack_hot_code(code) for code in codes]
+
+    def encode_hot_layers(self, hot: HotPages, work: Worklist, codes: Sequence[HotCode], source: ExactPages) -> None:
+        """Writes the whole of each HotEncodeItem's hot copy."""
+        for code in codes:
+            self.encode_hot(hot, work, code, source, code.layer)
+
     @abstractmethod
     def encode_hot(self, hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
         """Writes this layer's part of each HotEncodeItem's hot copy. A record is the source after `expand`."""
@@ -172,16 +186,39 @@ class HotCopyOps(DeviceOps):
         """Merges attention over hot copies and sinks into each SealedSegment's rows of `into`."""
 
 
-class SamplingOps(DeviceOps):
-    """From logits to tokens."""
+class DecodeOps(DeviceOps):
+    """The whole attention of one new token for each sequence, in as few launches as can be. Only if `asynchronous`."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """Draws a token from each row of logits, without waiting for the device. It can't be part of a recorded step.
+    def splits_at_once(self) -> int:
+        """How many Splits, of one KV head, keep the device busy."""
+        return 4
+
+    def attend_decodes(
+        self, qkv: QKV, rope: Tensor, pages: ExactPages, decodes: Worklist, splits: Worklist, layer: int,
+        hot: tuple[HotPages, HotCode] | None, out: Tensor,
+    ) -> None:  # fmt: skip
+        """Applies RoPE, stores each Decode's key and value, and writes its attention to its row of `out`."""
+        raise NotImplementedError
+
+
+class SamplingOps(DeviceOps):
+    """From logits to tokens. No operation waits for the device, and none can be part of a recorded step.
+
+    `counts` is int16 [slots, vocabulary]: twice the times that a request has drawn each token, plus 1 if its prompt has
+    it. `masks` is int32 [masks, ⌈vocabulary / 32⌉], with a bit set for each token that a grammar allows.
+    """
+
+    @abstractmethod
+    def adjust_logits(self, logits: Tensor, draws: Draws, counts: Tensor, masks: Tensor) -> Tensor:
+        """A copy of the logits in fp32, after each row's penalties and its mask."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws, counts: Tensor) -> Tensor:
+        """Draws a token from each row of logits, and counts it.
 
         The result is int32 [rows] on the device, with −1 for a row whose logits are not numbers. Back ends draw from
         the same distribution, but a seed's token may differ between them.
         """
-        return sampling.sample(logits, draws)
 
 
 class StepOps(DeviceOps):
@@ -214,23 +251,38 @@ class StepOps(DeviceOps):
         """
         return lambda n: step(ids[:n])
 
+    def warm_attention(self, heads: Heads, tokens: int, context: int, *, hot: bool) -> None:
+        """Does now what the first long prompt would wait for, in chunks of up to `tokens` on hot copies or not."""
+        return
+
+    def copy_blocks(self, arena: Tensor, work: Worklist) -> None:
+        """Makes each BlockCopy. No block is both a source and a target."""
+        for source, target in work.rows():
+            arena[target].copy_(arena[source])
+
+    def run_beside(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Starts `work` after what is queued, beside what follows. What follows a call of the result waits for it."""
+        work()
+        return lambda: None
+
     def exclusive(self) -> AbstractContextManager[None]:
         """Keeps torch's own operations from competing with this back end's, for the length of a step."""
         return nullcontext()
 
 
-class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, SamplingOps, StepOps):
+class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, DecodeOps, SamplingOps, StepOps):
     """A whole set of kernels for one device. Code that needs only one job's asks for that interface."""
 
 
 @runtime_checkable
 class SupportsGraphs(Protocol):
-    """A back end that can capture decode steps as CUDA graphs."""
+    """A back end that can capture steps as CUDA graphs."""
 
-    def capture(self, steps: Iterable[Step], rows: Tensor) -> list[Step]:
+    def capture(self, steps: Iterable[Step], rows: Tensor | None) -> list[Step]:
         """Makes a function for each step that repeats its launches. A result lasts until any of them is called.
 
-        Each step is run and captured before the next is drawn. Its work lists must hold only segments of one token, on
-        exact pages or hot copies. A replay reads the tensors and lists afresh, and a list may be shorter, never longer.
-        Only the first `rows[0]` (int32) rows of a replay are real. The others may hold anything, and change nothing.
+        Each step is run and captured before the next is drawn, with no records to attend to and at most one segment
+        in a list that is not blank. A replay reads the tensors and lists afresh. A list may then be shorter and its
+        segments smaller, but never the reverse. Only the first `rows[0]` (int32) rows of a replay are real. The others
+        may hold anything, and change nothing.
         """

@@ -17,6 +17,11 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def gpu_bytes(device: torch.device) -> int:
+    """All of a GPU's memory, or 0 for a CPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def fastest_dtype(device: torch.device) -> torch.dtype:
     """The dtype in which torch's own operations run fastest: bf16 only where the device has instructions for it."""
     if device.type == "cuda":

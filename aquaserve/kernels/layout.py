@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -211,6 +212,14 @@ class Matrix:
     gated: bool  # the weight's rows are a gate's and then as many others', and the result is SiLU(gate) ⊙ others
 
 
+class Product(NamedTuple):
+    """A linear layer as a decoder uses it."""
+
+    matrix: Matrix
+    normed: bool = False  # by `normed_linear`
+    added: bool = False  # to a residual
+
+
 @dataclass(frozen=True)
 class Selector:
     """How a token's K experts are chosen: by the highest scores, ties going to the lower index."""
@@ -243,11 +252,26 @@ class ExpertInput(IntEnum):
     EXPERT = 2  # x is [T, E·I]: its expert's run
 
 
-class Draw(NamedTuple):
-    """How to sample one token from one row of logits."""
+# How to sample one token from one row of logits. `Draw` in cpu/csrc/kernels.h has the same fields.
+DRAW = np.dtype(
+    [
+        ("seed", "u8"),  # the request's
+        ("index", "i4"),  # of the token in the output. Its random numbers depend on this and the seed alone.
+        ("temperature", "f4"),  # 0 is greedy
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("top_k", "i4"),  # 0 is off; otherwise less than the vocabulary's size
+        ("repetition_penalty", "f4"),
+        ("presence_penalty", "f4"),
+        ("frequency_penalty", "f4"),
+        ("counts", "i4"),  # its row in the table of token counts, or −1 if it has no penalty
+        ("mask", "i4"),  # its row among the grammars' masks, or −1
+    ]
+)
 
-    seed: int  # 64 bits, unsigned, and already hashed for this token
-    temperature: float  # 0 is greedy
-    top_p: float
-    min_p: float
-    top_k: int  # 0 is off; otherwise less than the vocabulary's size
+
+class Draws(NamedTuple):
+    """A batch's DRAW records, on the host and on the device."""
+
+    host: np.ndarray
+    data: Tensor  # int32 [rows, fields]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aquaserve.kernels.transfer import upload
+from aquaserve.kernels.transfer import Uploads, upload
 
 
 class Segment(NamedTuple):
@@ -30,6 +30,37 @@ class SealedSegment(NamedTuple):
     keys: int  # a multiple of HALF_PAGE, and not 0
     start: int  # page p is in scratch slot `start + p`, or is that row of the hot copies' block table
     sinks: int  # the block that holds the sequence's sinks
+
+
+class BlockCopy(NamedTuple):
+    """A block of the arena to copy over another."""
+
+    source: int
+    target: int
+
+
+class Decode(NamedTuple):
+    """One new token. It attends to one exact page, where it is stored, and through its Splits to all before `first`."""
+
+    row: int
+    size: int  # 1, or 0 for no work
+    position: int
+    first: int  # a multiple of HALF_PAGE. If it is in the page before, the exact page is a ring that still holds it.
+    entry: int  # the exact page's row in the block table
+    sinks: int  # as in SealedSegment; read only with hot copies
+    split: int  # its Splits are the list's rows from this one on
+    splits: int
+
+
+class Split(NamedTuple):
+    """A share of the pages that a Decode attends to before its exact one: hot copies, or else other exact pages."""
+
+    row: int
+    position: int
+    keys: int  # the Decode's `first`
+    start: int  # page p is row `start + p` of the block table
+    begin: int  # pages
+    end: int
 
 
 class RebuildItem(NamedTuple):
@@ -69,30 +100,35 @@ class ExpandItem(NamedTuple):
 class Worklist:
     """Rows of one `kind` of tuple, at a fixed address, so that a recorded step can be replayed on new work.
 
-    Rows past the count are zeros. A segment of size 0 is no work, so a launch that was sized for more rows is harmless.
+    Rows past the count are blank, and are no work, so a launch that was sized for more rows is harmless.
     """
 
     def __init__(self, kind: type[tuple[int, ...]], capacity: int, device: torch.device) -> None:
         self.kind: Any = kind
-        self.host = np.zeros((capacity, len(kind.__annotations__)), np.int32)
+        self._blank = -1 if kind is HotEncodeItem else 0  # a page of −1, or a size of 0
+        self.host = np.full((capacity, len(kind.__annotations__)), self._blank, np.int32)
         self.data = torch.from_numpy(self.host).to(device)  # on a CPU this is `host` itself
         self.count = np.zeros(1, np.int32)
+        self._length = 0
 
-    def fill(self, rows: Sequence[tuple[int, ...]]) -> "Worklist":
-        n, before = len(rows), len(self)
-        if not (n or before):  # as most lists are, in most steps
+    def fill(
+        self, rows: Sequence[tuple[int, ...]] | np.ndarray, uploads: Uploads | None = None, count: int = 0
+    ) -> "Worklist":
+        """Replaces the rows, at once or with the `uploads`. Blank ones follow them, up to `count` in all."""
+        n, before = len(rows), self._length
+        if not (n or before or count):  # as most lists are, in most steps
             return self
         if n:
             self.host[:n] = rows
         if n < before:
-            self.host[n:before] = 0
-        self.count[0] = n
+            self.host[n:before] = self._blank
+        self.count[0] = self._length = max(n, count)
         if not self.data.is_cpu:
-            upload(self.data, self.host[: max(n, before)])
+            (uploads.add if uploads else upload)(self.data, self.host[: max(n, before)])
         return self
 
     def __len__(self) -> int:
-        return int(self.count[0])
+        return self._length
 
     def rows(self) -> list[Any]:
         return [self.kind(*row) for row in self.host[: len(self)].tolist()]

@@ -51,8 +51,8 @@ class RequestPages:
     copy_table: "array[int]" = field(default_factory=lambda: array("i"))
 
     def block_table(self, hot: bool) -> BlockTable:
-        kept = self.table.tobytes()
-        return BlockTable(kept, (self.copy_table.tobytes() or kept) if hot else b"", self.tail, self.pages[0].sinks)
+        kept, tail = self.table.tobytes(), array("i", self.tail).tobytes()
+        return BlockTable(kept, (self.copy_table.tobytes() or kept) if hot else b"", tail, sum(self.pages[0].sinks))
 
 
 class BlockPool:
@@ -71,6 +71,8 @@ class BlockPool:
         self._idle_copies: OrderedDict[Page, None] = OrderedDict()
         self._spare: dict[Page, None] = {}
         self._idle_blocks = 0  # of all three
+        self._shared = range(layout.blocks - layout.shared_blocks, layout.blocks)
+        self.taken: list[int] = []  # the blocks handed out since this was last emptied
 
     @property
     def available(self) -> int:
@@ -167,7 +169,33 @@ class BlockPool:
                 self._drop(page)
             self._review(page)
 
+    def lend_to_scratch(self, holders: Sequence[RequestPages]) -> dict[int, int]:
+        """Takes the shared blocks out of `available`, and returns where the contents of each one in use must go."""
+        self._evict(len(self._shared))
+        free, self._free = set(self._free), [block for block in self._free if block not in self._shared]
+        moves = {block: self._free.pop() for block in self._shared if block not in free}
+
+        def moved(blocks: Iterable[int]) -> tuple[int, ...]:
+            return tuple(moves.get(block, block) for block in blocks)
+
+        for page in {*self._idle, *(page for held in holders for page in held.pages)}:
+            page.blocks, page.sinks, page.copy = map(moved, (page.blocks, page.sinks, page.copy))
+        for held in holders:
+            held.tail = moved(held.tail)
+            held.table, held.copy_table = array("i", moved(held.table)), array("i", moved(held.copy_table))
+        return moves
+
+    def reclaim_from_scratch(self) -> None:
+        self._free[:0] = reversed(self._shared)
+
     def _take(self, count: int) -> tuple[int, ...]:
+        self._evict(count)
+        blocks = tuple(self._free.pop() for _ in range(count))
+        self.taken += blocks
+        return blocks
+
+    def _evict(self, count: int) -> None:
+        """Drops what is cached, until so many blocks are free."""
         while len(self._free) < count:
             if (page := next(iter(self._idle_copies or self._idle), None)) is None:
                 self._drop_kept(next(reversed(self._spare)))  # the newest, so that a prefix's first records stay
@@ -176,7 +204,6 @@ class BlockPool:
             else:
                 self._leave_idle(page)
                 self._drop(page)
-        return tuple(self._free.pop() for _ in range(count))
 
     def _review(self, page: Page) -> None:
         """Keeps `_spare` true, after a change to a page."""

@@ -16,6 +16,8 @@ log = logging.getLogger("aquaserve")
 
 GPU_RESERVE = 1 << 30  # for what a profile misses: the CUDA context, kernels, graphs, tables and split attention
 AMPLE_SCRATCH = 512  # pages. Rebuilding more in one step no longer hides the cost of reading the weights.
+HELD_SHARE = 0.04  # of the budget, at most, for pages that wait to be encoded
+MOST_HELD = 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class CacheRequirements:
     utilization: float = 1.0  # with no budget on a GPU: the share of its memory that this process may have in all
     step_bytes: int = 0  # and how much of that a step needs
     reserved: int = 0  # with no budget: bytes to leave for another process
+    holds_pages: bool = False  # records are encoded beside the steps
 
 
 def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloaded: int) -> tuple[int, int]:
@@ -38,7 +41,8 @@ def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloa
         return free, default_cache_bytes(max(free - needs.reserved, 0))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(needs.utilization * total) - torch.cuda.memory_reserved(device)
+    share = min(needs.utilization, torch.cuda.get_per_process_memory_fraction(device))  # calibration sets that
+    allowed = int(share * total) - torch.cuda.memory_reserved(device)
     if needs.budget is None and allowed - GPU_RESERVE > free:
         log.warning(
             "Other processes hold much of the GPU, so this one gets %d MiB less than --gpu-memory-utilization allows.",
@@ -67,25 +71,43 @@ def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, to
     slot = sum(ops.scratch(1, heads, torch.device("meta")).nbytes for heads in shapes) if page.record else 0
     kept, staging_bytes = page.kept * block, staging * sum(heads.kv * heads.slab_bytes for heads in shapes)
     spare = total - staging_bytes - page.fixed * block
+    if needs.holds_pages and page.hot and len(shapes) == 1:
+        most = min(MOST_HELD, 2 * (needs.sequences or MOST_HELD))
+        shape = replace(shape, held_pages=min(most, int(HELD_SHARE * max(total, 0)) // (page.tail * block)))
+    holding = shape.held_pages * page.tail * block + shape.encoding_batch * slot
 
-    if page.copy and staging * slot + longest * page.running * block <= spare:
-        scratch = staging  # every sequence can be hot, so none ever attends to records
+    if page.copy and staging * slot + holding + longest * page.running * block <= spare:
+        scratch = own = staging  # every sequence can be hot, so none ever attends to records
     else:
         longest = min(longest, spare // (kept + slot))
+        own = min(staging, longest) if slot else 0
+        longest = min(longest, (spare - holding - own * slot) // kept)
         if longest < 1:
             on_cpu = ops.device.type == "cpu"
             advice = "Free some memory." if on_cpu else "Raise --gpu-memory-utilization, or free some memory."
             raise UserError(
-                f"The KV cache needs at least {total - spare + kept + slot:,} bytes, and has {max(total, 0):,}. "
-                + (advice if budget is None else "Raise --kv-cache-memory-bytes.")
+                f"The KV cache needs at least {total - spare + holding + kept + slot:,} bytes, and has "
+                f"{max(total, 0):,}. " + (advice if budget is None else "Raise --kv-cache-memory-bytes.")
             )
         ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not page.hot else 0
         scratch = max(longest, ample) if slot else 0
-
-    blocks = page.fixed + (spare - scratch * slot) // block
+    scratch = max(scratch, own + shape.encoding_batch)
     if budget is None and needs.sequences:  # no more than could ever be used
-        blocks = min(blocks, needs.sequences * (page.fixed + (longest + 1) * page.running))
-        scratch = min(scratch, needs.sequences * longest)
+        scratch = min(scratch, needs.sequences * longest + shape.encoding_batch)
+    if not page.copy or len(shapes) > 1:
+        own = scratch
+    beyond = max(scratch * slot - holding - own * slot, 0)  # what attending to records needs, and no other step does
+    side = own * slot + holding + beyond % block
+    blocks = page.fixed + (spare - side) // block
+    if budget is None and needs.sequences:
+        blocks = min(blocks, needs.sequences * (page.fixed + (longest + 1) * page.running) + beyond // block)
     sized = replace(shape, blocks=blocks, max_length=min(needs.max_length, longest * PAGE))
-    hot_length, side = min(sized.max_length, sized.hot_pages * PAGE), scratch * slot + staging_bytes
-    return replace(sized, hot_length=hot_length, scratch_pages=scratch, staging_pages=staging, side_bytes=side)
+    return replace(
+        sized,
+        hot_length=min(sized.max_length, sized.hot_pages * PAGE),
+        scratch_pages=scratch,
+        staging_pages=staging,
+        side_bytes=side + staging_bytes,
+        shared_slots=scratch - own,
+        shared_blocks=beyond // block,
+    )

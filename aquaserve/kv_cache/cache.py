@@ -1,14 +1,26 @@
 """The cache's memory, and attention to it. A step is `prepare`, the decoder's calls of `attention`, and `finish`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
-from aquaserve.kv_cache.group import ExactGroup
+from aquaserve.kernels.transfer import Uploads
+from aquaserve.kernels.worklist import BlockCopy, Worklist
+from aquaserve.kv_cache.group import SHORT_PROMPTS, Batch, ExactGroup
 from aquaserve.kv_cache.layout import CacheLayout, PageAddress, Span
 from aquaserve.kv_cache.placement import Placement
 from aquaserve.kv_cache.sealed import SealedGroup
+
+Bytes = TypeVar("Bytes", Tensor, np.ndarray)
+
+SHORT_TOKENS = 1024  # of prompts in a step. More keep the device busy for longer than their launches take.
+SHORT_SCORES = 1 << 22  # their queries times their past. So do more, and an eager step attends to them faster.
 
 
 class KVCache:
@@ -19,19 +31,39 @@ class KVCache:
     ) -> None:
         """`tokens` and `seqs` are the most that one step can have."""
         self.ops, self.layout, self.placement = ops, layout, placement
-        self.arena = ops.arena(layout.blocks, layout.block_bytes)
+        heads, meta = [one.group.attention.heads for one in placement.groups], torch.device("meta")
+        staging = layout.staging_pages * sum(one.kv * one.slab_bytes for one in heads)
+        memory = ops.arena(1, layout.nbytes - staging)[0]
+        blocks = layout.blocks + layout.held_pages * layout.page.tail
+        self.arena = memory[: blocks * layout.block_bytes].view(blocks, -1)
         parts = [(ops, self.arena, layout, one, tokens, seqs) for one in placement.groups]
-        self.sealed = [SealedGroup(*part, via_records) for part in parts if layout.seals]
+        self.sealed = []
+        for part, one in zip(parts, heads, strict=True) if layout.seals else ():  # scratch ends the memory
+            shape = ops.scratch(layout.scratch_pages, one, meta)
+            memory, scratch = memory.split([len(memory) - shape.nbytes, shape.nbytes])
+            self.sealed.append(SealedGroup(*part, scratch.view(shape.dtype).view(shape.shape), via_records))
         self.groups: Sequence[ExactGroup] = self.sealed or [ExactGroup(*part) for part in parts]
         self._places = {
             layer: (group, depth * one.slices, one.slices)
             for group, one in zip(self.groups, placement.groups, strict=True)
             for depth, layer in enumerate(one.group.layers[:: one.slices])
         }
+        most = (layout.held_pages + 1) * PAGE - 1 if layout.seals else SHORT_TOKENS
+        self.short_tokens = min(most, SHORT_TOKENS, tokens) if ops.asynchronous else 0  # of prompts in a short step
 
-    def prepare(self, spans: Sequence[Span]) -> None:
+    def prepare(self, spans: Sequence[Span], uploads: Uploads) -> Batch:
+        """Plans a step whose rows are the spans' positions, in order. It can run once `uploads` are sent."""
+        sizes, seals = [span.end - span.start for span in spans], self.layout.seals
+        fused = self.ops.asynchronous and (bool(spans[0].tables[0].hot) or not seals)  # all are hot, or none is
+        prompts = [i for i, size in enumerate(sizes) if size > 1 or not fused]
+        decodes = [i for i, size in enumerate(sizes) if size == 1] if fused else []
+        few = fused and len(prompts) <= SHORT_PROMPTS and sum(sizes[i] for i in prompts) <= self.short_tokens
+        few = few and sum(sizes[i] * spans[i].start for i in prompts) <= SHORT_SCORES
+        short = few and not (seals and any(spans[i].start > spans[i].exact_from for i in prompts))
+        batch = Batch(spans, [*accumulate(sizes, initial=0)], decodes, prompts, short)
         for index, group in enumerate(self.groups):
-            group.prepare([(span, span.tables[index]) for span in spans])
+            group.prepare(batch, [span.tables[index] for span in spans], uploads)
+        return batch
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         group, depth, slices = self._places[layer]
@@ -44,6 +76,26 @@ class KVCache:
         for group in self.groups:
             group.finish()
 
+    def coming_blocks(self) -> set[int]:
+        """The blocks of the records that are still to be encoded."""
+        return set().union(*(group.held.coming_blocks() for group in self.sealed))
+
+    def settle(self) -> None:
+        """Has all that follows on the device wait until every record is encoded."""
+        for group in self.sealed:
+            group.held.settle()
+
+    def drop_graphs(self) -> None:
+        """Has records encoded by eager launches again."""
+        self.settle()
+        for group in self.sealed:
+            group.held.replays = []
+
+    def move(self, moves: Mapping[int, int]) -> None:
+        """Copies blocks to others."""
+        self.settle()
+        self.ops.copy_blocks(self.arena, Worklist(BlockCopy, len(moves), self.ops.device).fill(list(moves.items())))
+
     def rebuild(self, pages: Sequence[PageAddress]) -> None:
         """Makes the hot copies of these pages from their records."""
         for index, group in enumerate(self.sealed):
@@ -51,8 +103,16 @@ class KVCache:
 
     def stored_sizes(self) -> tuple[int, int]:
         """The bytes of a page as the lower tiers store it, and the extra bytes of page 0's sinks."""
-        return sum(g.record_bytes for g in self.sealed), sum(g.layers * g.heads.sink_bytes for g in self.sealed)
+        record = sum(end - start for group in self.sealed for start, end in group.extents)
+        return record, sum(group.layers * group.heads.sink_bytes for group in self.sealed)
 
-    def stored_parts(self, pages: Sequence[PageAddress]) -> list[Tensor]:
-        """Views of the arena that, joined, are one page of every group as the lower tiers store it."""
-        return [part for page in pages for part in self.sealed[page.group].stored_parts(page)]
+    def stored_parts(self, pages: Sequence[PageAddress], blocks: Mapping[int, Bytes]) -> list[Bytes]:
+        """Views of `blocks` that, joined, are one page of every group as the lower tiers store it."""
+        found: list[Bytes] = []
+        for page in pages:
+            group = self.sealed[page.group]
+            found += (
+                blocks[page.blocks[p]][start:end] for p, (start, end) in zip(group.parts, group.extents, strict=True)
+            )
+            found += (blocks[block][: group.layers * group.heads.sink_bytes] for block in page.sinks)
+        return found

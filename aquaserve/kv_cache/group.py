@@ -1,20 +1,38 @@
 """Attention to the pages of one group of layers. This is the exact form, and `sealed.py` has the compressed ones."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import ExactPages, PartialAttention
-from aquaserve.kernels.transfer import upload
+from aquaserve.kernels.layout import ExactPages, HotCode, HotPages, PartialAttention
+from aquaserve.kernels.transfer import Uploads
 from aquaserve.kernels.worklist import Segment, Worklist
+from aquaserve.kv_cache.decodes import DecodeWork
 from aquaserve.kv_cache.layout import BlockTable, CacheLayout, Span
 from aquaserve.kv_cache.placement import GroupPlacement
 
-GroupSpan = tuple[Span, BlockTable]  # with its table in this group
+SHORT_PROMPTS = 8  # the most in a step that can be replayed
+
+
+class Batch(NamedTuple):
+    """A step's spans, whose positions are its rows in order."""
+
+    spans: Sequence[Span]
+    rows: list[int]  # each span's first, and then their number
+    decodes: list[int]  # the spans that `attend_decodes` takes
+    prompts: list[int]  # the others
+    short: bool  # those are few and small enough for the step to be replayed
+
+
+def first_entries(tables: Sequence[bytes], blocks: int) -> list[int]:
+    """Where each of these tables begins, in pages of so many blocks, once they are joined."""
+    return [end // (4 * blocks or 1) for end in accumulate(map(len, tables), initial=0)]
 
 
 class ExactPass(NamedTuple):
@@ -42,38 +60,66 @@ class ExactGroup:
         self.ops, self.layout, self.blocks = ops, layout, placement.blocks
         self.heads, self.layers = placement.group.attention.heads, len(placement.group.layers)
         self.rope = placement.group.attention.rope(layout.max_length, ops.device)
-        self.segments = Worklist(Segment, tokens, ops.device)
         self.entries = seqs * pages_for(layout.max_length)  # sequences may share pages, so this can pass the arena's
-        table = self._table(2 * seqs if layout.seals else self.entries, self.blocks.tail or self.blocks.exact)
+        tails = 2 * seqs + layout.held_pages + SHORT_PROMPTS
+        table = self._table(tails if layout.seals else self.entries, self.blocks.tail or self.blocks.exact)
         self.exact = ExactPages(self.heads, arena, table)
-        self.passes = [ExactPass(self.exact, self.segments, self.segments)]
+        segments = Worklist(Segment, tokens + SHORT_PROMPTS, ops.device)
+        self.passes = [ExactPass(self.exact, segments, segments)]
+        self.decoding = DecodeWork(seqs, max(ops.splits_at_once() // self.heads.kv, 1), ops.device)
+        self._has_prompts = True
 
     def _table(self, rows: int, blocks: int) -> Tensor:
         return torch.zeros(rows, blocks, dtype=torch.int32, device=self.ops.device)
 
-    def prepare(self, spans: Sequence[GroupSpan]) -> None:
-        """Fills the work lists for a step whose rows are the spans' positions, in order."""
-        segments, row, entry = [], 0, 0
-        for span, table in spans:
-            segments += [Segment(*piece, 0, entry) for piece in split_at(PAGE, span, row)]
-            row += span.end - span.start
-            entry += len(table.kept) // 4 // self.blocks.exact
-        upload(self.exact.table, b"".join(table.kept for _, table in spans))
-        self.segments.fill(segments)
+    def prepare(self, batch: Batch, tables: Sequence[BlockTable], uploads: Uploads) -> None:
+        """Fills the work lists for a step. `tables` are its spans' in this group."""
+        kept = [table.kept for table in tables]
+        entries = first_entries(kept, self.blocks.exact)
+        uploads.add(self.exact.table, b"".join(kept))
+        pieces = ((i, piece) for i in batch.prompts for piece in split_at(PAGE, batch.spans[i], batch.rows[i]))
+        self.passes[0].stores.fill([Segment(*piece, 0, entries[i]) for i, piece in pieces], uploads)
+        self._has_prompts = bool(batch.prompts)
+        if batch.decodes:
+            columns = np.array([batch.rows[:-1], [span.start for span in batch.spans], entries[:-1]])
+            row, position, start = columns[:, batch.decodes]
+            page = position // PAGE
+            self.decoding.fill(np.array([row, position, page * PAGE, start + page, 0 * row, start]), uploads)
+        else:
+            self.decoding.fill_blank(0, uploads)
+
+    def prepare_largest(self, decodes: int, tokens: int, uploads: Uploads) -> None:
+        """Prepares made-up work, at least as large as a short step's with so many decodes and tokens of prompts."""
+        self.decoding.fill_blank(decodes, uploads)
+        self._has_prompts = bool(tokens)
+        position = (min(pages_for(self.layout.max_length), 64) - 1) * PAGE  # far enough for attention to be split
+        largest = [Segment(0, min(tokens, PAGE), position, 0, 0)] * bool(tokens)
+        count = tokens // PAGE + 2 * SHORT_PROMPTS  # a prompt may begin and end inside a page
+        self.passes[0].stores.fill(largest, uploads, min(count, tokens))
 
     def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Stores the step's keys and values, and attends to them and to all earlier ones."""
-        rotated = self.ops.empty_like(q)
-        into = self.ops.empty_attention(rotated, self.heads)
-        for pages, stores, attends in self.passes:
-            depth = layer if pages is self.exact else 0  # staging is one layer deep
-            self.ops.rotate_and_store((q, k, v), self.rope, pages, stores, depth, rotated)
-            self.ops.attend_exact(rotated, pages, attends, depth, into)
-        self._attend_sealed(layer, rotated, into)
-        return into.out.to(q.dtype)
+        ops, out = self.ops, self.ops.empty_like(q)
+        if self._has_prompts:
+            rotated, into = out, ops.empty_attention(out, self.heads)
+            for pages, stores, attends in self.passes:
+                depth = layer if pages is self.exact else 0  # staging is one layer deep
+                ops.rotate_and_store((q, k, v), self.rope, pages, stores, depth, rotated)
+                ops.attend_exact(rotated, pages, attends, depth, into)
+            self._attend_sealed(layer, rotated, into)
+            out = into.out.to(q.dtype)
+        if len(work := self.decoding.decodes):
+            ops.attend_decodes(
+                (q, k, v), self.rope, self.exact, work, self.decoding.splits, layer, self._hot(layer), out
+            )
+        return out
 
     def finish(self) -> None:
         """Seals the tails that the step filled."""
 
     def _attend_sealed(self, layer: int, q: Tensor, into: PartialAttention) -> None:
         """Seals the step's whole pages, and merges in attention to all sealed ones."""
+
+    def _hot(self, layer: int) -> tuple[HotPages, HotCode] | None:
+        """What a decode's earlier pages are, unless they are exact."""
+        return None

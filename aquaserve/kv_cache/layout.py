@@ -52,8 +52,13 @@ class CacheLayout:
     hot_length: int = 0  # longer sequences attend to records
     scratch_pages: int = 0  # how many records one step can rebuild or encode
     staging_pages: int = 0  # how many pages one step can seal straight from a prompt
-    side_bytes: int = 0  # scratch and staging
+    side_bytes: int = 0  # scratch, staging and held pages, but for the shared blocks
     recent: int = 0  # as in Bundle
+    held_pages: int = 0  # exact pages past the arena's blocks, in which full pages wait to be encoded
+    # Scratch for attending to records is seldom needed, so its first slots lie over the held pages, and over the
+    # arena's last blocks. Pages use those until a sequence is too long to be hot.
+    shared_slots: int = 0
+    shared_blocks: int = 0
 
     @cached_property
     def page(self) -> PageBlocks:
@@ -75,6 +80,11 @@ class CacheLayout:
         return (self.blocks - self.page.fixed) // self.page.running if self.page.hot else 0
 
     @property
+    def encoding_batch(self) -> int:
+        """The most held pages whose records are encoded together. The rest fill meanwhile."""
+        return -(-self.held_pages // 2) if self.page.record else 0
+
+    @property
     def nbytes(self) -> int:
         return self.blocks * self.block_bytes + self.side_bytes
 
@@ -90,8 +100,8 @@ class BlockTable(NamedTuple):
 
     kept: bytes  # int32: each page's blocks
     hot: bytes  # the same for hot copies; empty if the sequence doesn't attend to them
-    tail: tuple[int, ...]
-    sinks: tuple[int, ...]
+    tail: bytes
+    sinks: int  # 0 if the mode has none
 
 
 class Span(NamedTuple):

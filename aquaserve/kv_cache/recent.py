@@ -41,3 +41,21 @@ class RecentWork:
                 self.attends[turn].append(piece)
                 turn += 1
         return pieces
+
+    def add_held(self, span: Span, row: int, entry: int) -> list[Segment]:
+        """Adds a span whose tail is empty, and which so needs one pass alone. Returns its pieces.
+
+        The table's rows from `entry` on are a held page for each of its whole pages, and then its tail, twice if it
+        has no whole page.
+        """
+        origin, pieces = entry - span.start // PAGE, []
+        for at, size, position in split_at(HALF_PAGE, span, row):
+            first = max(first_exact(position, self.recent), span.exact_from)
+            pieces.append(Segment(at, size, position, first, origin + first // PAGE))
+        self.stores[0] += pieces
+        self.attends[0] += pieces
+        if self.recent and span.filled and span.end % PAGE <= HALF_PAGE:  # the tail's second half is the page before's
+            position = span.filled.stop * PAGE - HALF_PAGE
+            tail = origin + span.filled.stop
+            self.stores[0].append(Segment(row + position - span.start, HALF_PAGE, position, position, tail))
+        return pieces

@@ -5,19 +5,24 @@ before, so those tokens stay exact at no cost in memory.
 
 A prompt's whole pages pass through a staging area one layer deep, and are sealed as each layer is computed. So later
 pages of the same step already see them compressed, and they never exist whole at full precision.
+
+Where the layout has held pages, full tails and a short prompt's whole pages go to those instead. They get their hot
+copies at once, and their records later.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import HALF_PAGE, PAGE, pages_for
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import ExactPages, HotPages, PartialAttention, Records
-from aquaserve.kernels.transfer import upload
+from aquaserve.kernels.layout import ExactPages, HotCode, HotPages, PartialAttention, Records
+from aquaserve.kernels.transfer import Uploads
 from aquaserve.kernels.worklist import (
+    BlockCopy,
     EncodeItem,
     ExpandItem,
     HotEncodeItem,
@@ -26,8 +31,9 @@ from aquaserve.kernels.worklist import (
     Segment,
     Worklist,
 )
-from aquaserve.kv_cache.group import ExactGroup, ExactPass, GroupSpan
-from aquaserve.kv_cache.layout import CacheLayout, PageAddress
+from aquaserve.kv_cache.group import SHORT_PROMPTS, Batch, ExactGroup, ExactPass, first_entries
+from aquaserve.kv_cache.held import HeldPage, HeldPages
+from aquaserve.kv_cache.layout import BlockTable, CacheLayout, PageAddress, Span
 from aquaserve.kv_cache.placement import GroupPlacement
 from aquaserve.kv_cache.recent import TAIL_PASSES, RecentWork
 
@@ -44,6 +50,13 @@ class _PageToSeal(NamedTuple):
     hot: int | None  # its row in the hot copies' table
     sinks: int
 
+    def hot_item(self) -> HotEncodeItem:
+        assert self.hot is not None
+        return HotEncodeItem(self.entry, self.page, self.hot, self.sinks)
+
+    def held_in(self, place: int) -> HeldPage:
+        return HeldPage(place, self.page, self.record, self.sinks)
+
 
 class SealedGroup(ExactGroup):
     """Stores and attends to one group's pages as records, hot copies or both. Only a sequence's tail is exact."""
@@ -56,6 +69,7 @@ class SealedGroup(ExactGroup):
         placement: GroupPlacement,
         tokens: int,
         seqs: int,
+        scratch: Tensor,
         via_records: bool = False,
     ) -> None:
         """`via_records` makes every hot copy from its record, to measure the loss of rebuilt copies."""
@@ -64,68 +78,151 @@ class SealedGroup(ExactGroup):
         self.arena = arena
         self.via_records, self.parts = via_records, placement.parts
         self.codes = [ops.pack_code(code) for code in placement.codes]
-        self.hot_codes = [ops.pack_hot_code(code) for code in placement.hot]
-        self._extents = [(c.keys.offset, c.values.offset + c.values.nbytes) for c in placement.codes]
-        self.record_bytes = sum(end - start for start, end in self._extents)
+        self.hot_codes = ops.pack_hot_codes(placement.hot)
+        self.extents = [(c.keys.offset, c.values.offset + c.values.nbytes) for c in placement.codes]
         self.attends_records = layout.hot_length < layout.max_length
-        self.batch = min(staged, slots or staged)  # pages that can be sealed or rebuilt at once, between steps
+        self.batch = min(
+            staged, slots - layout.shared_slots or staged
+        )  # pages sealed or rebuilt at once, between steps
 
-        self.records = Records(heads, arena, ops.scratch(slots, heads, device), self.rope)
+        self.records = Records(heads, arena, scratch, self.rope)
         self.hot = HotPages(heads, arena, self._table(self.entries, self.blocks.hot))
         staging = torch.empty(staged, heads.kv * heads.slab_bytes, dtype=torch.uint8, device=device)
         self.staging = ExactPages(heads, staging, torch.arange(staged, dtype=torch.int32, device=device)[:, None])
+        self.held = HeldPages(ops, layout, self.records, self.codes, self.parts)
 
+        on_tails = 2 * (seqs + layout.held_pages) + 3 * SHORT_PROMPTS
         self.passes = [
-            ExactPass(pages, Worklist(Segment, 2 * most, device), Worklist(Segment, 2 * most, device))
-            for pages, most in [*[(self.exact, seqs)] * TAIL_PASSES, (self.staging, staged)]
+            ExactPass(pages, Worklist(Segment, most, device), Worklist(Segment, most, device))
+            for pages, most in [*[(self.exact, on_tails)] * TAIL_PASSES, (self.staging, 2 * staged)]
         ]
         self.expands, self.hot_encodes = (Worklist(kind, staged, device) for kind in (ExpandItem, HotEncodeItem))
+        self.from_held, self.from_tails = (Worklist(HotEncodeItem, n, device) for n in (layout.held_pages, seqs))
+        self.to_held = Worklist(BlockCopy, self.held.blocks.size, device)
         self.on_records, self.on_hot = (Worklist(SealedSegment, tokens, device) for _ in range(2))
         # One work list for each block of a record.
         self.rebuilds = [Worklist(RebuildItem, slots, device) for _ in range(self.blocks.record)]
         self.seals = [Worklist(EncodeItem, staged, device) for _ in range(self.blocks.record)]
         self._full_tails: list[_PageToSeal] = []
+        self._tails = b""  # the exact pages' table
+        self._newly_held: list[HeldPage] = []  # by the end of this step
+        self._unheld: list[_PageToSeal] = []  # full tails for which there is no room yet
 
-    def prepare(self, spans: Sequence[GroupSpan]) -> None:
+    def prepare(self, batch: Batch, tables: Sequence[BlockTable], uploads: Uploads) -> None:
+        hot = [table.hot for table in tables]
+        entries = first_entries(hot, self.blocks.hot)
+        uploads.add(self.hot.table, b"".join(hot))
+        self._tails = b"".join([table.tail * 2 for table in tables])
+        self._full_tails, self._newly_held, self._has_prompts = [], [], bool(batch.prompts)
+        if not hot[0]:  # attending to records reads them, and takes the held pages' memory as scratch
+            self.held.settle()
+        self._prepare_decodes(batch, tables, entries, uploads)
+        self._prepare_prompts(batch, tables, entries, uploads)
+        uploads.add(self.exact.table, self._tails)
+        deferred = self._full_tails if self.layout.held_pages and hot[0] else []
+        self.from_tails.fill([page.hot_item() for page in deferred], uploads)
+        self._unheld = deferred if self.codes else []
+        self._plan_holding(uploads)
+
+    def _plan_holding(self, uploads: Uploads) -> None:
+        """Plans to copy full tails to held pages, as many as fit, since the next step begins to overwrite them."""
+        room, copies = self.layout.held_pages - len(self._newly_held), []
+        pages, self._unheld = self._unheld[:room], self._unheld[room:]
+        for page, place in zip(pages, self.held.free_places(len(pages), self._newly_held), strict=True):
+            tail = memoryview(self._tails).cast("i")[page.entry * self.blocks.tail :]
+            copies += zip(tail, self.held.blocks[place].tolist(), strict=False)
+            self._newly_held.append(page.held_in(place))
+        self.to_held.fill(copies, uploads)
+
+    def _to_seal(self, table: BlockTable, page: int, source: int, slot: int, entry: int) -> _PageToSeal:
+        record = memoryview(table.kept).cast("i")[page * self.blocks.record :][: self.blocks.record]
+        return _PageToSeal(source, page, record, slot, entry + page if table.hot else None, table.sinks)
+
+    def _prepare_decodes(
+        self, batch: Batch, tables: Sequence[BlockTable], entries: list[int], uploads: Uploads
+    ) -> None:
+        if not batch.decodes:
+            return self.decoding.fill_blank(0, uploads)
+        positions, _, _, exact_from = zip(*batch.spans, strict=True)
+        columns = [batch.rows[:-1], positions, exact_from, entries[:-1], [table.sinks for table in tables]]
+        index = np.array(batch.decodes)
+        row, position, known, start, sinks = np.array(columns)[:, index]
+        first = np.minimum(position // PAGE * PAGE, position // HALF_PAGE * HALF_PAGE - self.layout.recent)
+        self.decoding.fill(np.array([row, position, np.maximum(first, known), 2 * index, sinks, start]), uploads)
+        for i in index[position % PAGE == PAGE - 1].tolist():
+            self._full_tails += (self._to_seal(tables[i], p, 2 * i, 0, entries[i]) for p in batch.spans[i].filled)
+
+    def _prepare_prompts(
+        self, batch: Batch, tables: Sequence[BlockTable], entries: list[int], uploads: Uploads
+    ) -> None:
         width, exact = self.blocks.record, RecentWork(self.layout.recent)
         on_records, on_hot = [], []
         whole: list[_PageToSeal] = []
+        held: list[_PageToSeal] = []
         rebuilds: list[list[tuple[int, int]]] = [[] for _ in range(width)]
-        self._full_tails = []
-        row = slot = entry = 0
-        for index, (span, table) in enumerate(spans):
-            kept, (sinks,), sealed = memoryview(table.kept).cast("i"), table.sinks, span.filled.start
-            first_slot = slot - sealed if table.hot else slot  # where page 0 would be
+        slot = self.layout.shared_slots if tables[0].hot else 0
+        places = self.held.free_places(sum(len(batch.spans[i].filled) for i in batch.prompts) if batch.short else 0)
+        for i in batch.prompts:
+            span, table = batch.spans[i], tables[i]
+            first_slot = slot - span.filled.start if table.hot else slot  # where page 0 would be
             if not table.hot:
+                kept, sealed = memoryview(table.kept).cast("i"), span.filled.start
                 for part, rows in enumerate(rebuilds):
                     rows += zip(kept[part : sealed * width : width], range(slot, slot + sealed), strict=True)
-            for page in span.filled:
-                record, hot = kept[page * width : (page + 1) * width], entry + page if table.hot else None
-                pages, source = (self._full_tails, 2 * index) if span.start % PAGE else (whole, len(whole))
-                pages.append(_PageToSeal(source, page, record, first_slot + page, hot, sinks))
-            for piece in exact.add(span, row, 2 * index):
+            if batch.short:
+                source = self._add_held_rows(span, table, places[len(held) :]) if span.filled else 2 * i
+                held += (self._to_seal(table, p, n, 0, entries[i]) for n, p in enumerate(span.filled, source))
+                pieces = exact.add_held(span, batch.rows[i], source)
+            else:
+                for page in span.filled:
+                    pages, source = (self._full_tails, 2 * i) if span.start % PAGE else (whole, len(whole))
+                    pages.append(self._to_seal(table, page, source, first_slot + page, entries[i]))
+                pieces = exact.add(span, batch.rows[i], 2 * i)
+            for piece in pieces:
                 if piece.first and table.hot:
-                    on_hot.append(SealedSegment(piece.row, piece.size, piece.first, entry, sinks))
+                    on_hot.append(SealedSegment(piece.row, piece.size, piece.first, entries[i], table.sinks))
                 elif piece.first:
-                    on_records.append(SealedSegment(piece.row, piece.size, piece.first, slot, sinks))
-            row += span.end - span.start
+                    on_records.append(SealedSegment(piece.row, piece.size, piece.first, slot, table.sinks))
             slot += self.layout.slots_for(span, bool(table.hot))
-            entry += len(table.hot) // 4 // (self.blocks.hot or 1)
 
-        upload(self.exact.table, [table.tail for _, table in spans for _ in range(2)])
-        upload(self.hot.table, b"".join(table.hot for _, table in spans))
         for one, stores, attends in zip(self.passes, exact.stores, exact.attends, strict=True):
-            one.stores.fill(stores)
-            one.attends.fill(attends)
-        self.on_records.fill(on_records)
-        self.on_hot.fill(on_hot)
+            one.stores.fill(stores, uploads)
+            one.attends.fill(attends, uploads)
+        self.on_records.fill(on_records, uploads)
+        self.on_hot.fill(on_hot, uploads)
         for work, rows in zip(self.rebuilds, rebuilds, strict=True):
-            work.fill(rows)
-        self._plan_seals(whole)
+            work.fill(rows, uploads)
+        self._plan_seals(whole, uploads)
+        self.from_held.fill([page.hot_item() for page in held], uploads)
+        self._newly_held = [page.held_in(place) for page, place in zip(held, places, strict=True)]
+
+    def _add_held_rows(self, span: Span, table: BlockTable, places: list[int]) -> int:
+        """Extends the exact pages' table as `add_held` takes it, and returns the first new row."""
+        first = len(self._tails) // len(table.tail)
+        self._tails += self.held.blocks[places[: len(span.filled)]].tobytes() + table.tail
+        return first
+
+    def prepare_largest(self, decodes: int, tokens: int, uploads: Uploads) -> None:
+        self._prepare_prompts(Batch((), [0], [], [], False), [BlockTable(b"", b"", b"", 0)], [], uploads)
+        self.decoding.fill_blank(decodes, uploads)
+        self._has_prompts = bool(tokens)
+        if tokens:
+            size, pages = min(tokens, HALF_PAGE), min(tokens // PAGE, self.layout.held_pages)
+            count = min(min(tokens // HALF_PAGE, 2 * pages + 2 * SHORT_PROMPTS) + SHORT_PROMPTS, tokens)
+            self.passes[0].stores.fill([], uploads, count + min(pages, SHORT_PROMPTS))
+            self.passes[0].attends.fill([Segment(0, size, 0, 0, 0)], uploads, count)
+            keys = min(pages_for(self.layout.hot_length), 64) * PAGE  # enough for attention to be split
+            self.on_hot.fill([SealedSegment(0, size, keys, 0, 0)], uploads, count)
+            self.from_held.fill([], uploads, pages)
+
+    def _hot(self, layer: int) -> tuple[HotPages, HotCode]:
+        return self.hot, self.hot_codes[layer]
 
     def _attend_sealed(self, layer: int, q: Tensor, into: PartialAttention) -> None:
         ops = self.ops
         self._seal(layer, self.staging, 0)
+        if self.layout.held_pages:
+            ops.encode_hot(self.hot, self.from_held, self.hot_codes[layer], self.exact, layer)
         if self.attends_records:
             ops.rebuild(self.records, self.rebuilds[self.parts[layer]], self.codes[layer])
             ops.attend_records(q, self.records, self.on_records, self.codes[layer], into)
@@ -133,26 +230,42 @@ class SealedGroup(ExactGroup):
             ops.attend_hot(q, self.hot, self.on_hot, self.hot_codes[layer], into)
 
     def finish(self) -> None:
+        if len(self.from_tails):
+            self.ops.encode_hot_layers(self.hot, self.from_tails, self.hot_codes, self.exact)
+        else:
+            self._seal_tails()
+        while self._newly_held or self._unheld:
+            self.ops.copy_blocks(self.arena, self.to_held)
+            self.held.add(self._newly_held)
+            self._newly_held, uploads = [], Uploads()
+            if self._unheld:
+                self._plan_holding(uploads)
+                uploads.send()
+        self.held.tick()
+
+    def _seal_tails(self) -> None:
         for batch in self._batches(self._full_tails):
-            self._plan_seals([page._replace(slot=slot) for slot, page in enumerate(batch)])
+            uploads, slots = Uploads(), enumerate(batch, self.layout.shared_slots)
+            self._plan_seals([page._replace(slot=slot) for slot, page in slots], uploads)
+            uploads.send()
             for layer in range(self.layers):
                 self._seal(layer, self.exact, layer)
 
     def _batches(self, items: Sequence[T]) -> Iterator[Sequence[T]]:
         return (items[start : start + self.batch] for start in range(0, len(items), self.batch))
 
-    def _plan_seals(self, pages: Sequence[_PageToSeal]) -> None:
+    def _plan_seals(self, pages: Sequence[_PageToSeal], uploads: Uploads) -> None:
         for part, work in enumerate(self.seals):
-            work.fill([EncodeItem(p.entry, p.page, p.record[part], p.slot, p.sinks) for p in pages])
+            work.fill([EncodeItem(p.entry, p.page, p.record[part], p.slot, p.sinks) for p in pages], uploads)
         hot_encodes = [
             HotEncodeItem(p.entry, p.page, p.hot, -1 if self.codes else p.sinks) for p in pages if p.hot is not None
         ]
         if self.via_records:
             self.expands.fill(
-                [ExpandItem(p.slot, p.page, i) for i, p in enumerate(p for p in pages if p.hot is not None)]
+                [ExpandItem(p.slot, p.page, i) for i, p in enumerate(p for p in pages if p.hot is not None)], uploads
             )
             hot_encodes = [item._replace(entry=i) for i, item in enumerate(hot_encodes)]
-        self.hot_encodes.fill(hot_encodes)
+        self.hot_encodes.fill(hot_encodes, uploads)
 
     def _seal(self, layer: int, source: ExactPages, depth: int) -> None:
         if self.codes:
@@ -168,18 +281,15 @@ class SealedGroup(ExactGroup):
 
     def rebuild(self, pages: Sequence[PageAddress]) -> None:
         """Makes the hot copies of these pages from their records."""
+        self.held.settle()
         for batch in self._batches(pages):
-            upload(self.hot.table, [page.copy for page in batch])
+            uploads, slots = Uploads(), list(enumerate(batch, self.layout.shared_slots))
+            uploads.add(self.hot.table, [page.copy for page in batch])
             for part, work in enumerate(self.rebuilds):
-                work.fill([RebuildItem(page.blocks[part], i) for i, page in enumerate(batch)])
-            self.expands.fill([ExpandItem(i, page.number, i) for i, page in enumerate(batch)])
-            self.hot_encodes.fill([HotEncodeItem(i, page.number, i, -1) for i, page in enumerate(batch)])
+                work.fill([RebuildItem(page.blocks[part], slot) for slot, page in slots], uploads)
+            self.expands.fill([ExpandItem(slot, page.number, i) for i, (slot, page) in enumerate(slots)], uploads)
+            self.hot_encodes.fill([HotEncodeItem(i, page.number, i, -1) for i, page in enumerate(batch)], uploads)
+            uploads.send()
             for layer, code in enumerate(self.codes):
                 self.ops.rebuild(self.records, self.rebuilds[self.parts[layer]], code)
                 self._copy_from_scratch(layer)
-
-    def stored_parts(self, page: PageAddress) -> list[Tensor]:
-        """Views of the arena that, joined, are a record as the lower tiers store it: its layers, then any sinks."""
-        blocks = [self.arena[block] for block in page.blocks]
-        layers = [blocks[part][start:end] for part, (start, end) in zip(self.parts, self._extents, strict=True)]
-        return layers + [self.arena[block, : self.layers * self.heads.sink_bytes] for block in page.sinks]

@@ -1,6 +1,6 @@
 """The lower tiers, which keep records after the arena evicts them: host memory, and then disk.
 
-A record is written through to both as soon as it is sealed, so evicting it costs nothing. All the waiting is done by
+A record is written through to both as soon as it is encoded, so evicting it costs nothing. All the waiting is done by
 background threads, on copies that they own, so a step never waits for a tier and an abort never races with one.
 Whatever goes wrong here is only a miss.
 """
@@ -9,15 +9,19 @@ import hashlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
+from contextlib import contextmanager
 from itertools import count
+from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from aquaserve.kernels.transfer import on_device
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
@@ -26,36 +30,89 @@ from aquaserve.kv_cache.layout import PageAddress
 log = logging.getLogger("aquaserve")
 
 READ_TIMEOUT_SECONDS = 2.0  # a request waits this long for a read, and then computes the pages instead
-BACKLOG_BYTES = 256 << 20  # of records waiting to be written. More are not saved.
+BACKLOG_STEPS = 3  # a page is copied once the step after its own has been queued, and the copying takes time
+DISK_BACKLOG_BYTES = 1 << 30
+PINNED_BUFFERS = 4
+
+Save = tuple[bytes, tuple[PageAddress, ...]]  # a key, and its page in each group
+
+
+class _WriteQueue:
+    """One tier's writes, which a thread makes in order. Past a backlog they are dropped."""
+
+    def __init__(self, name: str, backlog: int) -> None:
+        self._name, self._dropping = name, False
+        self._thread, self._room = ThreadPoolExecutor(1, "kv-write"), threading.Semaphore(backlog)
+
+    def reserve(self) -> bool:
+        """Takes room for one `submit`, if there is any."""
+        if self._room.acquire(blocking=False):
+            return True
+        if not self._dropping:
+            log.warning("The cache's %s can't keep up, so some pages will not be saved to it.", self._name)
+        self._dropping = True
+        return False
+
+    def submit(self, job: Callable[..., None], *arguments: Any) -> None:
+        def run() -> None:
+            try:
+                job(*arguments)
+            except Exception as error:
+                log.warning("A page was not saved: %s", error)
+            finally:
+                self._room.release()
+
+        self._thread.submit(run)
+
+    def flush(self) -> None:
+        self._thread.submit(int).result()
 
 
 class TierManager:
     """Copies records between the arena and the lower tiers, when a step's plan says so."""
 
-    def __init__(self, cache: KVCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None) -> None:
+    def __init__(
+        self, cache: KVCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None, seqs: int
+    ) -> None:
         """`namespace` identifies all that a record depends on, other than its tokens and the salt."""
         self.host, self.disk = host, disk
         self._cache, self._namespace, self._device = cache, namespace, cache.ops.device
         self._record_bytes, self._sink_bytes = cache.stored_sizes()
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._readers, self._writer = ThreadPoolExecutor(2, "kv-read"), ThreadPoolExecutor(1, "kv-write")
-        self._pages = ThreadPoolExecutor(8, "kv-page")
-        self._backlog = threading.Semaphore(max(64, BACKLOG_BYTES // self._record_bytes))
+        layout, on_gpu = cache.layout, self._device.type == "cuda"
+        self._stream = torch.cuda.Stream(self._device) if on_gpu else None
+        self._buffers: SimpleQueue[Tensor] = SimpleQueue()  # that all copies to and from the device pass through
+        for _ in range(PINNED_BUFFERS):
+            size = (layout.page.record + layout.page.sinks) * layout.block_bytes
+            self._buffers.put(torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu))
+        backlog = BACKLOG_STEPS * layout.staging_pages + layout.held_pages + seqs
+        self._to_host = _WriteQueue("host tier", backlog)  # all pages pass through it
+        self._to_disk = _WriteQueue("disk tier", max(backlog, DISK_BACKLOG_BYTES // self._record_bytes))
+        self._readers, self._pages = ThreadPoolExecutor(2, "kv-read"), ThreadPoolExecutor(8, "kv-page")
+        self._unencoded: list[Save] = []  # saves whose records are still to come
         self._reads: dict[Future[list[Tensor]], float] = {}  # unfinished ones, with their deadlines
         self._fetches: dict[int, Future[list[Tensor]] | None] = {}  # by id, until they are reported
         self._fetched: dict[int, list[Tensor]] = {}
-        self._dropping = False
 
-    def save(self, key: bytes, page: Sequence[PageAddress]) -> None:
-        if self._reserve():
-            data = torch.cat(self._cache.stored_parts(page))
-            gathered = torch.cuda.current_stream(self._device).record_event() if self._stream else None
-            self._write_later(self._write, key, data, gathered)
+    def save(self, saves: Sequence[Save]) -> None:
+        """Starts saving these pages, and those of earlier calls, as far as their records have been encoded."""
+        waiting, self._unencoded, ready = [*self._unencoded, *saves], [], []
+        coming = self._cache.coming_blocks() if waiting else frozenset()
+        for save in waiting:
+            if not coming.isdisjoint(save[1][0].blocks):
+                self._unencoded.append(save)
+            elif self._to_host.reserve():
+                ready.append(save)
+        if ready:
+            numbers = [_blocks(pages) for _, pages in ready]
+            copies = self._cache.arena.index_select(0, *on_device(self._device, np.concatenate(numbers)))
+            copied = torch.cuda.current_stream(self._device).record_event() if self._stream else None
+            for save, own in zip(ready, copies.split_with_sizes(list(map(len, numbers))), strict=True):
+                self._to_host.submit(self._write, *save, own, copied)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Marks a prefix's pages as used: its start most recently, since the rest is useless without it."""
-        if keys and self._reserve():
-            self._write_later(self._touch, keys[::-1])
+        if keys and self._to_host.reserve():
+            self._to_host.submit(self._touch, keys[::-1])
 
     def fetch(self, id: int, keys: Sequence[bytes], first_page: int) -> None:
         """Starts reading consecutive pages, as far as the first miss. `finished_fetches` gives the result."""
@@ -86,7 +143,7 @@ class TierManager:
         for page, data in zip(pages, self._fetched.pop(id), strict=True):
             if self._stream:
                 data.record_stream(torch.cuda.current_stream(self._device))
-            parts = self._cache.stored_parts(page)
+            parts = self._cache.stored_parts(page, {block: self._cache.arena[block] for block in _blocks(page)})
             torch.split_with_sizes_copy(data, [len(part) for part in parts], out=parts)
 
     def wait(self, seconds: float) -> None:
@@ -95,44 +152,38 @@ class TierManager:
 
     def flush(self) -> None:
         """Waits until all that was saved is written."""
-        self._writer.submit(int).result()
-
-    def _reserve(self) -> bool:
-        if self._backlog.acquire(blocking=False):
-            return True
-        if not self._dropping:
-            log.warning("The cache's lower tiers can't keep up, so some pages will not be saved to them.")
-        self._dropping = True
-        return False
-
-    def _write_later(self, job: Callable[..., None], *arguments: Any) -> None:
-        def run() -> None:
-            try:
-                job(*arguments)
-            except Exception as error:
-                log.warning("A page was not saved: %s", error)
-            finally:
-                self._backlog.release()
-
-        self._writer.submit(run)
+        self._to_host.flush()
+        self._to_disk.flush()
 
     def _disk_key(self, key: bytes) -> bytes:
         return hashlib.sha256(self._namespace + key).digest()
 
-    def _write(self, key: bytes, data: Tensor, gathered: torch.cuda.Event | None) -> None:
-        if gathered:
-            gathered.synchronize()
-        with torch.cuda.stream(self._stream):
-            if self.host:
-                self.host.put(key, data)
-            if self.disk:
-                self.disk.put(self._disk_key(key), data.cpu().numpy().data)
+    @contextmanager
+    def _buffer(self, size: int) -> Iterator[Tensor]:
+        """Lends a pinned buffer, and has copies go by the tiers' own stream."""
+        buffer = self._buffers.get()
+        try:
+            with torch.cuda.stream(self._stream):
+                yield buffer[:size]
+        finally:
+            self._buffers.put(buffer)
+
+    def _write(self, key: bytes, pages: Sequence[PageAddress], blocks: Tensor, copied: torch.cuda.Event | None) -> None:
+        if copied:
+            copied.synchronize()
+        with self._buffer(blocks.nbytes) as buffer:
+            arrived = buffer.view(blocks.shape).copy_(blocks).numpy()
+            data = np.concatenate(self._cache.stored_parts(pages, dict(zip(_blocks(pages), arrived, strict=True))))
+        if self.host:
+            self.host.put(key, data)
+        if self.disk and self._to_disk.reserve():
+            self._to_disk.submit(self.disk.put, self._disk_key(key), data.data)
 
     def _touch(self, keys: Sequence[bytes]) -> None:
         if self.host:
             self.host.touch(keys)
-        if self.disk:
-            self.disk.touch([self._disk_key(key) for key in keys])
+        if self.disk and self._to_disk.reserve():
+            self._to_disk.submit(self.disk.touch, [self._disk_key(key) for key in keys])
 
     def _read(self, keys: Sequence[bytes], first_page: int) -> list[Tensor]:
         # Most reads miss at once. After a hit the rest go together, since a disk is far quicker with a queue.
@@ -146,13 +197,19 @@ class TierManager:
         return found
 
     def _read_page(self, key: bytes, page: int) -> Tensor | None:
-        with torch.cuda.stream(self._stream):
-            if self.host and (data := self.host.get(key)) is not None:
-                return data
+        if (data := self.host.get(key) if self.host else None) is None:
             raw = self.disk.get(self._disk_key(key)) if self.disk else None
             if raw is None or len(raw) != self._record_bytes + (not page) * self._sink_bytes:
                 return None
-            data = torch.frombuffer(raw, dtype=torch.uint8)
+            data = np.frombuffer(raw, np.uint8)
             if self.host:
                 self.host.put(key, data)
-            return data.to(self._device)
+        if not self._stream:
+            return torch.from_numpy(data)
+        with self._buffer(len(data)) as buffer:
+            buffer.numpy()[:] = data
+            return buffer.to(self._device)
+
+
+def _blocks(pages: Sequence[PageAddress]) -> list[int]:
+    return [block for page in pages for block in (*page.blocks, *page.sinks)]

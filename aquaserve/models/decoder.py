@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import Product
 from aquaserve.models.layers.feed_forward import DenseMLP, MoELayer, load_feed_forward
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
@@ -84,6 +85,12 @@ class Decoder:
 
     def logits(self, x: Tensor) -> Tensor:
         return self.ops.normed_linear(x, self.final_gain, self.spec.eps, self.head, self.spec.logit_scale)
+
+    def products(self) -> Iterator[Product]:
+        """Each linear layer of a step, other than the experts'."""
+        for layer in self.layers:
+            yield from (Product(layer.qkv, normed=True), Product(layer.out, added=True), *layer.feed_forward.products())
+        yield Product(self.head, normed=True)
 
     def expert_layers(self) -> list[MoELayer]:
         return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoELayer)]

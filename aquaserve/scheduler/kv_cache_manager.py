@@ -8,6 +8,9 @@ are taken from it only if the oldest request can't go on otherwise, so the oldes
 With a host tier, a running page needs only its hot copy on the device, and its record's blocks go to whoever is short
 of them. A request that is preempted then reads those records back.
 
+A sequence that is too long to be hot needs far more scratch than the rest. While one runs, scratch takes the arena's
+last blocks, and what was in them moves to others.
+
 A step may be planned while the one before it still runs. The pages that that one seals can't be found until its results
 prove sound.
 """
@@ -53,6 +56,9 @@ class KVCacheManager:
         self.num_rebuilds = 0
         self._fetch_ids = count()
         self._saves: list[tuple[bytes, PageInEachGroup]] = []
+        self._moves: list[dict[int, int]] = []
+        self._sequences: set[Sequence] = set()
+        self._on_records: set[Sequence] = set()  # those running for whose sake scratch has the shared blocks
         self._touches: list[tuple[bytes, ...]] = []
         self._fetches: dict[Sequence, tuple[int, tuple[bytes, ...], int]] = {}
         self._installs: dict[Sequence, tuple[int, range]] = {}  # in the step being planned: a fetch, and its pages
@@ -63,16 +69,21 @@ class KVCacheManager:
         """Whether another step is needed to tell the lower tiers of something."""
         return bool(self._saves or self._touches)
 
+    def scratch_slots(self, slow: bool) -> int:
+        """The slots that a step may use."""
+        return self.layout.scratch_pages - (0 if slow else self.layout.shared_slots)
+
     def is_slow(self, sequence: Sequence) -> bool:
         """Whether a sequence attends to records where others need not."""
-        return bool(self.layout.page.hot) and not sequence.hot
+        return not sequence.hot and bool(self.layout.page.hot)
 
     # Memory: admitting, growing and dropping
 
     def add(self, sequence: Sequence) -> None:
         """Takes on a sequence, which has nothing in this cache yet."""
         sequence.held = [RequestPages(group) for group in range(len(self.layout.groups))]
-        sequence.num_computed = sequence.exact_from = 0
+        sequence.num_computed = sequence.exact_from = sequence.room = 0
+        self._sequences.add(sequence)
 
     def could_hold(self, sequence: Sequence) -> bool:
         """Whether a sequence's tokens so far would fit if it had the cache to itself."""
@@ -140,22 +151,35 @@ class KVCacheManager:
         if self.has_tiers and sequence.num_computed >= PAGE:
             self._touches.append(tuple(map(sequence.key, range(sequence.num_computed // PAGE))))
         self._rewind(sequence, 0)
+        self._sequences.remove(sequence)
 
     def _allocate(self, sequence: Sequence, hits: Hits, headroom: int = 0) -> bool:
         pages, hot, both = pages_for(sequence.length), sequence.hot, list(zip(sequence.held, hits, strict=True))
-        if sum(self.pool.cost(held, found, pages, hot) for held, found in both) + headroom > self.pool.available:
+        lent = 0 if hot or self._on_records else self.layout.shared_blocks
+        cost = sum(self.pool.cost(held, found, pages, hot) for held, found in both)
+        if cost + lent + headroom > self.pool.available:
             return False
         for held, found in both:
             self.pool.share(held, found, hot)
+        if lent:
+            self._moves.append(self.pool.lend_to_scratch([held for one in self._sequences for held in one.held]))
         for held in sequence.held:
             self.pool.extend(held, pages, hot)
+        if not hot:
+            self._on_records.add(sequence)
+        sequence.room = min(pages * PAGE, self.layout.hot_length if hot else self.layout.max_length)
+        for one in [one for one in self._sequences if one.room] if lent else [sequence]:
+            one.tables = tuple(held.block_table(one.hot) for held in one.held)
         return True
 
     def _rewind(self, sequence: Sequence, pages: int) -> None:
         for held in sequence.held:
             self.pool.release(held, keep=pages)
         sequence.num_computed = sequence.exact_from = pages * PAGE
-        sequence.cold, sequence.fetch_id = [], None
+        sequence.cold, sequence.fetch_id, sequence.room = [], None, 0
+        if self._on_records == {sequence}:
+            self.pool.reclaim_from_scratch()
+        self._on_records.discard(sequence)
 
     def _start_from(self, sequence: Sequence, pages: int, *, fetch: bool) -> None:
         """Notes that a sequence's first pages came from a cache. If `fetch`, a lower tier may have the next ones."""
@@ -189,11 +213,13 @@ class KVCacheManager:
         if sequence.cold and self._plan_rebuilds(sequence, budget):
             return None
         layout, start, exact_from = self.layout, sequence.num_computed, sequence.exact_from
+        if exact_from < start == sequence.length - 1 and sequence.length % PAGE and (sequence.hot or not layout.seals):
+            return Span(start, start + 1, sequence.tables, exact_from)  # a decode that fills no page costs nothing more
         if start == exact_from and start % PAGE == 0 and layout.recent:
             # Its tail is empty. If the token that it samples from is to see some cached ones exactly, they come again.
             start = exact_from = min(start, first_exact(sequence.length - 1, layout.recent))
         end = self._span_end(start, min(sequence.length, start + 1 + budget.tokens), sequence.length, exact_from)
-        span = Span(start, end, tuple([held.block_table(sequence.hot) for held in sequence.held]), exact_from)
+        span = Span(start, end, sequence.tables, exact_from)
         slots = layout.slots_for(span, sequence.hot)
         fills_tail = layout.seals and start % PAGE > 0 and bool(span.filled)
         # Part of a page from what another prompt left over would cost this one a whole step later.
@@ -229,10 +255,14 @@ class KVCacheManager:
         """The moves of pages that go into the step being planned, and the sequences that wait for them."""
         installs = [(id, tuple(_addresses(one, i) for i in numbers)) for one, (id, numbers) in self._installs.items()]
         rebuilds = [page.address(number) for page, (_, number) in budget.rebuilds.items()]
-        queued: tuple[Any, ...] = self._saves, self._touches, self._fetches.values(), installs, rebuilds
+        queued: tuple[Any, ...] = self._saves, self._moves, self._touches, self._fetches.values(), installs, rebuilds
         waiting = {*self._fetches, *self._installs, *(sequence for sequence, _ in budget.rebuilds.values())}
-        self._saves, self._touches, self._fetches = [], [], {}
+        self._saves, self._moves, self._touches, self._fetches = [], [], [], {}
         return CacheOperations(*map(tuple, queued)), waiting
+
+    def take_new_blocks(self) -> tuple[int, ...]:
+        taken, self.pool.taken = tuple(self.pool.taken), []
+        return taken
 
     def mark_launched(self, step: int, budget: StepBudget, spans: Iterable[tuple[Sequence, Span]]) -> None:
         """Notes what a launched step writes. Later steps, which run after it, may read that."""
@@ -245,7 +275,7 @@ class KVCacheManager:
             self._start_from(sequence, numbers.stop, fetch=len(numbers) == FETCH_PAGES)
         for sequence, span in spans:
             sequence.num_computed, sequence.exact_from = span.end, span.exact_from
-            for number in span.filled:
+            for number in span.filled if span.end // PAGE > span.start // PAGE else ():
                 for page in (pages := _pages(sequence, number)):
                     self.pool.mark_copied(page)
                 if self.enable_prefix_caching:

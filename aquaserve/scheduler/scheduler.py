@@ -14,7 +14,7 @@ from aquaserve.config.paging import PAGE
 from aquaserve.scheduler.kv_cache_manager import KVCacheManager, StepBudget
 from aquaserve.scheduler.sequence import Sequence
 from aquaserve.system.errors import context_overflow
-from aquaserve.worker.plan import ChunkResult, ScheduledChunk, SchedulerOutput
+from aquaserve.worker.plan import ScheduledChunk, SchedulerOutput, StepResults
 from aquaserve.worker.request import EngineOutput
 
 _OVERFLOW = "The model's activations are not finite. If it runs in float16, try --dtype bfloat16."
@@ -91,13 +91,14 @@ class Scheduler:
         self.steps += 1
 
         ready = [s for s in self.running.values() if s.fetch_id is None and s.num_computed < s.length]
-        fast, slow = [s for s in ready if not cache.is_slow(s)], [s for s in ready if cache.is_slow(s)]
+        slow = [s for s in ready if not s.hot and cache.is_slow(s)]
+        fast = [s for s in ready if s.hot] if slow else ready
         if not fast:
             self._debt = 0
         is_slow = bool(slow) and self._debt <= 0
         chosen = cache.in_turn(slow if is_slow else fast)
         shared = self.step_tokens - len(chosen)  # each has one token, and they share the rest
-        budget = StepBudget(shared, shared, cache.layout.scratch_pages)
+        budget = StepBudget(shared, shared, cache.scratch_slots(is_slow))
         spans = [(sequence, span) for sequence in chosen if (span := cache.plan_span(sequence, budget))]
 
         operations, moving = cache.take_operations(budget)
@@ -105,11 +106,11 @@ class Scheduler:
         chunks = tuple([ScheduledChunk(sequence.id, span, span.end == sequence.length) for sequence, span in spans])
         new = tuple([sequence.request for sequence, _ in spans if sequence.num_cached is None])
         ended, self._ended_ids = tuple(self._ended_ids), []
-        return SchedulerOutput(self.steps, chunks, new, ended, operations, is_slow)
+        return SchedulerOutput(self.steps, chunks, new, ended, operations, cache.take_new_blocks(), is_slow)
 
     def _grow(self) -> None:
         """Gives running sequences the pages that their new tokens open, and preempts the youngest until they fit."""
-        for sequence in list(self.running.values()):
+        for sequence in [one for one in self.running.values() if one.length > one.room]:
             if sequence.id in self.running and self.cache.must_restart(sequence):
                 self._preempt(sequence)
             while sequence.id in self.running and not self.cache.grow(sequence):
@@ -155,42 +156,46 @@ class Scheduler:
         for sequence, (_, span, completes) in zip(sequences, plan.chunks, strict=True):
             sequence.last_step = plan.step
             if completes and span.end + 1 < sequence.max_length:  # the last token is no input
-                sequence.pending_length = span.end + 1
+                sequence.length = span.end + 1
             if sequence.num_cached is None:
                 sequence.num_cached = span.filled.start * PAGE
                 self.prefix_queries += len(sequence.prompt) if self.cache.enable_prefix_caching else 0
                 self.prefix_hits += sequence.num_cached
-        self.cache.mark_launched(plan.step, budget, zip(sequences, (chunk.span for chunk in plan.chunks), strict=True))
+        self.cache.mark_launched(plan.step, budget, zip(sequences, [chunk.span for chunk in plan.chunks], strict=True))
 
-    def update(self, plan: SchedulerOutput, results: list[ChunkResult]) -> list[EngineOutput]:
+    def update(self, plan: SchedulerOutput, results: StepResults) -> list[EngineOutput]:
         """Takes a launched plan's results, and returns an output for each request that has news."""
-        outputs, advancing = [], []
-        for sequence, chunk, result in zip(self._open[plan.step].sequences, plan.chunks, results, strict=True):
-            if not self.is_active(sequence):  # it ended while the step ran
-                continue
-            if not result.finite:
+        sequences, outputs = self._open[plan.step].sequences, []
+        for index in sorted(results.overflowed):
+            if self.is_active(sequence := sequences[index]):
                 self.remove(sequence.id)
                 outputs.append(EngineOutput(sequence.id, finish="error", error=_OVERFLOW))
-                continue
-            sequence.prompt_logprobs += result.prompt_logprobs
-            if result.hidden_states is not None:
-                sequence.hidden_states.append(result.hidden_states)
-            if chunk.completes:
-                advancing.append((sequence, result))
+        for index, scored in results.prompt_logprobs.items():
+            sequences[index].prompt_logprobs += scored
+        for index, states in results.hidden_states.items():
+            sequences[index].hidden_states.append(states)
         self.cache.publish_sealed(plan.step)
         del self._open[plan.step]
-        return outputs + [self._advance(sequence, result) for sequence, result in advancing]
+        return outputs + [
+            self._advance(sequence, index, results)
+            for index, (sequence, chunk) in enumerate(zip(sequences, plan.chunks, strict=True))
+            if chunk.completes and self.is_active(sequence)  # it may have ended while the step ran
+        ]
 
-    def _advance(self, sequence: Sequence, result: ChunkResult) -> EngineOutput:
-        if result.grammar_failed:
+    def _advance(self, sequence: Sequence, index: int, results: StepResults) -> EngineOutput:
+        if index in results.grammar_failed:
             self.remove(sequence.id)
             return EngineOutput(sequence.id, finish="error", error="Its grammar is too complex.", error_code="grammar")
-        first, hidden, sequence.hidden_states = not sequence.num_generated, tuple(sequence.hidden_states), []
-        scored = tuple(sequence.prompt_logprobs) if first and sequence.params.prompt_logprobs is not None else None
-        if finish := ("length" if result.token is None else sequence.append(result.token)):
+        first = len(sequence.tokens) == len(sequence.prompt)
+        token, logprob = results.tokens.get(index), results.logprobs.get(index)
+        if finish := ("length" if token is None else sequence.append(token)):
             self.remove(sequence.id)
+        if not (first or sequence.hidden_states):
+            return EngineOutput(sequence.id, token, logprob, None, finish)
+        hidden, sequence.hidden_states = tuple(sequence.hidden_states), []
+        scored = tuple(sequence.prompt_logprobs) if first and sequence.params.prompt_logprobs is not None else None
         cached = (sequence.num_cached or 0) if first else 0
-        return EngineOutput(sequence.id, result.token, result.logprob, scored, finish, None, None, cached, hidden)
+        return EngineOutput(sequence.id, token, logprob, scored, finish, None, None, cached, hidden)
 
     def fail_open_steps(self) -> list[int]:
         """Ends every request that has work in a step whose results will never come, and returns their ids."""

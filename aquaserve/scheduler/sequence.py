@@ -4,6 +4,7 @@ from typing import Any
 
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kv_cache.block_pool import RequestPages, first_key, next_key
+from aquaserve.kv_cache.layout import BlockTable
 from aquaserve.worker.request import FinishReason, Logprob, Request
 
 
@@ -20,20 +21,17 @@ class Sequence:
         self.hidden_states: list[Any] = []
         self.num_computed = 0
         self.num_cached: int | None = None  # how many tokens it had when it first computed any
-        self.pending_length = 0  # its length once the token that a launched step is drawing has arrived
+        self.length = len(self.tokens)  # counting a token that a launched step is still drawing
         self.last_step = 0
         # Only the KVCacheManager changes the rest.
         self.held: list[RequestPages] = []  # in each group
+        self.tables: tuple[BlockTable, ...] = ()  # of those
+        self.room = 0  # the length that it can reach as it is held
         self.exact_from = 0  # the first position that it has computed since its pages last came from a cache
         self.hot = False  # it attends to hot copies
         self.cold: list[int] = []  # its sealed pages whose hot copies may have to be rebuilt first
         self.fetch_id: int | None = None  # of the read from a lower tier that it waits for
         self._keys = [first_key(self.params.cache_salt)]
-
-    @property
-    def length(self) -> int:
-        """Its number of tokens, counting one that is still on the device."""
-        return max(len(self.tokens), self.pending_length)
 
     @property
     def num_generated(self) -> int:
@@ -73,4 +71,6 @@ class Sequence:
     def append(self, token: int) -> FinishReason | None:
         """Adds a sampled token, and returns why the sequence ends with it, if it does."""
         self.tokens.append(token)
-        return "stop" if token in self.stops else "length" if len(self.tokens) >= self.max_length else None
+        if (known := len(self.tokens)) > self.length:
+            self.length = known
+        return "stop" if token in self.stops else "length" if known >= self.max_length else None

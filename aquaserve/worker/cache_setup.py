@@ -31,8 +31,9 @@ def make_cache(
     budget = config.kv_cache_memory_bytes
     placement, length = place(config.cache_mode, spec.cache_groups, bundle), spec.longest_sequence(config.max_model_len)
     limit = None if config.enable_prefix_caching else seqs
+    holds_pages = ops.asynchronous and not config.via_records
     needs = CacheRequirements(
-        budget, length, tokens, limit, config.gpu_memory_utilization, profiled, config.reserved_bytes
+        budget, length, tokens, limit, config.gpu_memory_utilization, profiled, config.reserved_bytes, holds_pages
     )
     layout = plan_memory(ops, placement, needs, find_budget(ops.device, placement, needs))
     return KVCache(ops, layout, placement, tokens, seqs, config.via_records)
@@ -45,11 +46,11 @@ def make_tiers(cache: KVCache, spec: ModelSpec, config: EngineConfig, bundle: Bu
     device, available, wanted = cache.ops.device, available_memory(), config.kv_host_memory_bytes
     if wanted is None:
         wanted = 0 if device.type == "cpu" else int(HOST_DEFAULT * available)
-    host = HostStore(min(wanted, int(HOST_MOST * available)), cache.stored_sizes()[0], device) if wanted else None
+    host = HostStore(min(wanted, int(HOST_MOST * available)), cache.stored_sizes()[0]) if wanted else None
     if not config.kv_cache_dir:
-        return TierManager(cache, b"", host, None) if host else None
+        return TierManager(cache, b"", host, None, config.max_num_seqs) if host else None
     disk = DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
-    return TierManager(cache, disk_namespace(spec, bundle_digest(bundle)), host, disk)
+    return TierManager(cache, disk_namespace(spec, bundle_digest(bundle)), host, disk, config.max_num_seqs)
 
 
 def disk_namespace(spec: ModelSpec, bundle_identity: str) -> bytes:

@@ -99,22 +99,25 @@ class GrammarMatcher:
         assert grammar.vocabulary
         self._compiled = grammar.compiled or grammar.vocabulary._compiled(grammar.source)
         self._known = len(grammar.vocabulary.tokens)
-        self._ends = list(ends)
+        self._ends = np.array(list(ends), np.uint32)
         self._matcher: LLMatcher | None = None  # made late, so that a waiting request holds none
         self._taken = prompt_length
 
-    def banned(self, tokens: Sequence[int], vocab_size: int, may_end: bool) -> NDArray[np.bool_]:
-        """The tokens that can't follow these. It is never all of them: where nothing else can, an end does."""
-        banned = np.ones(vocab_size, np.bool_)  # a model may pad its vocabulary beyond the tokenizer's
+    def allowed(self, tokens: Sequence[int], vocab_size: int, may_end: bool) -> NDArray[np.int32]:
+        """A bit for each token that can follow these. There is always one: where nothing else can, an end does."""
+        words = np.zeros(-(-vocab_size // 32), np.uint32)  # a model may pad its vocabulary beyond the tokenizer's
         complete = False
         if mask := self._mask(tokens):
-            bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(np.bool_)
-            banned[: self._known], complete = ~bits[: min(self._known, vocab_size)], bits[self._known]
+            given, (whole, rest) = np.frombuffer(mask, np.uint32), divmod(min(self._known, vocab_size), 32)
+            words[:whole], complete = given[:whole], bool(given[self._known // 32] >> self._known % 32 & 1)
+            if rest:
+                words[whole] = given[whole] & (1 << rest) - 1
         self.failed = not mask
-        banned[self._ends] = True
-        if (may_end and complete) or banned.all():
-            banned[self._ends] = False
-        return banned
+        places, bits = self._ends // 32, np.uint32(1) << self._ends % 32
+        np.bitwise_and.at(words, places, ~bits)
+        if (may_end and complete) or not words.any():
+            np.bitwise_or.at(words, places, bits)
+        return words.view(np.int32)
 
     def _mask(self, tokens: Sequence[int]) -> bytes | None:
         if self._compiled.too_slow:

@@ -1,56 +1,82 @@
 """Launches a plan: its moves between forms and tiers, the forward pass, and the sampling that its requests need."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from aquaserve.kernels.transfer import Download, on_device, upload
+from aquaserve.kernels.transfer import Download, Uploads, on_device
 from aquaserve.kv_cache.cache import KVCache
+from aquaserve.kv_cache.group import Batch
 from aquaserve.kv_cache.layout import Span
 from aquaserve.kv_cache.tiers import TierManager
 from aquaserve.models.loading.model import Model
-from aquaserve.worker import sampler
-from aquaserve.worker.graphs import DecodeGraphs
+from aquaserve.worker.graphs import StepGraphs
+from aquaserve.worker.logprobs import PendingLogprobs
 from aquaserve.worker.pending_step import PendingStep
-from aquaserve.worker.plan import CacheOperations, SchedulerOutput
-from aquaserve.worker.request import Logprob
+from aquaserve.worker.plan import SchedulerOutput
 from aquaserve.worker.request_state import RequestState
+from aquaserve.worker.sampler import Sampler
 
 LOGIT_ROWS = 64  # of a prompt at a time, which bounds their memory
 
 
-def take_rows(x: Tensor, rows: list[int]) -> Tensor:
-    """Selects rows, whose numbers ascend."""
-    return x if len(rows) == len(x) else x.index_select(0, on_device(rows, x.device))
-
-
 class ModelRunner:
-    """Runs steps on one device. It knows of the scheduler only the plans that it is given."""
+    """Runs steps on one device. It knows of the scheduler only the plans that it is given.
 
-    def __init__(self, model: Model, cache: KVCache, step_tokens: int, tiers: TierManager | None = None) -> None:
+    A step is `launch` and then `sample`. The step before it may be read between the two, while the device is busy.
+    """
+
+    def __init__(self, model: Model, cache: KVCache, tokens: int, seqs: int, tiers: TierManager | None = None) -> None:
+        """`tokens` and `seqs` are the most that one step can have."""
         decoder = model.decoder
         self.decoder, self.eos_token_ids, self.cache, self.tiers = decoder, model.eos_token_ids, cache, tiers
         self.requests: dict[int, RequestState] = {}
-        self.graphs: DecodeGraphs | None = None
-        self.ids = torch.zeros(step_tokens, dtype=torch.int32, device=decoder.ops.device)
-        self.forward = decoder.ops.record_step(lambda ids: decoder.forward(ids, cache.attention), self.ids)
+        self.sampler = Sampler(decoder.ops, decoder.spec.vocab, seqs)
+        self.graphs: StepGraphs | None = None
+        self.ids, self._sources, self._last_rows, self._inputs = (
+            torch.zeros(size, dtype=torch.int32, device=decoder.ops.device)
+            for size in (tokens, tokens, seqs, tokens + seqs)
+        )
+        # Row i's token is _inputs[_sources[i]]: one that the host gave, or one that the last step drew.
+        self._given, self._drawn = self._inputs.split([tokens, seqs])
+        self._row_sums = torch.zeros(tokens, device=decoder.ops.device)
+        self.batch: Batch | None = None  # the last that was launched
+        self.layers = decoder.ops.record_step(lambda ids: decoder.forward(ids, cache.attention), self.ids)
+
+    def forward(self, rows: int, prompts: bool) -> Tensor:
+        """The last layer's output for each row of a prepared step. With `prompts`, it also sums each row."""
+        # A failed draw is −1. Its request ends before this step's result is read.
+        torch.index_select(self._inputs, 0, self._sources[:rows], out=self.ids[:rows]).clamp_(min=0)
+        hidden = self.layers(rows)
+        if prompts:
+            torch.sum(hidden, 1, dtype=torch.float32, out=self._row_sums[:rows])
+        return hidden
 
     def launch(self, plan: SchedulerOutput, previous: PendingStep | None = None) -> PendingStep:
-        """Queues a step on the device. `previous` is the last step, if its results have not been read."""
+        """Queues a step on the device, as far as its logits. `previous` is the last, if its results are unread."""
         for id in plan.ended_ids:
-            self.requests.pop(id, None)
-        self.requests.update((request.id, RequestState(request, self.eos_token_ids)) for request in plan.new_requests)
-        self._move_pages(plan.cache_operations)
+            if state := self.requests.pop(id, None):
+                self.sampler.release(state)
+        for request in plan.new_requests:
+            self.requests[request.id] = RequestState(request, self.eos_token_ids, self.decoder.spec.vocab)
+        self._move_pages(plan)
         step = PendingStep(plan, [self.requests[chunk.request_id] for chunk in plan.chunks])
         if plan.chunks:
-            self._read_out(step, self._compute(step, previous))
+            self._compute(step, previous)
         if plan.slow and self.ids.is_cuda:  # its time is what the other requests are owed, so it must be the real one
             torch.cuda.current_stream(self.ids.device).synchronize()
         return step
 
-    def _move_pages(self, operations: CacheOperations) -> None:
+    def _move_pages(self, plan: SchedulerOutput) -> None:
+        cache, operations = self.cache, plan.cache_operations
+        overwrites = plan.new_blocks and not cache.coming_blocks().isdisjoint(plan.new_blocks)
+        if overwrites or operations.moves or not plan.chunks:  # before a pause, so that no save is left waiting
+            cache.settle()
         if self.tiers:
-            for key, page in operations.saves:
-                self.tiers.save(key, page)
+            self.tiers.save(operations.saves)
+        for moves in operations.moves:
+            cache.move(moves)
+        if self.tiers:
             for keys in operations.touches:
                 self.tiers.touch(keys)
             for id, keys, first_page in operations.fetches:
@@ -58,68 +84,82 @@ class ModelRunner:
             for id, pages in operations.installs:
                 self.tiers.install(id, pages)
         if operations.rebuilds:
-            self.cache.rebuild(operations.rebuilds)
+            cache.rebuild(operations.rebuilds)
 
-    def _compute(self, step: PendingStep, previous: PendingStep | None) -> Tensor:
-        """Runs the forward pass, and returns the last layer's output for each of the step's rows."""
-        ids: list[int] = []
-        rows, places = [], []  # of the tokens that only the device has
-        spans = [chunk.span for chunk in step.plan.chunks]
-        for state, span in zip(step.states, spans, strict=True):
-            ids += state.tokens[span.start : span.end]
-            if previous and span.end > len(state.tokens):
-                rows.append(len(ids))
-                places.append(previous.places[state])
-                ids.append(0)
-        upload(self.ids, ids)
-        if rows and previous and previous.sampled is not None:
-            target, source = on_device([rows, places], self.ids.device)
-            # A failed draw is −1. Its request ends before this step's result is read.
-            self.ids.index_copy_(0, target, previous.sampled.index_select(0, source).clamp_(min=0))
-        self.cache.prepare(spans)
-        hidden = (self.graphs if self.graphs and self.graphs.takes(spans) else self.forward)(len(ids))
+    def _compute(self, step: PendingStep, previous: PendingStep | None) -> None:
+        _, spans, completes = zip(*step.plan.chunks, strict=True)
+        uploads, states = Uploads(), step.states
+        self.batch = batch = self.cache.prepare(spans, uploads)
+        self._feed(states, batch, previous, uploads)
+        step.due = [i for i, state in enumerate(states) if completes[i] and state.params.max_tokens]
+        if some := len(step.due) < batch.rows[-1]:
+            uploads.add(self._last_rows, [batch.rows[i + 1] - 1 for i in step.due])
+        if self.graphs and self.graphs.takes(batch):
+            hidden = self.graphs.replay(batch, uploads)
+        else:
+            uploads.send()
+            hidden = self.forward(batch.rows[-1], bool(batch.prompts))
         self.cache.finish()
-        return hidden
+        self._report(step, batch, hidden)
+        if step.due:
+            step.logits = self.decoder.logits(
+                hidden.index_select(0, self._last_rows[: len(step.due)]) if some else hidden
+            )
 
-    def _read_out(self, step: PendingStep, hidden: Tensor) -> None:
-        """Scores prompts, checks for overflow, and samples for the chunks that are due a token."""
-        sums, due, last_rows, row = [], [], [], 0
-        for index, (state, (_, span, completes)) in enumerate(zip(step.states, step.plan.chunks, strict=True)):
-            first, row = row, row + span.end - span.start
+    def _feed(self, states: list[RequestState], batch: Batch, previous: PendingStep | None, uploads: Uploads) -> None:
+        """Says where each row's token is."""
+        ids: list[int] = []
+        sources: list[int] = []
+        places, first_drawn = previous.places if previous else {}, len(self._given)
+        for state, span in zip(states, batch.spans, strict=True):
+            if span.start < len(state.tokens):
+                known = state.tokens[span.start : span.end]
+                sources += range(len(ids), len(ids) + len(known))
+                ids += known
+            if span.end > len(state.tokens):
+                sources.append(first_drawn + places[state])
+        uploads.add(self._given, ids)
+        uploads.add(self._sources, sources)
+        if previous and previous.sampled is not None:
+            uploads.copy(self._drawn, previous.sampled)
+
+    def _report(self, step: PendingStep, batch: Batch, hidden: Tensor) -> None:
+        """Keeps the hidden states and scores the prompts that were asked for, and checks for overflow."""
+        due = set(step.due) if len(step.due) < len(step.states) else None
+        for index, (state, span) in enumerate(zip(step.states, batch.spans, strict=True)):
+            if not state.reports and span.end - span.start == 1 and (due is None or index in due):
+                continue  # its draw fails if it overflows
+            rows, scored = slice(*batch.rows[index : index + 2]), state.params.prompt_logprobs is not None
             if state.params.hidden_states:
-                step.hidden_states[index] = hidden[first:row].clone()
-            if scored := state.params.prompt_logprobs is not None:
-                step.prompt_logprobs[index] = self._score_prompt(state, span, hidden[first:row])
+                step.hidden_states[index] = hidden[rows].clone()
+            if scored:
+                step.prompt_logprobs[index] = self._score_prompt(state, span, hidden[rows])
             # Sealing would turn an overflow into plausible numbers, which others would then share.
-            if scored or span.filled:
-                step.checked.append(index)
-                sums.append(hidden[first:row].sum(dtype=torch.float32))
-            if completes and state.params.max_tokens:
-                due.append(index)
-                last_rows.append(row - 1)
-        if sums:
-            step.finite = Download(torch.stack(sums).isfinite())
-        if due:
-            self.sample(step, self.decoder.logits(take_rows(hidden, last_rows)), due)
+            if (scored or span.filled) and (span.end - span.start > 1 or index not in step.due):
+                step.checked[index] = rows
+        if step.checked:
+            sums = self._row_sums[: len(hidden)] if batch.prompts else hidden.sum(1, dtype=torch.float32)
+            step.row_sums = Download(sums.clone() if sums.is_cpu else sums)
 
-    def sample(self, step: PendingStep, logits: Tensor, due: list[int]) -> None:
-        """Draws a token for each chunk in `due`, from its row of `logits`."""
-        states = [step.states[index] for index in due]
-        indices = [step.plan.chunks[index].span.end - len(step.states[index].prompt) for index in due]
-        step.sampled = tokens = sampler.sample(self.decoder.ops, logits, list(zip(states, indices, strict=True)))
-        step.places, step.tokens = {state: row for row, state in enumerate(states)}, Download(tokens)
+    def sample(self, step: PendingStep) -> None:
+        """Draws a launched step's tokens. The results of the step before it must have been read."""
+        logits, step.logits = step.logits, None
+        if logits is None:
+            return
+        states = [step.states[index] for index in step.due]
+        step.sampled = tokens = self.sampler.sample(logits, states)
+        step.places, step.tokens = dict(zip(states, range(len(states)), strict=True)), Download(tokens)
         if rows := [row for row, state in enumerate(states) if state.params.logprobs is not None]:
-            tops = [states[row].params.logprobs or 0 for row in rows]
-            values = sampler.logprobs(take_rows(logits, rows), take_rows(tokens, rows).clamp(min=0), tops)
-            step.logprobs = dict(zip((due[row] for row in rows), values, strict=True))
+            (at,), tops = on_device(logits.device, np.array(rows)), [states[row].params.logprobs or 0 for row in rows]
+            found = PendingLogprobs(logits.index_select(0, at), tokens.index_select(0, at).clamp_(min=0), tops)
+            step.logprobs = [step.due[row] for row in rows], found
 
-    def _score_prompt(self, state: RequestState, span: Span, hidden: Tensor) -> list[Logprob]:
+    def _score_prompt(self, state: RequestState, span: Span, hidden: Tensor) -> list[PendingLogprobs]:
         """Scores the prompt's token p + 1 at each position p, but none that was scored before a preemption."""
-        found: list[Logprob] = []
-        end = min(span.end, len(state.prompt) - 1)
+        found, end = [], min(span.end, len(state.prompt) - 1)
         for start in range(max(span.start, state.num_scored), end, LOGIT_ROWS):
-            tokens = on_device(state.prompt[start + 1 : min(start + LOGIT_ROWS, end) + 1], hidden.device)
+            (tokens,) = on_device(hidden.device, np.array(state.prompt[start + 1 : min(start + LOGIT_ROWS, end) + 1]))
             logits = self.decoder.logits(hidden[start - span.start :][: len(tokens)])
-            found += sampler.logprobs(logits, tokens, [state.params.prompt_logprobs or 0] * len(tokens))
-        state.num_scored += len(found)
+            found.append(PendingLogprobs(logits, tokens, [state.params.prompt_logprobs or 0] * len(tokens)))
+            state.num_scored += len(tokens)
         return found

@@ -1,12 +1,13 @@
 """A step that has been launched, and the reading of its results."""
 
+import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from aquaserve.kernels.transfer import Download
-from aquaserve.worker.plan import ChunkResult, SchedulerOutput
-from aquaserve.worker.request import Logprob
+from aquaserve.worker.logprobs import PendingLogprobs
+from aquaserve.worker.plan import SchedulerOutput, StepResults
 from aquaserve.worker.request_state import RequestState
 
 
@@ -16,30 +17,37 @@ class PendingStep:
 
     plan: SchedulerOutput
     states: list[RequestState]  # of each chunk's request
-    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
-    logprobs: dict[int, Logprob] = field(default_factory=dict)
-    hidden_states: dict[int, Tensor] = field(default_factory=dict)
+    due: list[int] = field(default_factory=list)  # the chunks that draw a token
+    logits: Tensor | None = None  # theirs, until they have drawn
     sampled: Tensor | None = None  # the tokens, on the device
-    places: dict[RequestState, int] = field(default_factory=dict)  # of each request's token in `sampled`
-    tokens: Download | None = None  # `sampled`, on its way to the host
-    checked: list[int] = field(default_factory=list)  # the chunks that fail unless their activations are finite
-    finite: Download | None = None
+    places: dict[RequestState, int] = field(default_factory=dict)  # of each one's token in `sampled`
+    tokens: Download | None = None
+    logprobs: tuple[list[int], PendingLogprobs] | None = None  # with the chunks that asked for them
+    prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)
+    hidden_states: dict[int, Tensor] = field(default_factory=dict)
+    checked: dict[int, slice] = field(
+        default_factory=dict
+    )  # chunks that fail unless these rows' activations are finite
+    row_sums: Download | None = None
 
     @property
     def allows_overlap(self) -> bool:
         """Whether the next step can be scheduled and launched before this one's results are read."""
         # A slow step's time is what the other requests are owed, so it must be the real one.
-        return bool(self.states) and not self.plan.slow and all(state.allows_overlap for state in self.states)
+        return bool(self.states) and not self.plan.slow
 
-    def results(self) -> list[ChunkResult]:
+    def results(self) -> StepResults:
         """Waits for this step, and for none that was launched after it. Call it once."""
-        tokens, results = self.tokens.wait() if self.tokens else [], []
-        finite = dict(zip(self.checked, self.finite.wait() if self.finite else [], strict=True))
-        for index, state in enumerate(self.states):
-            token = tokens[self.places[state]] if state in self.places else None
-            if token is not None:
-                state.append(token)
-            scored, logprob = self.prompt_logprobs.get(index, []), self.logprobs.get(index)
-            sound, failed = finite.get(index, True) and token != -1, bool(state.matcher and state.matcher.failed)
-            results.append(ChunkResult(scored, token, logprob, sound, failed, self.hidden_states.get(index)))
-        return results
+        tokens = dict(zip(self.due, self.tokens.wait() if self.tokens else [], strict=True))
+        for state, token in zip(self.places, tokens.values(), strict=True):
+            state.tokens.append(token if token > 0 else 0)  # a failed draw's request ends, but may be a step ahead
+        sums = self.row_sums.wait() if self.row_sums else []
+        overflowed = {index for index, rows in self.checked.items() if not math.isfinite(sum(sums[rows]))}
+        return StepResults(
+            tokens,
+            dict(zip(self.logprobs[0], self.logprobs[1].wait(), strict=True)) if self.logprobs else {},
+            {index: [one for part in parts for one in part.wait()] for index, parts in self.prompt_logprobs.items()},
+            self.hidden_states,
+            overflowed | {index for index, token in tokens.items() if token < 0},
+            {index for index, state in enumerate(self.states) if state.matcher and state.matcher.failed},
+        )

@@ -1,5 +1,6 @@
 """What the scheduler tells a worker to do in one step, and what it gets back. Plain data, with no torch."""
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class CacheOperations:
     """Moves of pages between forms and tiers. A worker makes them in this order, before it computes any chunk."""
 
     saves: tuple[tuple[bytes, PageInEachGroup], ...] = ()  # records to write to the lower tiers, by key
+    moves: tuple[Mapping[int, int], ...] = ()  # blocks to copy to others, in turns
     touches: tuple[tuple[bytes, ...], ...] = ()  # the keys of prefixes that were used
     fetches: tuple[tuple[int, tuple[bytes, ...], int], ...] = ()  # reads to start: an id, the keys and their first page
     installs: tuple[tuple[int, tuple[PageInEachGroup, ...]], ...] = ()  # finished reads, and where their records go
@@ -37,15 +39,16 @@ class SchedulerOutput:
     new_requests: tuple[Request, ...] = ()  # those that have their first chunk here
     ended_ids: tuple[int, ...] = ()  # requests to forget first, since a new one may have the same id
     cache_operations: CacheOperations = CacheOperations()
+    new_blocks: tuple[int, ...] = ()  # those that have changed hands since the last plan
     slow: bool = False  # its requests attend to records, and the others sit it out
 
 
-class ChunkResult(NamedTuple):
-    """What came of one chunk."""
+class StepResults(NamedTuple):
+    """What came of a step, by each chunk's index in the plan."""
 
-    prompt_logprobs: list[Logprob]
-    token: int | None = None  # None if none was due
-    logprob: Logprob | None = None
-    finite: bool = True
-    grammar_failed: bool = False
-    hidden_states: Any = None
+    tokens: Mapping[int, int]  # of the chunks that were due one
+    logprobs: Mapping[int, Logprob] = {}
+    prompt_logprobs: Mapping[int, list[Logprob]] = {}
+    hidden_states: Mapping[int, Any] = {}
+    overflowed: Set[int] = frozenset()  # their activations are not finite
+    grammar_failed: Set[int] = frozenset()

@@ -4,30 +4,29 @@ import torch
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kv_cache.cache import KVCache
-from aquaserve.kv_cache.layout import CacheLayout, Span
+from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import place
 from aquaserve.models.loading.model import Model
 from aquaserve.system.errors import UserError
+from aquaserve.worker.logprobs import PendingLogprobs
 from aquaserve.worker.model_runner import LOGIT_ROWS, ModelRunner
 from aquaserve.worker.pending_step import PendingStep
-from aquaserve.worker.plan import ScheduledChunk, SchedulerOutput
+from aquaserve.worker.plan import SchedulerOutput
 from aquaserve.worker.request import MAX_LOGPROBS, Request, SamplingParams
 from aquaserve.worker.request_state import RequestState
-from aquaserve.worker.sampler import logprobs
 
 
 def largest_step(model: Model, tokens: int, seqs: int) -> None:
     """Computes `tokens` rows, and `seqs` draws of the costliest kind. The cache, which needs little, gets no work."""
     decoder, placement = model.decoder, place("exact", model.decoder.spec.cache_groups, None)
     layout = CacheLayout("exact", placement.block_bytes, 1, PAGE, tuple(group.blocks for group in placement.groups))
-    runner = ModelRunner(model, KVCache(decoder.ops, layout, placement, tokens, 1), tokens)
-    hidden = runner.forward(tokens).zero_()  # attention wrote nothing, so they could be anything
+    runner = ModelRunner(model, KVCache(decoder.ops, layout, placement, tokens, 1), tokens, seqs)
+    hidden = runner.forward(tokens, True).zero_()  # attention wrote nothing, so they could be anything
     scored = min(tokens, LOGIT_ROWS)
-    logprobs(decoder.logits(hidden[:scored]), runner.ids[:scored], [MAX_LOGPROBS] * scored)
+    PendingLogprobs(decoder.logits(hidden[:scored]), runner.ids[:scored], [MAX_LOGPROBS] * scored)
     request = Request(0, (0,), SamplingParams(top_p=0.9, logit_bias={0: 1}, logprobs=MAX_LOGPROBS))
-    plan = SchedulerOutput(0, (ScheduledChunk(0, Span(0, 1, ()), True),) * seqs)
-    step = PendingStep(plan, [RequestState(request, frozenset())] * seqs)
-    runner.sample(step, decoder.logits(hidden[:seqs]), list(range(seqs)))
+    states = [RequestState(request, frozenset(), decoder.spec.vocab) for _ in range(seqs)]
+    runner.sample(PendingStep(SchedulerOutput(0), states, list(range(seqs)), decoder.logits(hidden[:seqs])))
 
 
 def step_bytes(model: Model, tokens: int, seqs: int) -> int:

@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out. Plain data that crosses the process boundary; no torch."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from aquaserve.worker.grammar import Grammar
 
@@ -51,8 +51,7 @@ class Logprob:
     top: tuple[tuple[int, float], ...]  # (token, log-probability), likeliest first
 
 
-@dataclass(frozen=True)
-class EngineOutput:
+class EngineOutput(NamedTuple):
     """One step's news of one request. A request that isn't aborted gets exactly one `finish`, in its last output."""
 
     id: int

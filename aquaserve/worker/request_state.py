@@ -1,41 +1,54 @@
 """What a worker remembers of a request from one step to the next."""
 
+import math
 import secrets
-from array import array
+from collections.abc import Mapping
 
+import numpy as np
+
+from aquaserve.kernels.layout import DRAW
 from aquaserve.worker.grammar import GrammarMatcher
-from aquaserve.worker.request import Request
+from aquaserve.worker.request import Request, SamplingParams
+
+GREEDY_BELOW = 1e-5  # a temperature
+EXTREME = 1e9  # temperatures and penalties beyond it, or its inverse, act as it does and can't overflow
 
 
 class RequestState:
     """A request's tokens so far, and what the sampler needs to know of them."""
 
-    def __init__(self, request: Request, eos_token_ids: frozenset[int]) -> None:
+    def __init__(self, request: Request, eos_token_ids: frozenset[int], vocab: int) -> None:
         self.prompt, self.params, self.tokens = request.prompt, request.params, list(request.prompt)
         params = self.params
-        self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        self.draw = _draw(params, vocab)
         self.ends = params.stop_token_ids | eos_token_ids  # held back until min_tokens
         self.matcher = GrammarMatcher(params.grammar, self.ends, len(self.prompt)) if params.grammar else None
         self.penalized = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
+        self.steered = bool(self.matcher or params.logit_bias or params.min_tokens)  # the host has a say in its draws
+        self.reports = params.hidden_states or params.prompt_logprobs is not None  # on more than its last position
         self.num_scored = 0  # prompt tokens whose log-probabilities were reported
-        # The distinct tokens and their counts in the output, as arrays, so that penalties needn't walk the context.
-        self._places: dict[int, int] = {}
-        self.distinct, self.counts = array("q"), array("f")
-        for token in set(self.prompt) if params.repetition_penalty != 1 else ():
-            self._place(token)
 
     @property
-    def allows_overlap(self) -> bool:
-        """Whether its next step can be launched before the host has read this one's token."""
-        scored = self.params.logprobs is not None or self.params.prompt_logprobs is not None
-        return not (self.matcher or self.penalized or scored)
+    def _is_short(self) -> bool:
+        return len(self.tokens) - len(self.prompt) < self.params.min_tokens
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        self.counts[self._place(token)] += 1
+    def allowed(self, vocab: int) -> np.ndarray:
+        """Its grammar's mask for the next token."""
+        assert self.matcher
+        return self.matcher.allowed(self.tokens, vocab, not (self._is_short or self.params.ignore_eos))
 
-    def _place(self, token: int) -> int:
-        if (place := self._places.setdefault(token, len(self.distinct))) == len(self.distinct):
-            self.distinct.append(token)
-            self.counts.append(0)
-        return place
+    def biases(self) -> Mapping[int, float]:
+        """What to add to the next token's logits."""
+        held_back = self._is_short and not self.matcher
+        return self.params.logit_bias | dict.fromkeys(self.ends, -math.inf) if held_back else self.params.logit_bias
+
+
+def _draw(params: SamplingParams, vocab: int) -> bytes:
+    """The DRAW record that all of a request's tokens share, but for their index, counts and mask."""
+    seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
+    filters = params.top_p, params.min_p, params.top_k if params.top_k < vocab else 0
+    repetition = min(max(params.repetition_penalty, 1 / EXTREME), EXTREME)
+    penalties = repetition, params.presence_penalty, params.frequency_penalty
+    temperature = 0 if greedy else min(params.temperature, EXTREME)
+    return np.array((seed, 0, temperature, *filters, *penalties, -1, -1), DRAW).tobytes()

@@ -1,18 +1,21 @@
-"""Times the cache's kernels on one layer, beside PyTorch's flash attention on contiguous keys and values."""
+"""Times the cache's kernels on one layer, beside the faster of cuDNN's and flash attention on plain tensors."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from random_model import HOT_WIDTHS
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from aquaserve.config.paging import PAGE
+from aquaserve.config.paging import HALF_PAGE, PAGE
 from aquaserve.kernels.check.cache import random_codes, random_rope
 from aquaserve.kernels.check.hot import PARTS, random_hot_code
-from aquaserve.kernels.layout import ExactPages, HotPages, PartialAttention, Records
-from aquaserve.kernels.reference import exact
+from aquaserve.kernels.layout import ExactPages, HotCode, HotPages, PartialAttention, Records
+from aquaserve.kernels.transfer import Uploads
 from aquaserve.kernels.worklist import (
     EncodeItem,
     ExpandItem,
@@ -22,12 +25,13 @@ from aquaserve.kernels.worklist import (
     Segment,
     Worklist,
 )
+from aquaserve.kv_cache.decodes import DecodeWork
 from gpu.jobs import Jobs
-from gpu.scale import HOT_WIDTHS, Scale
+from gpu.scale import Scale
 from gpu.table import Row
-from gpu.timer import race
+from gpu.timer import fastest_attention, race
 
-HOT_TARGET = 2.5  # times flash attention's speed, at least
+HOT_TARGET = 2  # times the speed of torch's best, at least
 
 
 class _Bench:
@@ -44,6 +48,7 @@ class _Bench:
             [Segment(e * PAGE, PAGE, e % self.length * PAGE, 0, self.first(e)) for e in range(count)]
         )
         self.store()
+        self.backend: SDPBackend | None = None
         self.plain = [self.by_head(x).clone(memory_format=torch.contiguous_format) for x in (self.k, self.v)]
 
     def first(self, entry: int) -> int:
@@ -56,13 +61,15 @@ class _Bench:
         return x.view(self.sequences, -1, x.shape[1] // self.heads.size, self.heads.size).transpose(1, 2)
 
     def store(self) -> None:
-        exact.store(self.k, self.v, self.pages, self.whole, 0)
+        slabs = self.pages.arena.view(self.heads.dtype).view(self.count, self.heads.kv, 2, -1)
+        k, v = (x.view(self.count, PAGE, self.heads.kv, -1).transpose(1, 2) for x in (self.k, self.v))
+        slabs[self.pages.table.flatten().long()] = torch.stack([k.mT.flatten(2), v.flatten(2)], 2)
 
     def sdpa(self, q: Tensor, *, causal: bool) -> Tensor:
-        k, v = self.plain
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            out = F.scaled_dot_product_attention(self.by_head(q), k, v, is_causal=causal, enable_gqa=True)
-        return out.transpose(1, 2)
+        call = partial(F.scaled_dot_product_attention, self.by_head(q), *self.plain, is_causal=causal, enable_gqa=True)
+        self.backend = self.backend or fastest_attention(call)
+        with sdpa_kernel(self.backend):
+            return call().transpose(1, 2)
 
     def attend(self, name: str, q: Tensor, segments: Worklist, *, causal: bool) -> Row:
         into = self.ops.empty_attention(q, self.heads)
@@ -93,7 +100,7 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
     bench, shape = _Bench(scale, sequences, context), f"{sequences} × {context} tokens"
     ops, heads, count, q = bench.ops, bench.heads, bench.count, scale.random(sequences, scale.hidden)
     last = bench.work([Segment(s, 1, context - 1, 0, s * bench.length) for s in range(sequences)])
-    yield bench.attend(f"attend_exact, decode on {shape}", q, last, causal=False)
+    yield _fused(bench, None, f"attend_decodes, exact, {shape}", 2 * bench.k.nbytes)
 
     codes = random_codes(2, heads.width, 1, torch.Generator().manual_seed(0))
     code, block = ops.pack_code(codes[1]), -(-(codes[1].values.offset + codes[1].values.nbytes) // 256) * 256
@@ -121,63 +128,74 @@ def _decode(scale: Scale, sequences: int, context: int) -> Iterator[Row]:
     ours = partial(ops.attend_records, q, records, earlier, code, into)
     yield race(f"attend_records, decode on {shape}", ours, lambda: bench.sdpa(q, causal=False))
 
-    yield from _hot(bench, q, into, shape)
+    yield from _hot(bench, shape)
     pages = bench.work([ExpandItem(e, e % bench.length, e) for e in range(count)])
     ours = partial(ops.expand, records, pages, code, bench.pages)
     yield race(f"expand, {shape}", ours, bench.pages.arena.clone, nbytes=4 * bench.k.nbytes, note="beside a copy")
 
 
-def _hot_kernels(
-    bench: _Bench, q: Tensor, into: PartialAttention
-) -> tuple[Callable[[], None], Callable[[], None], int]:
-    """Encoding, attending, and the bytes that it reads."""
+def _hot_copies(bench: _Bench) -> tuple[HotPages, HotCode, Callable[[], None], int]:
+    """The copies and their code, a call that encodes them again, and their bytes."""
     ops, heads, count, length = bench.ops, bench.heads, bench.count, bench.length
     code = random_hot_code(heads, 0, HOT_WIDTHS, torch.Generator().manual_seed(0))
     block = -(-(int(code.places[:, 1].max()) + max(code.slab_bytes())) // 256) * 256
-    arena = torch.zeros(PARTS * count + bench.sequences, block, dtype=torch.uint8, device=ops.device)
-    hot = HotPages(heads, arena, torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
+    arena = torch.zeros(PARTS * count + 1, block, dtype=torch.uint8, device=ops.device)
+    hot = HotPages(heads, arena, 1 + torch.randperm(PARTS * count, device=ops.device).int().view(count, PARTS))
     nbytes, code = count * sum(code.slab_bytes()), ops.pack_hot_code(code)
-    items = bench.work([HotEncodeItem(e, e % length, e, PARTS * count + e // length) for e in range(count)])
-    earlier = bench.work(
-        [SealedSegment(s, 1, length * PAGE, s * length, PARTS * count + s) for s in range(bench.sequences)]
-    )
+    items = bench.work([HotEncodeItem(e, e % length, e, 0) for e in range(count)])
     encode = partial(ops.encode_hot, hot, items, code, bench.pages, 0)
-    return encode, partial(ops.attend_hot, q, hot, earlier, code, into), nbytes
-
-
-def _hot(bench: _Bench, q: Tensor, into: PartialAttention, shape: str) -> Iterator[Row]:
-    encode, attend, nbytes = _hot_kernels(bench, q, into)
-    yield race(f"encode_hot, {shape}", encode, bench.pages.arena.clone, note="beside a copy")
-    yield race(f"attend_hot, 3 bits, decode on {shape}", attend, lambda: bench.sdpa(q, causal=False), nbytes=nbytes)
-
-
-def _hot_target(scale: Scale) -> Iterator[Row]:
-    """A decode's whole attention, its unfinished page included."""
-    sequences, context = scale.hot_target
-    bench, q = _Bench(scale, sequences, context), scale.random(sequences, scale.hidden)
-    own = bench.work(
-        [Segment(s, 1, context - 1, (bench.length - 1) * PAGE, (s + 1) * bench.length - 1) for s in range(len(q))]
-    )
-    into = bench.ops.empty_attention(q, bench.heads)
-    encode, attend_hot, _ = _hot_kernels(bench, q, into)
     encode()
+    return hot, code, encode, nbytes
 
-    def whole() -> None:
-        bench.ops.attend_exact(q, bench.pages, own, 0, into)
-        attend_hot()
 
-    row = race("", whole, lambda: bench.sdpa(q, causal=False))
-    ours, theirs = row.seconds, row.baseline_seconds
-    assert ours and theirs
-    name = f"target: hot decode on {sequences} × {context} tokens, times flash's speed"
-    yield Row(name, theirs / ours, scale.target(HOT_TARGET), ours, theirs, "at least", at_least=True)
+def _fused(bench: _Bench, hot: tuple[HotPages, HotCode] | None, name: str, nbytes: int) -> Row:
+    """A decode's whole attention, as the engine plans it: with RoPE, its unfinished page and the merge."""
+    ops, heads, rows = bench.ops, bench.heads, np.arange(bench.sequences)
+    qkv = tuple(bench.scale.random(len(rows), n * heads.size) for n in (heads.queries, heads.kv, heads.kv))
+    work, uploads = DecodeWork(len(rows), max(ops.splits_at_once() // heads.kv, 1), ops.device), Uploads()
+    context, start = bench.length * PAGE + 0 * rows, rows * bench.length
+    work.fill(np.array([rows, context - 1, context - PAGE, start + bench.length - 1, 0 * rows, start]), uploads)
+    uploads.send()
+    rope, out = random_rope(bench.length, heads.size).to(ops.device), torch.empty_like(qkv[0])
+    ours = partial(ops.attend_decodes, qkv, rope, bench.pages, work.decodes, work.splits, 0, hot, out)
+    row = race(name, ours, lambda: bench.sdpa(qkv[0], causal=False), nbytes=nbytes)
+    return replace(row, note=f"{row.note}, beside {bench.backend and bench.backend.name}")
+
+
+def _hot(bench: _Bench, shape: str) -> Iterator[Row]:
+    hot, code, encode, nbytes = _hot_copies(bench)
+    yield race(f"encode_hot, {shape}", encode, bench.pages.arena.clone, note="beside a copy")
+    yield _fused(bench, (hot, code), f"attend_decodes, 3 bits, {shape}", nbytes)
+
+
+def _hot_targets(scale: Scale) -> Iterator[Row]:
+    sequences, context = scale.hot_target
+    for count in dict.fromkeys((sequences, 1)):
+        bench = _Bench(scale, count, context)
+        hot, code, _, nbytes = _hot_copies(bench)
+        row = _fused(bench, (hot, code), f"hot decode on {count} × {context} tokens, times torch's speed", nbytes)
+        assert row.seconds and row.baseline_seconds
+        limit = scale.target(HOT_TARGET) if count == sequences else None
+        yield replace(row, found=row.baseline_seconds / row.seconds, limit=limit, at_least=True)
+
+    tokens = min(max(scale.tokens), context)
+    q, rows = scale.random(tokens, scale.hidden), range(0, tokens, HALF_PAGE)
+    chunk, into = (
+        bench.work([SealedSegment(row, HALF_PAGE, context, 0, 0) for row in rows]),
+        bench.ops.empty_attention(q, bench.heads),
+    )
+    ours, bench.backend = (
+        partial(bench.ops.attend_hot, q, hot, chunk, code, PartialAttention(*(x.zero_() for x in into))),
+        None,
+    )
+    name = f"attend_hot, {tokens} queries on {context} tokens"
+    yield race(name, ours, lambda: bench.sdpa(q, causal=False), flops=4 * q.numel() * context)
+
+
+def target_jobs(scale: Scale) -> Jobs:
+    return [("timing attention to hot copies", partial(_hot_targets, scale))]
 
 
 def jobs(scale: Scale) -> Jobs:
-    shapes = dict.fromkeys((*scale.decodes, scale.hot_target))
-    decodes: Jobs = [(f"timing a decode on {s} × {n} tokens", partial(_decode, scale, s, n)) for s, n in shapes]
-    return [
-        ("timing a prefill", partial(_prefill, scale)),
-        *decodes,
-        ("timing hot decode", partial(_hot_target, scale)),
-    ]
+    decodes: Jobs = [(f"timing a decode on {s} × {n} tokens", partial(_decode, scale, s, n)) for s, n in scale.decodes]
+    return [("timing a prefill", partial(_prefill, scale)), *decodes]

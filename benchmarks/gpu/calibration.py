@@ -59,9 +59,9 @@ def measure(scale: Scale, models: Sequence[ModelConfig], bundle: Path) -> Iterat
         )
 
     def extended(a: float, b: float) -> float:
-        return b + max(b - a, 0) * (scale.layers - scale.depths[1]) / (scale.depths[1] - scale.depths[0])
+        return b + max(b - a, 0) * (scale.shape.layers - scale.depths[1]) / (scale.depths[1] - scale.depths[0])
 
-    name, note = f"calibration, {scale.layers} layers", "extrapolated from the two above"
+    name, note = f"calibration, {scale.shape.layers} layers", "extrapolated from the two above"
     seconds = math.ceil(extended(shallow.seconds, deep.seconds) + first.seconds)
     yield Row(f"{name}: seconds", seconds, GOAL_SECONDS, note=f"{note}, plus {first.seconds:.0f} s of warming up")
     yield Row(f"{name}: peak GiB", extended(shallow.gib, deep.gib), GOAL_GIB, note=note)

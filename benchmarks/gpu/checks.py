@@ -17,11 +17,11 @@ from gpu.jobs import Jobs
 from gpu.scale import BF16, Scale
 from gpu.table import Row
 
-_CACHE_CHECKS = "exact pages", "records", "hot copies"
+_CACHE_CHECKS = "exact pages", "records", "hot copies", "decodes"
 
 
 def _check(name: str, kind: type[TritonBackend], device: str, heads: Heads, check: str, **case: Any) -> Iterator[Row]:
-    torch.set_num_threads(min(4, torch.get_num_threads()))
+    torch.set_num_threads(min(2, torch.get_num_threads()))
     for result in kernel_checks(kind(torch.device(device)), heads, **case)[check]():
         yield Row(f"{name}: {result.kernel}", result.error, result.limit)
 
@@ -33,7 +33,15 @@ def jobs(scale: Scale) -> Jobs:
         for check in checks:
             found.append((f"{name}: {check}", partial(_check, name, kind, scale.device, scale.heads, check, **case)))
 
-    add("dense", "dense layers", "sampling", dense_shape=(77, scale.hidden, scale.ffn // 4))
+    add(
+        "dense",
+        "dense layers",
+        "sampling",
+        dense_shape=(77, scale.hidden, scale.shape.ffn // 4),
+        vocab=scale.shape.vocab,
+    )
+    for rows in (1, 7):
+        add(f"dense, {rows} rows", "dense layers", dense_shape=(rows, scale.hidden, scale.shape.ffn // 4))
     for name, case in scale.cache_cases.items():
         add(name, *_CACHE_CHECKS, cache_case=case)
     for name, experts in scale.expert_cases.items():

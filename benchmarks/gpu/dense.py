@@ -69,7 +69,7 @@ def _time(scale: Scale, tokens: int) -> Iterator[Row]:
         lambda: reference.rotate(x, at, rope),
         nbytes=2 * x.nbytes,
     )
-    both = scale.random(tokens, 2 * scale.ffn)
+    both = scale.random(tokens, 2 * scale.shape.ffn)
     gates, others = both.chunk(2, 1)
     yield race(f"gate, T={tokens}", lambda: dense.gate(both), lambda: F.silu(gates) * others, nbytes=3 * gates.nbytes)
 

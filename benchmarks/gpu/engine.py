@@ -40,7 +40,7 @@ def _run(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[lis
 
 
 def _check(scale: Scale, engine: Engine, model: ModelConfig, bundle: Path | None) -> Iterator[Row]:
-    prompts = [torch.randint(scale.vocab, (length,)).tolist() for length in scale.prompts]
+    prompts = [torch.randint(scale.shape.vocab, (length,)).tolist() for length in scale.prompts]
     texts, got = _run(engine, prompts, scale.new_tokens)
     reference = load_model(replace(model, kernels="reference"))
     config = EngineConfig(kv_cache=engine.info.cache_mode, max_model_len=max(map(len, texts)), max_num_seqs=len(texts))
@@ -65,7 +65,7 @@ def _time(scale: Scale, engine: Engine, sequences: int, context: int) -> Iterato
     """The host is one step ahead of the device at most, so its clock covers the device's work."""
     name = f"engine, {engine.info.cache_mode}, {scale.depths[1]} layers, {sequences} × {context} tokens"
     most = min(scale.positions - context, PAGE)
-    for request in _requests(torch.randint(scale.vocab, (sequences, context)).tolist(), most):
+    for request in _requests(torch.randint(scale.shape.vocab, (sequences, context)).tolist(), most):
         engine.add(request)
 
     def step() -> set[int]:
@@ -91,7 +91,16 @@ def _time(scale: Scale, engine: Engine, sequences: int, context: int) -> Iterato
 
 def _waits(scale: Scale, engine: Engine) -> Row:
     """Torch raises at any wait but the engine's own, which is for the event that follows a step's tokens."""
-    params = SamplingParams(scale.new_tokens, top_k=40, top_p=0.9, min_tokens=1, logit_bias={0: 1}, ignore_eos=True)
+    params = SamplingParams(
+        scale.new_tokens,
+        top_k=40,
+        top_p=0.9,
+        min_tokens=1,
+        repetition_penalty=1.1,
+        logprobs=2,
+        logit_bias={0: 1},
+        ignore_eos=True,
+    )
     requests = [Request(i, (i,) * length, params) for i, length in enumerate(scale.prompts)]
     tokens = without_waiting(lambda: torch.tensor([output.token for output in engine.run(requests)]))
     assert tokens is not None
@@ -100,7 +109,16 @@ def _waits(scale: Scale, engine: Engine) -> Row:
 
 def measure(scale: Scale, model: ModelConfig, form: str, bundle: Path | None) -> Iterator[Row]:
     torch.manual_seed(0)
-    engine = Engine.load(model, EngineConfig(kv_bundle=bundle, kv_cache=form, kv_cache_memory_bytes=scale.cache_bytes))
+    engine = Engine.load(
+        model,
+        EngineConfig(
+            kv_bundle=bundle,
+            kv_cache=form,
+            kv_cache_memory_bytes=scale.cache_bytes,
+            kv_host_memory_bytes=0,
+            max_num_seqs=32,
+        ),
+    )
     yield from _check(scale, engine, model, bundle)
     for sequences, context in scale.decodes:
         yield from _time(scale, engine, sequences, context)

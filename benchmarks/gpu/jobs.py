@@ -6,13 +6,16 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 
 from gpu.table import Row
 
 Jobs = list[tuple[str, Callable[[], Iterable[Row]]]]
 
+SILENCE_SECONDS = 240  # without a row, after which a job is taken to hang
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "triton"])
+_CONTEXT.set_forkserver_preload(["torch", "triton", "aquaserve.engine.engine"])
 
 
 def _work(name: str, job: Callable[[], Iterable[Row]], results: Connection) -> None:
@@ -25,29 +28,35 @@ def _work(name: str, job: Callable[[], Iterable[Row]], results: Connection) -> N
     results.send(None)
 
 
-def _supervise(name: str, job: Callable[[], Iterable[Row]], seconds: float) -> list[Row]:
+def _supervise(name: str, job: Callable[[], Iterable[Row]], deadline: float, rows: SimpleQueue[Row | None]) -> None:
+    if time.monotonic() >= deadline:
+        return rows.put(Row(name, note="the deadline came before it began", crashed=True))
     results, sender = _CONTEXT.Pipe(duplex=False)
     process = _CONTEXT.Process(target=_work, args=(name, job, sender))
     process.start()
     sender.close()
-    rows: list[Row] = []
-    deadline = time.monotonic() + seconds
     try:
-        while results.poll(max(0, deadline - time.monotonic())):
+        while results.poll(max(0, min(deadline - time.monotonic(), SILENCE_SECONDS))):
             if (row := results.recv()) is None:
-                return rows
-            rows.append(row)
-        problem = f"did not end in {seconds:g} s"
+                return
+            rows.put(row)
+        problem = "it did not end in time"
     except EOFError:
         problem = "its process died"
     finally:
         process.kill()
         process.join()
-    return [*rows, Row(name, note=problem, crashed=True)]
+    rows.put(Row(name, note=problem, crashed=True))
 
 
-def run_jobs(jobs: Jobs, at_once: int, seconds: float = 240) -> Iterator[Row]:
-    """A job that raises, dies or outlasts `seconds` keeps the rows that it gave, and adds one that fails."""
+def run_jobs(jobs: Jobs, at_once: int, deadline: float) -> Iterator[Row]:
+    """Yields rows as they come. A job that raises, dies, hangs or meets the deadline adds one that fails."""
+    rows: SimpleQueue[Row | None] = SimpleQueue()
     with ThreadPoolExecutor(at_once) as pool:
-        for rows in pool.map(lambda job: _supervise(job[0], job[1], seconds), jobs):
-            yield from rows
+        futures = [pool.submit(_supervise, *job, deadline, rows) for job in jobs]
+        for future in futures:
+            future.add_done_callback(lambda _: rows.put(None))
+        for _ in futures:
+            yield from iter(rows.get, None)
+    for future in futures:
+        future.result()

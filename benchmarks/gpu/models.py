@@ -1,5 +1,6 @@
 """The jobs that need whole models. Each imports its part as it starts, so that a broken import fails it alone."""
 
+import importlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -40,12 +41,11 @@ def jobs(scale: Scale, folder: Path) -> Jobs:
     ]
 
 
-def _serving(name: str, scale: Scale, folder: Path, *args: int) -> Iterator[Row]:
-    from gpu import serving
+def _call(name: str, *args: object) -> Iterator[Row]:
+    module, _, function = name.partition(".")
+    return getattr(importlib.import_module(f"gpu.{module}"), function)(*args)
 
-    return getattr(serving, name)(scale, folder / "whole", *args)
 
-
-def serving_job(name: str, scale: Scale, folder: Path, *args: int) -> Jobs:
-    """`name` is a function of `serving`."""
-    return [(f"serving, {name}", partial(_serving, name, scale, folder, *args))]
+def job(name: str, *args: object) -> Jobs:
+    """`name` is a module of this folder and a function of it."""
+    return [(name, partial(_call, name, *args))]

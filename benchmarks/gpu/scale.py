@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from random_model import LLAMA_8B, Shape
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import CacheCase
+from aquaserve.kernels.check.cache import LONG_SPANS, CacheCase
 from aquaserve.kernels.check.experts import ExpertCase
 from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kernels.triton.backend import TritonBackend
@@ -22,16 +23,18 @@ class ExpertLayer(NamedTuple):
     low: int = 1  # d_low, if the experts select themselves
 
 
-HOT_WIDTHS = (4, 2, 2, 8, 2, 4, 2, 2, 2, 2, 4, 2)  # of bands in turn: 3 bits, the size that calibration tries first
+class Load(NamedTuple):
+    """Streams that began at different times. If `arriving`, each ends in its turn, and a new one comes."""
+
+    streams: int
+    context: int  # on average
+    arriving: bool = False
 
 
 @dataclass(frozen=True)
 class Scale:
     device: str
-    heads: Heads  # these four are the dense model's
-    ffn: int
-    vocab: int
-    layers: int
+    shape: Shape  # of the dense model
     cache_cases: dict[str, CacheCase]
     expert_cases: dict[str, ExpertCase]
     tokens: tuple[int, ...]  # in a step. The most are also the length of a prefill.
@@ -49,10 +52,16 @@ class Scale:
     reply: int  # how many of those tokens are left for output
     timed_steps: int
     pool_bytes: int | None  # None for the engine's default
+    loads: tuple[Load, ...]
+    profile: bool = False
+
+    @property
+    def heads(self) -> Heads:
+        return self.shape.heads
 
     @property
     def hidden(self) -> int:
-        return self.heads.queries * self.heads.size
+        return self.shape.hidden
 
     def target(self, ratio: float) -> float | None:
         """A rehearsal's times are held to none."""
@@ -69,19 +78,17 @@ def _heads(queries: int, kv: int, size: int, dtype: torch.dtype = BF16) -> Heads
     return Heads(queries, kv, size, size**-0.5, dtype)
 
 
-_LLAMA = _heads(32, 8, 128)
+_LLAMA = LLAMA_8B.heads
 _SPANS = (0, 5), (PAGE - 3, 3 * PAGE), (PAGE, 1), (9 * PAGE + 100, 50), (40 * PAGE + 17, 1)
 _QWEN3 = ExpertLayer("Qwen3-30B-A3B", Selector(128, 8, False, True), 2048, 768)
 _GRANITE = ExpertLayer("Granite-1B as AoE", Selector(32, 8, True, True), 1024, 512, 341)
 
 FULL = Scale(
     device="cuda",
-    heads=_LLAMA,
-    ffn=14336,
-    vocab=128256,
-    layers=32,
+    shape=LLAMA_8B,
     cache_cases={
         "Llama-3.1-8B": CacheCase(_LLAMA, _SPANS),
+        "a long chunk": CacheCase(_LLAMA, (*LONG_SPANS[:2], (97 * PAGE, 5 * PAGE))),
         "Qwen2.5-7B, HIGGS": CacheCase(_heads(28, 4, 128), _SPANS, group=2),
         "SmolLM2, 30 layers": CacheCase(_heads(9, 3, 64), layers=30),
         "4,096 channels": CacheCase(_heads(32, 32, 128)),
@@ -97,7 +104,7 @@ FULL = Scale(
         "fp32": ExpertCase(Selector(8, 2, False, True), torch.float32, 300),
     },
     tokens=(1, 256, 8192),
-    decodes=((1, 8192), (32, 2048), (1, 1023 * PAGE)),
+    decodes=((1, 8192), (32, 2048)),
     expert_layers=(ExpertLayer("Mixtral-8x7B", Selector(8, 2, False, True), 4096, 14336), _QWEN3, _GRANITE),
     depths=(2, 6),
     positions=1024 * PAGE,
@@ -111,6 +118,14 @@ FULL = Scale(
     reply=4 * PAGE,
     timed_steps=PAGE,  # so that each stream seals one page, as it does on average
     pool_bytes=None,
+    loads=(
+        Load(1, 1024),
+        Load(8, 1024),
+        Load(32, 1024),
+        Load(64, 4096),
+        Load(256, 1024),
+        Load(256, 300, arriving=True),
+    ),
 )
 
 _TINY = _heads(2, 1, 64)
@@ -118,10 +133,7 @@ _TINY = _heads(2, 1, 64)
 REHEARSAL = replace(
     FULL,
     device="cpu",
-    heads=_TINY,
-    ffn=96,
-    vocab=256,
-    layers=2,
+    shape=Shape(_TINY, 96, 256, 2, 4 * PAGE),
     cache_cases={"tiny": CacheCase(_TINY, ((PAGE, 1),), layers=1)},
     expert_cases={"tiny": ExpertCase(Selector(4, 2, True, True), BF16, 3)},
     tokens=(PAGE,),
@@ -142,4 +154,5 @@ REHEARSAL = replace(
     reply=16,
     timed_steps=2,
     pool_bytes=1 << 20,
+    loads=(Load(1, PAGE), Load(2, 9, arriving=True)),
 )

@@ -1,37 +1,32 @@
-"""Times the engine on random weights of the whole model: `adaptive` beside `exact` and flash attention."""
+"""Times the engine on long contexts and random weights: `adaptive` beside `exact`, and torch's best attention."""
 
 import gc
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from random_model import random_bundle, random_tensors, write_config
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from aquaserve.config.paging import pages_for
 from aquaserve.config.settings import EngineConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.kernels.check.cache import random_codes
-from aquaserve.kernels.check.hot import random_hot_code
 from aquaserve.kernels.choose import choose_backend
-from aquaserve.kernels.layout import LayerCode
-from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import Model
 from aquaserve.worker.request import Request, SamplingParams
-from gpu.checkpoint import random_tensors, write_config
 from gpu.dense import rotate
-from gpu.scale import HOT_WIDTHS, Scale
+from gpu.scale import Scale
 from gpu.table import Row
+from gpu.timer import fastest_attention
 
 FORMS = ("exact", "adaptive")
-RECORD_BITS = 2
-PREFILL_TARGET = 1.25  # times flash attention's time, at most
+PREFILL_TARGET = 1.25  # times the time with torch's best attention and no cache, at most
 
 
 class _Run(NamedTuple):
@@ -41,38 +36,26 @@ class _Run(NamedTuple):
     gib: float  # the most in use: weights, activations and the blocks that requests hold
 
 
-def _model(scale: Scale, folder: Path) -> Model:
-    folder.mkdir(exist_ok=True)
-    write_config(replace(scale, positions=max(scale.contexts)), scale.layers, folder)
-    tensors = random_tensors(scale, scale.layers)
-    return Model(Decoder(read_spec(folder, "bfloat16"), tensors, choose_backend(scale.kernels)), frozenset())
+def random_model(scale: Scale, folder: Path) -> Model:
+    write_config(scale.shape, folder)
+    tensors = random_tensors(scale.shape, scale.device)
+    return Model(Decoder(read_spec(folder), tensors, choose_backend(scale.kernels)), frozenset())
 
 
-def _bundle(scale: Scale) -> Bundle:
-    """Codes that nothing fitted cost what fitted ones of their sizes do."""
-    rng = torch.Generator().manual_seed(0)
-    first, later = (
-        [replace(half, widths=torch.full_like(half.widths, RECORD_BITS)) for half in (code.keys, code.values)]
-        for code in random_codes(2, scale.heads.width, 1, rng)
-    )
-    codes = tuple(LayerCode(layer, *(later if layer else first)) for layer in range(scale.layers))
-    hot = tuple(random_hot_code(scale.heads, layer, HOT_WIDTHS, rng) for layer in range(scale.layers))
-    return Bundle("random", "", "fisher", RECORD_BITS, codes, hot, ())
-
-
-def _engine(scale: Scale, model: Model, form: str) -> Engine:
+def default_engine(scale: Scale, model: Model, form: str) -> Engine:
     """With the server's defaults. An earlier engine must have been dropped."""
+    gc.unfreeze()
     gc.collect()
     config = EngineConfig(kv_cache=form, kv_cache_memory_bytes=scale.pool_bytes)
-    engine = Engine(model, config, _bundle(scale) if form != "exact" else None, warm=scale.device == "cuda")
-    _serve(scale, engine, 1, min(scale.contexts))  # compiles what only a long prompt reaches
+    engine = Engine(model, config, random_bundle(scale.shape) if form != "exact" else None, warm=scale.device == "cuda")
+    gc.freeze()  # as the server does
     return engine
 
 
 def _serve(scale: Scale, engine: Engine, streams: int, context: int) -> _Run:
     """The prompts arrive together. They leave room for the tokens that the first streams give while the last wait."""
     params, gpu = SamplingParams(scale.reply, temperature=0, ignore_eos=True), scale.device == "cuda"
-    for id, prompt in enumerate(torch.randint(scale.vocab, (streams, context - scale.reply)).tolist()):
+    for id, prompt in enumerate(torch.randint(scale.shape.vocab, (streams, context - scale.reply)).tolist()):
         engine.add(Request(id, tuple(prompt), params))
     if gpu:
         torch.cuda.synchronize()
@@ -109,7 +92,7 @@ def _rows(scale: Scale, form: str, context: int, run: _Run, exact: _Run) -> Iter
     yield Row(f"{name}: peak GiB in use", run.gib, note=f"{run.gib / exact.gib:.2f}× exact's" * (run is not exact))
 
 
-def _start_up(scale: Scale, engine: Engine) -> Iterator[Row]:
+def start_up(scale: Scale, engine: Engine) -> Iterator[Row]:
     """What start-up promised."""
     if scale.device == "cuda":
         name, (free, total) = f"serving, {engine.info.cache_mode}", torch.cuda.mem_get_info()
@@ -117,7 +100,7 @@ def _start_up(scale: Scale, engine: Engine) -> Iterator[Row]:
         yield Row(f"{name}: graphs", note=engine.info.summary[-1], crashed=engine.runner.graphs is None)
 
 
-def _flash_prefill(decoder: Decoder, length: int) -> float:
+def _cacheless_prefill(decoder: Decoder, length: int) -> float:
     """Seconds to the first token on the same kernels, but for attention: in one pass, and storing nothing."""
     ops, heads = decoder.ops, decoder.spec.heads
     rope, positions = (
@@ -132,37 +115,41 @@ def _flash_prefill(decoder: Decoder, length: int) -> float:
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=heads.scale, enable_gqa=True)
         return out[0].transpose(0, 1).flatten(1)
 
-    with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        for _ in range(2):  # the first compiles and allocates
-            began = time.perf_counter()
-            decoder.logits(decoder.forward(ids, attention)[-1:]).argmax().item()
+    qkv = [decoder.embed(ids)[:, :width] for width in (heads.queries * heads.size, heads.width, heads.width)]
+    with torch.no_grad(), sdpa_kernel(fastest_attention(lambda: attention(0, *qkv), repeats=1)):
+        decoder.logits(decoder.layers[0](decoder.embed(ids), attention)[-1:]).argmax().item()  # compiles and allocates
+        began = time.perf_counter()
+        decoder.logits(decoder.forward(ids, attention)[-1:]).argmax().item()
     return time.perf_counter() - began
 
 
 def one_stream(scale: Scale, folder: Path) -> Iterator[Row]:
-    model, exact = _model(scale, folder), dict[int, _Run]()
-    flash = {context: _flash_prefill(model.decoder, context - scale.reply) for context in scale.contexts}
+    model, exact = random_model(scale, folder), dict[int, _Run]()
+    flash = {context: _cacheless_prefill(model.decoder, context - scale.reply) for context in scale.contexts}
     for form in FORMS:
-        engine = _engine(scale, model, form)
+        engine = default_engine(scale, model, form)
         for context in scale.contexts:
             run = _serve(scale, engine, 1, context)
             yield from _rows(scale, form, context, run, exact.setdefault(context, run))
             if form == "adaptive":
-                name, ratio = f"target: prefill of {context}, times flash attention's", run.first_token / flash[context]
+                name, ratio = (
+                    f"target: prefill of {context}, times torch's with no cache",
+                    run.first_token / flash[context],
+                )
                 yield Row(name, ratio, scale.target(PREFILL_TARGET), run.first_token, flash[context], "at most")
-        yield from _start_up(scale, engine)
+        yield from start_up(scale, engine)
         del engine
 
 
-def full_pool(scale: Scale, folder: Path, context: int) -> Iterator[Row]:
+def full_pool(scale: Scale, folder: Path) -> Iterator[Row]:
     """As many streams as can run at once with none preempted, and in `adaptive` all hot."""
-    model, exact = _model(scale, folder), None
+    model, exact, context = random_model(scale, folder), None, scale.contexts[0]
     for form in FORMS:
-        engine = _engine(scale, model, form)
+        engine = default_engine(scale, model, form)
         layout = engine.scheduler.cache.layout
         each = layout.page.fixed + (pages_for(context) + 1) * layout.page.running
         run = _serve(scale, engine, max(layout.blocks // each, 1), context)
         exact = exact or run
         yield from _rows(scale, form, context, run, exact)
-        yield from _start_up(scale, engine)
+        yield from start_up(scale, engine)
         del engine

@@ -3,25 +3,26 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aquaserve.kernels.check.result import relative_error, rounding_limit
+from aquaserve.kernels.choose import best_device
 from gpu.scale import BF16
 from gpu.table import Row
 
-_REPEATS = 11
 
-
-def _seconds(call: Callable[[], object]) -> float:
+def _seconds(call: Callable[[], object], repeats: int = 11) -> float:
     """The median time on the device. Reading 2 GiB first empties L2, and lets the host queue its launches ahead."""
     if not torch.cuda.is_available():
         began = time.perf_counter()
         call()
         return time.perf_counter() - began
     ballast = torch.zeros(1 << 29, device="cuda")
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for begin, end in events:
         ballast.sum()
         begin.record()
@@ -29,6 +30,23 @@ def _seconds(call: Callable[[], object]) -> float:
         end.record()
     torch.cuda.synchronize()
     return statistics.median(begin.elapsed_time(end) for begin, end in events) / 1e3
+
+
+def fastest_attention(call: Callable[[], object], repeats: int = 5) -> SDPBackend:
+    """Whichever of cuDNN's and flash attention is faster at a call of scaled_dot_product_attention."""
+
+    def seconds(backend: SDPBackend) -> float:
+        with sdpa_kernel(backend):
+            call()
+            return _seconds(call, repeats)
+
+    return min([SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * torch.cuda.is_available()], key=seconds)
+
+
+def copy_bandwidth() -> float:
+    """Bytes a second, read and written, of a large copy."""
+    source = torch.rand(1 << (29 if torch.cuda.is_available() else 9), device=best_device())
+    return 2 * source.nbytes / _seconds(partial(torch.empty_like(source).copy_, source))
 
 
 def without_waiting(call: Callable[[], Tensor | None]) -> Tensor | None:

@@ -52,16 +52,15 @@ def model(tiny):
 @contextmanager
 def watching(engine, watch):
     """Shows `watch` each chunk that is computed, with its request's state and its last layer's output."""
-    compute = engine.runner._compute
+    report = engine.runner._report
 
-    def watched(step, previous):
-        hidden = compute(step, previous)
+    def watched(step, batch, hidden):
         sizes = [chunk.span.end - chunk.span.start for chunk in step.plan.chunks]
         for each in zip(step.plan.chunks, step.states, hidden.split(sizes), strict=True):
             watch(*each)
-        return hidden
+        report(step, batch, hidden)
 
-    with mock.patch.object(engine.runner, "_compute", watched):
+    with mock.patch.object(engine.runner, "_report", watched):
         yield
 
 
@@ -317,7 +316,7 @@ def test_pages_that_an_overlapped_decode_fills_are_found_by_the_next_turn(model,
     assert found[0][1] == 2 * PAGE
 
 
-def test_a_step_is_launched_before_the_last_one_lands_unless_a_request_needs_its_token(model):
+def test_a_step_is_launched_before_the_last_one_is_read_whatever_its_requests_ask_for(model):
     def lags(params):
         engine, launched = poisoned(model, overlap=True), []
         with watching(engine, lambda chunk, state, _: launched.append(chunk.span.end - len(state.tokens))):
@@ -325,7 +324,7 @@ def test_a_step_is_launched_before_the_last_one_lands_unless_a_request_needs_its
         return launched
 
     assert lags(greedy(4)) == lags(SamplingParams(4, top_p=0.5, min_tokens=4, logit_bias={7: 1})) == [0, 1, 1, 1]
-    assert lags(greedy(4, frequency_penalty=1)) == lags(greedy(4, logprobs=1)) == [0, 0, 0, 0]
+    assert lags(greedy(4, frequency_penalty=1)) == lags(greedy(4, logprobs=1)) == [0, 1, 1, 1]
 
 
 def test_requests_that_need_the_host_join_and_leave_an_overlapped_batch(model):

@@ -3,6 +3,7 @@ import struct
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -136,15 +137,15 @@ def test_records_evicted_from_the_arena_come_back_from_host_memory(start):
 
 
 def test_host_memory_stays_within_its_cap_and_drops_the_least_recently_used():
-    store = HostStore(4200, 1000, torch.device("cpu"))
-    data = {bytes([i]): torch.full((1500 if i == 0 else 1000,), i, dtype=torch.uint8) for i in range(4)}
+    store = HostStore(4200, 1000)
+    data = {bytes([i]): np.full(1500 if i == 0 else 1000, i, np.uint8) for i in range(4)}
     for key in list(data)[:3]:
         store.put(key, data[key])
     store.touch([b"\0"])
     store.put(b"\3", data[b"\3"])
     assert store.usage() == (3, 4000)
     assert store.get(b"\1") is None
-    assert all(store.get(key).equal(data[key]) for key in (b"\0", b"\2", b"\3"))
+    assert all(np.array_equal(store.get(key), data[key]) for key in (b"\0", b"\2", b"\3"))
 
 
 def test_stored_pages_of_format_version_1_are_found_by_the_same_key(start):

@@ -6,6 +6,7 @@ That worker knows only what the plans tell it, and gets each of them as a pickle
 import pickle
 import random
 from array import array
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ from aquaserve.kv_cache.layout import CacheLayout, PageBlocks
 from aquaserve.scheduler.kv_cache_manager import PAGE_TOKENS, KVCacheManager
 from aquaserve.scheduler.scheduler import Scheduler
 from aquaserve.scheduler.sequence import Sequence
-from aquaserve.worker.plan import ChunkResult
+from aquaserve.worker.plan import StepResults
 from aquaserve.worker.request import Request, SamplingParams
 
 BLOCKS = {
@@ -88,17 +89,19 @@ class Simulation:
                 self.write(blocks(listed, page, width), content(form, (page + 1) * PAGE))
         if self.layout.seals:
             if span.filled.start:
-                assert self.read(table.sinks) == content("kept", PAGE)
+                assert self.read([table.sinks]) == content("kept", PAGE)
             elif span.end >= PAGE:
-                self.write(table.sinks, content("kept", PAGE))
+                self.write([table.sinks], content("kept", PAGE))
             if span.start > span.exact_from:
-                assert self.read(table.tail) == content("tail", span.start)
+                assert self.read(array("i", table.tail)) == content("tail", span.start)
             if span.start % PAGE:
                 assert span.end <= (span.filled.start + 1) * PAGE
-            self.write(table.tail, content("tail", span.end))
+            self.write(array("i", table.tail), content("tail", span.end))
 
     def move_pages(self, operations, fetched):
         self.tier |= {key: [self.read(page.blocks) for page in pages] for key, pages in operations.saves}
+        for moves in operations.moves:
+            self.memory |= {target: self.memory.get(source) for source, target in moves.items()}
         self.fetches |= {id: self.fetch(keys) for id, keys, _ in operations.fetches}
         for id, places in operations.installs:
             for pages, records in zip(places, fetched[id], strict=True):
@@ -116,6 +119,8 @@ class Simulation:
             self.requests.pop(id, None)
         self.requests |= {request.id: request for request in plan.new_requests}
         self.move_pages(plan.cache_operations, fetched)
+        if plan.slow:
+            self.write(range(layout.blocks - layout.shared_blocks, layout.blocks), "scratch")
         spans = [chunk.span for chunk in plan.chunks]
         tokens = sum(span.end - span.start for span in spans)
         assert tokens <= self.budget
@@ -133,8 +138,8 @@ class Simulation:
         self.scheduler.charge(plan, seconds)
         previous, self.pending = self.pending, plan if self.overlap and plan.chunks and not plan.slow else None
         for ended in filter(None, (previous, None if self.pending else plan)):
-            drawn = [self.sequences[id].prompt[0] if completes else None for id, _, completes in ended.chunks]
-            self.scheduler.update(ended, [ChunkResult([], token) for token in drawn])
+            drawn = {i: self.sequences[id].prompt[0] for i, (id, _, completes) in enumerate(ended.chunks) if completes}
+            self.scheduler.update(ended, StepResults(drawn))
         return plan
 
     def held(self):
@@ -170,6 +175,10 @@ def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_n
     budget, longest = rng.choice([7, 100, 128, 300, 1000]), rng.randint(1, 6)
     layout = make_layout(form, rng.randint(0, 70 if form == "adaptive" else 14), longest, budget, 1 + (seed >= 12))
     tier = rng if layout.page.record and (seed % 2 or host) else None
+    if form == "adaptive" and seed % 5:
+        layout = replace(
+            layout, shared_blocks=rng.randint(0, layout.blocks - layout.page.fixed - longest * layout.page.kept)
+        )
     run = Simulation(
         layout, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0, host=bool(host)
     )
@@ -182,6 +191,8 @@ def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_n
             break
         run.step()
         held = run.held()
+        if any(not sequence.hot for sequence in run.scheduler.running.values()):
+            held += range(layout.blocks - layout.shared_blocks, layout.blocks)
         assert len(set(held)) == len(held) == layout.blocks - run.cache.pool.available
         assert all(0 <= block < layout.blocks for block in held)
         if rng.random() < 0.01:

@@ -67,7 +67,10 @@ class Chat:
     def allows(self, text, **body):
         sequence = self._sequence(self.plan(**body), 0)
         for token in [*self.tokens(text), EOS]:
-            if sequence.state.matcher.banned(sequence.tokens, INFO.vocab_size, may_end=True)[token]:
+            if (
+                not sequence.state.matcher.allowed(sequence.tokens, INFO.vocab_size, True)[token // 32] >> token % 32
+                & 1
+            ):
                 return False
             sequence.append(token)
         return True

@@ -1,4 +1,4 @@
-from dataclasses import fields
+import random
 from functools import partial
 
 import pytest
@@ -7,9 +7,9 @@ import transformers as hf
 
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.kernels.reference.backend import ReferenceBackend
-from aquaserve.worker import sampler
-from aquaserve.worker.grammar import Grammar, GrammarVocabulary
+from aquaserve.worker.logprobs import PendingLogprobs
 from aquaserve.worker.request import SamplingParams
+from aquaserve.worker.sampler import Sampler
 from tests.worker import sampling
 
 LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
@@ -22,7 +22,7 @@ def sample(request):
 
 
 def sequence(prompt=(0,), eos=(), **params):
-    return sampling.Drawing(prompt, SamplingParams(max_tokens=99, **params), eos)
+    return sampling.Drawing(prompt, SamplingParams(max_tokens=99, **params), eos, len(LOGITS))
 
 
 @pytest.mark.parametrize(
@@ -99,36 +99,39 @@ def test_logits_that_are_not_numbers_spoil_only_their_own_row(sample):
 
 
 def test_logprobs_are_finite_and_each_row_gets_its_own_number():
-    first, second = sampler.logprobs(
+    first, second = PendingLogprobs(
         torch.tensor([[0.0, -torch.inf, 0.0], [1.0, 2.0, 3.0]]), torch.tensor([1, 0]), [0, 20]
-    )
+    ).wait()
     assert (first.value, first.top) == (-9999, ())
     assert [token for token, _ in second.top] == [2, 1, 0]
     assert second.value == second.top[2][1] == pytest.approx(-2.4076, abs=1e-4)
 
 
-def test_an_end_is_held_back_by_position_though_the_host_has_none_of_the_output():
-    logits, state = (
-        LOGITS.repeat(2, 1),
-        sequence(eos={2}, temperature=0, logit_bias={2: 100, 5: 50}, min_tokens=3).state,
-    )
-    assert sampler.sample(sampling.REFERENCE, logits, [(state, 2), (state, 3)]).tolist() == [5, 2]
-    assert logits.equal(LOGITS.repeat(2, 1))
+def test_an_end_is_held_back_until_the_output_is_long_enough(sample):
+    one = sequence(eos={2}, temperature=0, logit_bias={2: 100, 5: 50}, min_tokens=3)
+    for _ in range(4):
+        one.append(*sample(LOGITS[None], [one]))
+    assert one.tokens[1:] == [5, 5, 5, 2]
 
 
 def test_no_setting_makes_it_read_the_device():
     settings = {"top_k": 3, "top_p": 0.5, "logit_bias": {1: 1}, "repetition_penalty": 2}, {"temperature": 0}
-    logits, rows = torch.empty(2, 24, device="meta"), [(sequence(**one).state, 0) for one in settings]
-    assert sampler.sample(ReferenceBackend(logits.device), logits, rows).shape == (2,)
+    logits, states = torch.empty(2, 24, device="meta"), [sequence(**one).state for one in settings]
+    assert Sampler(ReferenceBackend(logits.device), 24, 2).sample(logits, states).shape == (2,)
 
 
-def test_every_setting_that_reads_earlier_tokens_keeps_its_steps_from_overlapping():
-    by_position = {"temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "min_tokens", "stop_token_ids"}
-    no_part_of_a_draw = {"max_tokens", "ignore_eos", "hidden_states", "cache_salt"}
-    others = {field.name for field in fields(SamplingParams)} - by_position - no_part_of_a_draw
-    grammar = Grammar('%llguidance {"no_forcing": true}\nstart: "a"', GrammarVocabulary([b"a"], frozenset()))
-    values = dict.fromkeys(others, 2) | {"grammar": grammar}
-    assert [name for name, value in values.items() if sequence(**{name: value}).state.allows_overlap] == []
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_counts_kept_from_draw_to_draw_equal_those_made_afresh_also_when_requests_take_turns(kernels):
+    ops, rng = choose_backend(kernels), random.Random(0)
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3}
+    drawings, sampler = [sequence((seed, 9, 9), seed=seed, **penalties) for seed in range(5)], Sampler(ops, 40, 3)
+    for _ in range(60):
+        batch = rng.sample(drawings, rng.randint(1, 3))
+        logits = LOGITS.repeat(len(batch), 1)
+        tokens = sampler.sample(logits, [one.state for one in batch]).tolist()
+        assert tokens == sampling.sample(logits, batch, ops)
+        for one, token in zip(batch, tokens, strict=True):
+            one.append(token)
 
 
 def test_a_seed_draws_on_a_cpu_what_it_did_in_the_first_release():

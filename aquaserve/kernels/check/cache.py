@@ -23,6 +23,8 @@ from aquaserve.kernels.worklist import (
 )
 
 DRIFT_LIMIT = 0.05  # how far two decodings of a record may differ, as a share of its quantization error
+# (past, new) tokens of sequences that reach every way of attending: split, and as a long chunk with a distant past
+LONG_SPANS = (0, 5), (PAGE - 3, 40), (12 * PAGE + 17, 1), (33 * PAGE, 2 * PAGE + 9)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class CacheFixture:
         self.page_counts = [pages_for(past + new) for past, new in case.spans]
         self.entries = [sum(self.page_counts[:i]) for i in range(len(case.spans))]
         entries = sum(self.page_counts)
-        skipped, blocks = -(-case.skipped_bytes // block_bytes), entries * (parts + 6)
+        skipped, blocks = -(-case.skipped_bytes // block_bytes), entries * (parts + 6) + 2
         self.arena = torch.empty(skipped + blocks, block_bytes, dtype=torch.uint8, device=self.device)
         self.used = self.arena[skipped:].fill_(255)
         order = (skipped + torch.randperm(blocks, generator=self.rng)).int()

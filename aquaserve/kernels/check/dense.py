@@ -28,7 +28,8 @@ def check_dense(
             "rms_norm": by.rms_norm(x, gain, 1e-2),
             "rms_norm: by head": by.rms_norm(x, gain[: inputs // 2], 1e-2),
             "linear": by.linear(x, by.pack(weight)),
-            "linear: bias, residual and scale": by.linear(x, by.pack(weight, bias), residual, 0.3),
+            "linear: bias, residual and scale": by.linear(x, by.pack(weight, bias), residual.clone(), 0.3),
+            "linear: residual and scale": by.linear(x, by.pack(weight), residual.clone(), 0.3),
             "normed_linear": by.normed_linear(3 * x, gain, 1.0, by.pack(weight), 0.3),
             "linear: gated": by.linear(x, by.pack(weight, bias, gated=True)),
         }

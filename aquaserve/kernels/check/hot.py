@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from aquaserve.config.paging import SINKS
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import CacheCase, CacheFixture, compare_attention
 from aquaserve.kernels.check.result import CheckResult, rounding_limit
@@ -13,6 +13,7 @@ from aquaserve.kernels.reference import exact, hot
 from aquaserve.kernels.worklist import HotEncodeItem
 
 OUTLIER = 300.0  # added to one channel of the keys, as Qwen's biases do
+ROUNDED_OUTLIER = 10.0  # a long chunk may round its keys to fp16, which an exact cache does at the best
 INTEGER_LIMIT = 1e-3  # a kernel may round queries and weights to 16-bit integers, or to fp16
 PARTS = 2
 MIXED = (8, 4, 4, 2, 2, 8, 2)  # of an odd count, so that heads differ
@@ -44,8 +45,9 @@ def check_hot(backend: Backend, case: CacheCase, widths: Sequence[int] = MIXED) 
     cache = CacheFixture(backend, case, max(hot_bytes, case.layers * heads.sink_bytes))
     reference, entries = cache.reference, sum(cache.page_counts)
     packed, plain = backend.pack_hot_code(code), reference.pack_hot_code(code)
+    outlier = OUTLIER if max(new for _, new in case.spans) < 2 * PAGE else ROUNDED_OUTLIER
     for entry in range(entries):
-        exact.slab(cache.pages, entry, layer, 0)[0][:, 3] += OUTLIER
+        exact.slab(cache.pages, entry, layer, 0)[0][:, 3] += outlier
 
     def encode(by: Backend, code: HotCode) -> tuple[HotPages, list[HotEncodeItem]]:
         table = torch.tensor([cache.spare.pop() for _ in range(PARTS * entries)], dtype=torch.int32)
@@ -67,7 +69,7 @@ def check_hot(backend: Backend, case: CacheCase, widths: Sequence[int] = MIXED) 
 
     q, segments, group = cache.queries(), cache.sealed_segments(items), heads.queries // heads.kv
     lse = 5 + cache.random(len(q), heads.queries).float()
-    lse[:, :group] += q[:, 3 : group * heads.size : heads.size].float() * OUTLIER * heads.scale  # as on the own page
+    lse[:, :group] += q[:, 3 : group * heads.size : heads.size].float() * outlier * heads.scale  # as on the own page
     merged, want = (PartialAttention(q.float() / 8, lse.clone()) for _ in range(2))
     backend.attend_hot(q, ours, segments, packed, merged)
     reference.attend_hot(q, ours, segments, plain, want)

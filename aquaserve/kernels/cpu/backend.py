@@ -17,7 +17,7 @@ from aquaserve.kernels.cpu.recorder import OpRecorder
 from aquaserve.kernels.layout import (
     QKV,
     Dispatch,
-    Draw,
+    Draws,
     ExactPages,
     ExpertInput,
     Heads,
@@ -30,11 +30,11 @@ from aquaserve.kernels.layout import (
     Selector,
     TopKOutput,
 )
+from aquaserve.kernels.reference.sampling import hashed_seeds
 from aquaserve.kernels.worklist import Worklist
 
 INSTRUCTION_SETS: dict[str, Any] = _native.available()  # best first
 _NAMES = {"avx512_bf16": "AVX-512 with bf16", "avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
-_DRAW = np.dtype(list(zip(Draw._fields, ("u8", "f4", "f4", "f4", "i4"), strict=True)))  # as in csrc/kernels.h
 
 
 class CpuBackend(Backend):
@@ -177,10 +177,15 @@ class CpuBackend(Backend):
     def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
         self._run(self._kernels.attend_hot(q, hot, segments, code, into))
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        logits, packed = logits.float(), torch.from_numpy(np.array(list(draws), _DRAW).view(np.uint8))
-        tokens = torch.empty(len(draws), dtype=torch.int32)
-        self._kernels.draw(logits, packed, tokens)(len(draws))
+    def adjust_logits(self, logits: Tensor, draws: Draws, counts: Tensor, masks: Tensor) -> Tensor:
+        logits, out = logits.float(), torch.empty(logits.shape)
+        self._kernels.adjust_logits(logits, draws.data, counts, masks, out)(len(out))
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws, counts: Tensor) -> Tensor:
+        logits, tokens, hashed = logits.float(), torch.empty(len(logits), dtype=torch.int32), draws.host.copy()
+        hashed["seed"] = hashed_seeds(hashed)
+        self._kernels.draw(logits, torch.from_numpy(hashed.view(np.int32)), counts, tokens)(len(tokens))
         return tokens
 
     def pack_hot_code(self, code: HotCode) -> HotCode:

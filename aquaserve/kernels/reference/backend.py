@@ -6,7 +6,7 @@ from torch import Tensor
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import Heads, Records
-from aquaserve.kernels.reference import dense, exact, experts, hot, records
+from aquaserve.kernels.reference import decode, dense, exact, experts, hot, records, sampling
 
 
 class ReferenceBackend(Backend):
@@ -16,6 +16,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, device: torch.device, activations: torch.dtype | None = None) -> None:
         self.device, self.activations = device, activations
+        self.asynchronous = device.type != "cpu"
 
     rms_norm = staticmethod(dense.rms_norm)
     linear = staticmethod(dense.linear)
@@ -31,6 +32,9 @@ class ReferenceBackend(Backend):
     expand = staticmethod(records.expand)
     encode_hot = staticmethod(hot.encode)
     attend_hot = staticmethod(hot.attend)
+    attend_decodes = staticmethod(decode.attend)
+    adjust_logits = staticmethod(sampling.adjust_logits)
+    sample = staticmethod(sampling.sample)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Without instructions for them, torch multiplies 16-bit matrices on a CPU about 8 times slower than fp32.

@@ -41,11 +41,11 @@ def store(k: Tensor, v: Tensor, pages: ExactPages, segments: Worklist, layer: in
 
 def rotate_and_store(qkv: QKV, rope: Tensor, pages: ExactPages, segments: Worklist, layer: int, out: Tensor) -> None:
     q, k, v = qkv
-    k = k.clone()
+    keys = k.clone()  # a row may be stored in two pages
     for s in segments.rows():
         rows, positions = slice(s.row, s.row + s.size), s.position + torch.arange(s.size, device=q.device)
-        out[rows], k[rows] = (dense.rotate(x[rows], positions, rope) for x in (q, k))
-    store(k, v, pages, segments, layer)
+        out[rows], keys[rows] = (dense.rotate(x[rows], positions, rope) for x in (q, k))
+    store(keys, v, pages, segments, layer)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) -> PartialAttention:

@@ -1,5 +1,6 @@
 """Hot copies: making them and attending to them. `layout.HotCode` has the maths and the layout."""
 
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -90,7 +91,8 @@ def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:
 
 
 def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
+    page = cache(partial(read, hot, code))  # a prompt's segments share theirs
     for s in segments.rows():
-        k, v = map(torch.cat, zip(*(read(hot, code, s.start + p) for p in range(pages_for(s.keys))), strict=True))
+        k, v = map(torch.cat, zip(*(page(s.start + p) for p in range(pages_for(s.keys))), strict=True))
         k[:SINKS], v[:SINKS] = exact.sinks(hot, s.sinks, code.layer)
         exact.merge_sealed(q, k, v, hot.heads, s, into)

@@ -1,8 +1,8 @@
 """Flash attention over pages. One kernel serves prefill and decode, exact pages and rebuilt records.
 
 A program takes one KV head and a tile of a segment's (token, query head) pairs, so the heads of a group share each
-load of keys and values, whatever the group's size. Segments whose pairs fit the least tile that a tensor core takes
-are *short*, and have a launch of their own with that tile.
+load of keys and values, whatever the group's size. If every segment's pairs fit the least tile that a tensor core
+takes, the launch has that tile.
 
 When there are too few tiles to fill the GPU, the pages that a segment sees whole are divided among *splits*. Split 0
 also takes the segment's own page, under the causal mask, or for records the attention already in `into`, and it writes
@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.config import paging
-from aquaserve.kernels.layout import ExactPages, Heads, PartialAttention
+from aquaserve.kernels.layout import Heads, PartialAttention
 from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.constants import HALF_PAGE, PAGE, SEALED_SEGMENT, SEGMENT
 from aquaserve.kernels.triton.slabs import find_slab
@@ -37,27 +37,25 @@ _MOST_SPARE = 255
 
 
 @triton.jit
-def _pages(segment: tl.tensor, listed: tl.tensor, SEALED: tl.constexpr) -> tl.tensor:
-    """The pages that a segment attends to, other than its own."""
+def _pages(segment: tl.tensor, listed: tl.tensor, done: tl.tensor, SEALED: tl.constexpr) -> tl.tensor:
+    """The pages that a segment attends to, other than its own and the first `done`."""
     if SEALED:
         pages = (tl.load(segment + SEALED_SEGMENT.keys, listed, 0) + (PAGE - 1)) // PAGE
     else:
         first = tl.load(segment + SEGMENT.first, listed, 0)
         pages = tl.load(segment + SEGMENT.position, listed, 0) // PAGE - first // PAGE
-    return pages
+    return tl.maximum(pages - done, 0)
 
 
 @triton.jit
 def _find_item(
-    item: tl.tensor, segments: tl.tensor, count: tl.tensor, spare: tl.tensor,
-    SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
+    item: tl.tensor, segments: tl.tensor, count: tl.tensor, spare: tl.tensor, done: tl.tensor, SEALED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Finds an item's segment, that segment's size (0 if idle), whole pages and splits, and which split it is."""
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     every = tl.arange(0, _SEGMENTS)
     fields, listed = segments + every * AT.stride, every < count
-    sizes = tl.load(fields + AT.size, listed, 0)
-    lengths = tl.where((sizes >= SHORTEST) & (sizes <= LONGEST), _pages(fields, listed, SEALED), 0)
+    lengths = _pages(fields, listed, done, SEALED)
     # A segment needs fewer than length / span spare items, so that together they need fewer than spare + 1.
     span = tl.maximum((tl.sum(lengths) + spare) // (spare + 1), _LEAST_SPAN)
     needs = tl.maximum(lengths - 1, 0) // span
@@ -67,22 +65,21 @@ def _find_item(
     split = tl.where(item < spare, 1 + item - tl.sum(tl.where(passed, needs, 0)), 0)
 
     segment = segments + tl.minimum(index, count - 1) * AT.stride
-    size, pages = tl.load(segment + AT.size), _pages(segment, index < count, SEALED)
-    size = tl.where((index < count) & (size >= SHORTEST) & (size <= LONGEST), size, 0)
+    size, pages = tl.load(segment + AT.size, index < count, 0), _pages(segment, index < count, done, SEALED)
     return segment, size, pages, 1 + tl.maximum(pages - 1, 0) // span, split
 
 
 @triton.jit
 def find_tile(
-    segments: tl.tensor, count: tl.tensor, spare: tl.tensor,
-    GROUP: tl.constexpr, PAIRS: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
+    segments: tl.tensor, count: tl.tensor, spare: tl.tensor, done: tl.tensor,
+    GROUP: tl.constexpr, PAIRS: tl.constexpr, SEALED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """This program's segment, its size, the split, the pages it begins and ends at, and each pair's token and head."""
     item = tl.program_id(2)
-    segment, size, pages, splits, split = _find_item(item, segments, count, spare, SHORTEST, LONGEST, SEALED)
+    segment, size, pages, splits, split = _find_item(item, segments, count, spare, done, SEALED)
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
     token, query_head = tl.minimum(pair // GROUP, size - 1), tl.program_id(1) * GROUP + pair % GROUP
-    begin, end = split * pages // splits, (split + 1) * pages // splits
+    begin, end = done + split * pages // splits, done + (split + 1) * pages // splits
     return segment, size, split, begin, end, token, query_head, pair < size * GROUP
 
 
@@ -96,18 +93,18 @@ def softmax_step(
     return higher, mass * decay + tl.sum(weights, 1), dot(weights.to(v.dtype), v, total * decay[:, None])
 
 
-@triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth"])
+@triton.jit(do_not_specialize=["layer", "origin", "skipped", "count", "spare", "depth", "done", "parts"])
 def _attend(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, scale: float,
-    out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
-    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
-    J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, origin: int,
+    scale: float,     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
+    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
+    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr,
+    J: tl.constexpr, block_stride: int, parts: int, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = H // J
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     segment, size, split, begin, end, token, query_head, live = find_tile(
-        segments + skipped * AT.stride, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
+        segments + skipped * AT.stride, count, spare, done, GROUP, PAIRS, SEALED
     )
     if tl.program_id(0) * PAIRS >= size * GROUP:
         return
@@ -119,7 +116,7 @@ def _attend(
     zeros = tl.full([PAIRS, KEYS], 0.0, tl.float32)
 
     if SEALED:
-        first = tl.load(segment + AT.start).to(tl.int64)
+        first = tl.load(segment + AT.start).to(tl.int64) - origin
         before = (row + token) * H + query_head
         resumed = live & (split == 0)
         peak = tl.load(lse + before, resumed, float("-inf")) * LOG2_E
@@ -138,9 +135,9 @@ def _attend(
         page = key // PAGE
         within = key - page * PAGE
         if SEALED:
-            slab = (first + page) * BLOCK + head * (D * PAGE)
+            slab = (first + page) * block_stride + head * (D * PAGE)
         else:
-            slab = find_slab(table, first + page, layer * J + head, D, BLOCK, PARTS)
+            slab = find_slab(table, first + page, layer * J + head, D, block_stride, parts)
         scores = dot(queries, tl.load(keys + slab + within + k_tile), zeros)
         v = tl.load(values + slab + within * D + v_tile)
         peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
@@ -149,7 +146,7 @@ def _attend(
         position = tl.load(segment + AT.position)
         past = position % PAGE
         earlier = position // PAGE - tl.load(segment + AT.first) // PAGE
-        own = find_slab(table, first + earlier, layer * J + head, D, BLOCK, PARTS)
+        own = find_slab(table, first + earlier, layer * J + head, D, block_stride, parts)
         seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tl.program_id(0) + 1) * PAIRS, GROUP), size), 0)
         for start in tl.range(unseen * (earlier == 0), seen, KEYS, num_stages=1):
             # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
@@ -166,17 +163,16 @@ def _attend(
     tl.store(lse + target, (peak + tl.log2(mass)) / LOG2_E, live)
 
 
-@triton.jit(do_not_specialize=["skipped", "count", "spare", "depth"])
+@triton.jit(do_not_specialize=["skipped", "count", "spare", "depth", "done"])
 def _merge(
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
-    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
-    SPLITS: tl.constexpr, PAIRS: tl.constexpr,
+    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
+    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr, SPLITS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merges each segment's splits into `out`. Its spare items are consecutive, and the first of them does it all."""
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     segments += skipped * AT.stride
-    segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, SHORTEST, LONGEST, SEALED)
+    segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, done, SEALED)
     if (tl.program_id(0) * PAIRS >= size * H) | (own != 1):
         return
 
@@ -190,10 +186,10 @@ def _merge(
         source = (tl.program_id(1) + split) * depth * H + pair[None, :]
         written = (split < others) & live[None, :]
         sums = tl.load(split_lse + source, written, float("-inf"))
-        parts = tl.load(split_out + source[:, :, None] * D + d[None, None, :], written[:, :, None], 0.0)
+        outs = tl.load(split_out + source[:, :, None] * D + d[None, None, :], written[:, :, None], 0.0)
         higher = tl.maximum(peak, tl.max(sums, 0))
         weights, decay = tl.exp(sums - higher[None, :]), tl.exp(peak - higher)
-        total = total * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
+        total = total * decay[:, None] + tl.sum(outs * weights[:, :, None], 0)
         peak, mass = higher, mass * decay + tl.sum(weights, 0)
     tl.debug_barrier()  # several warps hold each log-sum-exp, and all must have read it before one overwrites it
     tl.store(out + target[:, None] * D + d[None, :], total / mass[:, None], live[:, None])
@@ -201,76 +197,80 @@ def _merge(
 
 
 class Tile(NamedTuple):
-    """The block sizes of an attention launch, and which segments it serves."""
+    """The block sizes of an attention launch."""
 
-    shortest: int  # it serves segments of this many tokens, up to `longest`
-    longest: int
     pairs: int
     keys: int
     warps: int
     programs: int  # enough to keep every multiprocessor of a large GPU busy
 
 
-def tiles_for(group: int, itemsize: int) -> tuple[Tile, Tile]:
-    least = max(16, triton.next_power_of_2(group))
-    short = least // group
+def tile_for(pairs: int, itemsize: int) -> Tile:
+    """The tile for segments of up to so many (token, query head) pairs for each KV head."""
     if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
-        return Tile(1, short, least, 32, 8, 1024), Tile(short + 1, paging.PAGE, 32, 32, 8, 256)
-    return Tile(1, short, least, 64, 4, 1024), Tile(short + 1, paging.PAGE, 128, 64, 8, 256)
+        return Tile(16, 32, 8, 1024) if pairs <= 16 else Tile(32, 32, 8, 256)
+    return Tile(16, 64, 4, 1024) if pairs <= 16 else Tile(128, 64, 8, 256)
+
+
+class Share(NamedTuple):
+    """Some of a work list's segments, and how many of their first pages to leave out."""
+
+    segments: Worklist
+    rows: range
+    done: int = 0
+
+    def column(self, field: str) -> np.ndarray:
+        return self.segments.column(field)[self.rows.start : self.rows.stop]
+
+    def pages(self) -> np.ndarray:
+        """As `_pages`."""
+        if self.segments.kind is SealedSegment:
+            return -(-self.column("keys") // paging.PAGE) - self.done
+        return self.column("position") // paging.PAGE - self.column("first") // paging.PAGE - self.done
 
 
 def launch_splits(
-    launch: Callable[[tuple[int, int, int], Tile, tuple], None],
-    tiles: tuple[Tile, Tile], heads: Heads, segments: Worklist, into: PartialAttention,
-) -> None:  # fmt: skip
-    """Divides the segments among tiles and splits, calls launch(grid, tile, `_merge`'s arguments), and merges."""
-    column, sealed = segments.column, segments.kind is SealedSegment
-    sizes, group = column("size"), heads.queries // heads.kv
-    page = paging.PAGE
-    pages = -(-column("keys") // page) if sealed else column("position") // page - column("first") // page
-    for tile in tiles:
-        (served,) = np.nonzero((sizes >= tile.shortest) & (sizes <= tile.longest))
-        if not len(served):
-            continue
-        end, depth = int(served[-1]) + 1, int(sizes[served].max())
-        across, splits = triton.cdiv(depth * group, tile.pairs), -(-int(pages[served].max()) // _LEAST_SPAN.value)
-        wanted = min(max(tile.programs // (across * heads.kv) - 1, 0), _MOST_SPARE) if splits > 1 else 0
-        for first in range(served[0], end, _SEGMENTS.value):
-            count = min(end - first, _SEGMENTS.value)
-            spare = min(wanted, count * splits)  # a graph is captured with the longest context, so it has enough
-            workspace = PartialAttention(*(x.new_empty(spare * depth, x.shape[1]) for x in into)) if spare else into
-            shared = (
-                *into, *workspace, segments.data, first, count, spare, depth,
-                heads.queries, heads.size, tile.shortest, tile.longest, sealed,
-            )  # fmt: skip
-            launch((across, heads.kv, spare + count), tile, shared)
-            if spare:
-                pairs = 4 if tile.shortest == 1 else 32  # a decode has few pairs and many splits, a prefill the reverse
-                grid = triton.cdiv(depth * heads.queries, pairs), spare
-                _merge[grid](*shared, SPLITS=64 // pairs, PAIRS=pairs, num_warps=8)
+    launch: Callable[[tuple[int, int, int], tuple], None],
+    tile: Tile,
+    heads: Heads,
+    share: Share,
+    into: PartialAttention,
+) -> None:
+    """Divides the segments among splits, calls launch(grid, `_merge`'s arguments), and merges."""
+    depth, splits = int(share.column("size").max()), -(-int(share.pages().max()) // _LEAST_SPAN.value)
+    across = triton.cdiv(depth * heads.queries // heads.kv, tile.pairs)
+    wanted = min(max(tile.programs // (across * heads.kv) - 1, 0), _MOST_SPARE) if splits > 1 else 0
+    for first in share.rows[:: _SEGMENTS.value]:
+        count = min(share.rows.stop - first, _SEGMENTS.value)
+        spare = min(wanted, count * splits)  # a graph is captured with a long context, so it has enough
+        workspace = PartialAttention(*(x.new_empty(spare * depth, x.shape[1]) for x in into)) if spare else into
+        shared = (
+            *into, *workspace, share.segments.data, first, count, spare, depth, share.done,
+            heads.queries, heads.size, share.segments.kind is SealedSegment,
+        )  # fmt: skip
+        launch((across, heads.kv, spare + count), shared)
+        if spare:
+            pairs = 4 if tile.pairs == 16 else 32  # a decode has few pairs and many splits, a prefill the reverse
+            grid = triton.cdiv(depth * heads.queries, pairs), spare
+            _merge[grid](*shared, SPLITS=64 // pairs, PAIRS=pairs, num_warps=8)
 
 
 def attend(
-    q: Tensor, keys: Tensor, values: Tensor, heads: Heads, segments: Worklist, into: PartialAttention,
-    table: Tensor | None = None, layer: int = 0,
+    q: Tensor, keys: Tensor, values: Tensor, heads: Heads, share: Share, into: PartialAttention,
+    table: Tensor | None = None, layer: int = 0, origin: int = 0,
 ) -> None:  # fmt: skip
     """Attends to heads whose keys, [D, PAGE], and values, [PAGE, D], lie at one offset from `keys` and from `values`.
 
-    `table` is as in ExactPages. With none, the segments are SealedSegments, and a slot's heads are adjacent.
+    `table` is as in ExactPages. With none, the segments are SealedSegments, a slot's heads are adjacent, and the
+    first slot is number `origin`.
     """
+    tile = tile_for(int(share.column("size").max()) * heads.queries // heads.kv, keys.itemsize)
 
-    def launch(grid: tuple[int, int, int], tile: Tile, shared: tuple) -> None:
+    def launch(grid: tuple[int, int, int], shared: tuple) -> None:
         _attend[grid](
-            q, keys, values, table, q.stride(0), layer, heads.scale * LOG2_E.value, *shared,
+            q, keys, values, table, q.stride(0), layer, origin, heads.scale * LOG2_E.value, *shared,
             heads.kv, keys.stride(0), 0 if table is None else table.stride(0), tile.pairs, tile.keys,
             num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
         )  # fmt: skip
 
-    launch_splits(launch, tiles_for(heads.queries // heads.kv, keys.itemsize), heads, segments, into)
-
-
-def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention) -> None:
-    if not len(segments):
-        return
-    heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
-    attend(q, arena, arena[:, heads.size * paging.PAGE :], heads, segments, into, pages.table, layer)
+    launch_splits(launch, tile, heads, share, into)

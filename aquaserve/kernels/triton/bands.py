@@ -5,16 +5,18 @@ as if it were 8 bits wide, in *quads* of four codes. A narrower band's word hold
 each. So the kernels don't branch, and only the narrow words cross the memory bus.
 """
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from aquaserve.config import paging
 from aquaserve.kernels import layout
-from aquaserve.kernels.layout import HotCode
+from aquaserve.kernels.layout import HotBasis, HotCode
 from aquaserve.kernels.triton.constants import BAND, INTERPRETED, PAGE
 
 
@@ -28,13 +30,35 @@ class BandedCode(HotCode):
     steps: Tensor  # fp32 [J, 2, D]
 
 
-def with_bands(code: HotCode, device: torch.device, moved: HotCode) -> BandedCode:
-    """Adds the tables of `code` to its copy on the device."""
+def pack_codes(codes: Sequence[HotCode], device: torch.device) -> list[HotCode]:
+    """Moves codes to the device, with their tables. Each tensor is a slice of a stack, so one launch can reach all."""
+
+    def stacked(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        return torch.stack(list(tensors)).to(device).unbind()
+
+    def bases(own: list[HotBasis]) -> Iterator[HotBasis]:
+        return map(HotBasis, *map(stacked, zip(*((b.widths, b.analyse, b.synthesize) for b in own), strict=True)))
+
+    if not codes:
+        return []
+    heads = len(codes[0].places)
+    places = stacked(F.pad(code.places, (0, 0, 0, heads % 2)) for code in codes)  # so that all are aligned alike
+    fields = (
+        [code.layer for code in codes],
+        bases([code.keys for code in codes]),
+        bases([code.values for code in codes]),
+        stacked(code.mean for code in codes),
+        [own[:heads] for own in places],
+        stacked(map(_quads, codes)),
+        stacked(torch.stack([code.keys.steps(), code.values.steps()], 1) for code in codes),
+    )
+    return list(map(BandedCode, *fields))
+
+
+def _quads(code: HotCode) -> Tensor:
     widths = torch.cat([code.keys.widths, code.values.widths], 1)
     bands = (widths.cumsum(1) - widths) * (layout.BAND * paging.PAGE // 32) + widths
-    quads = (bands[..., None] + 16 * torch.arange(4)).int().view(len(widths), 2, -1)
-    steps = torch.stack([code.keys.steps(), code.values.steps()], 1)
-    return BandedCode(**vars(moved), bands=quads.to(device), steps=steps.to(device))
+    return (bands[..., None] + 16 * torch.arange(4)).int().view(len(widths), 2, -1)
 
 
 def banded(code: HotCode) -> BandedCode:

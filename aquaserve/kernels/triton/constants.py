@@ -28,3 +28,6 @@ class Offsets(tl.constexpr):
 SEGMENT, SEALED_SEGMENT = Offsets(worklist.Segment._fields), Offsets(worklist.SealedSegment._fields)
 ENCODE, HOT_ENCODE = Offsets(worklist.EncodeItem._fields), Offsets(worklist.HotEncodeItem._fields)
 REBUILD, EXPAND = Offsets(worklist.RebuildItem._fields), Offsets(worklist.ExpandItem._fields)
+DECODE, SPLIT = Offsets(worklist.Decode._fields), Offsets(worklist.Split._fields)
+DRAW = Offsets(("seed_low", "seed_high", *(layout.DRAW.names or ())[1:]))
+BLOCK_COPY = Offsets(worklist.BlockCopy._fields)

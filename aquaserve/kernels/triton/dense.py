@@ -64,6 +64,8 @@ def gate(x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    if residual is not None and residual.is_contiguous() and matrix.bias is None and not matrix.gated:
+        return residual.addmm_(x, matrix.data.T, alpha=scale)
     y = F.linear(x, matrix.data, matrix.bias)
     if matrix.gated:
         y = gate(y)

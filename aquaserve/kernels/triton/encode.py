@@ -20,12 +20,12 @@ _MAX_WIDTH = tl.constexpr(layout.MAX_WIDTH)
 _TOKENS = 32  # that one program quantizes: a multiple of 8, so that its codes are whole bytes at any width
 
 
-@triton.jit(do_not_specialize=["layer", "source_layer", "predicted", "source", "spare"])
+@triton.jit(do_not_specialize=["layer", "source_layer", "predicted", "source", "spare", "parts"])
 def _subtract(
     pages: tl.tensor, table: tl.tensor, arena: tl.tensor, scratch: tl.tensor, work: tl.tensor,
     rope: tl.tensor, mean: tl.tensor, predict: tl.tensor,
     layer: int, source_layer: int, predicted: int, source: int, spare: int,
-    C: tl.constexpr, D: tl.constexpr, PAGES_BLOCK: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    C: tl.constexpr, D: tl.constexpr, page_stride: int, parts: int, block_stride: int,
     VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes x − guess to the spare plane, and sets page 0's sinks aside."""
@@ -36,11 +36,11 @@ def _subtract(
     guess = multiply(guess, predict, C, row, scratch, slot, source, predicted, C)
 
     entry = tl.load(seal + ENCODE.entry)
-    slab = pages + find_slab(table, entry, (source_layer * C + strip * STRIP) // D, D, PAGES_BLOCK, PARTS)
+    slab = pages + find_slab(table, entry, (source_layer * C + strip * STRIP) // D, D, page_stride, parts)
     d = row % D
     exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
     if page == 0:
-        sinks = arena + tl.load(seal + ENCODE.sinks).to(tl.int64) * BLOCK + (layer * 2 + VALUES) * SINKS * C
+        sinks = arena + tl.load(seal + ENCODE.sinks).to(tl.int64) * block_stride + (layer * 2 + VALUES) * SINKS * C
         tl.store(sinks + token * C + row, exact, token < SINKS)
     x = exact.to(tl.float32)
     if not VALUES:
@@ -102,11 +102,11 @@ def _pack(streams: tl.tensor, code: tl.tensor, width: tl.tensor, first: tl.tenso
 def _quantize(
     arena: tl.tensor, scratch: tl.tensor, work: tl.tensor, widths: tl.tensor, starts: tl.tensor, grids: tl.tensor,
     gain: float, offset: int, components: int, target: int, spare: int,
-    C: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr,
+    C: tl.constexpr, G: tl.constexpr, block_stride: int, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes some tokens' scales and codes to the record, and their grid points to the spare plane."""
     seal, first = work + tl.program_id(0) * ENCODE.stride, tl.program_id(1) * TOKENS
-    record, slot = arena + tl.load(seal + ENCODE.block).to(tl.int64) * BLOCK, tl.load(seal + ENCODE.slot)
+    record, slot = arena + tl.load(seal + ENCODE.block).to(tl.int64) * block_stride, tl.load(seal + ENCODE.slot)
     token = first + tl.arange(0, TOKENS)[None, :]
     z, points = find_plane(scratch, slot, target, C) + token, find_plane(scratch, slot, spare, C) + token
 

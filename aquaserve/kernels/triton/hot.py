@@ -1,17 +1,27 @@
-"""Attends to hot copies without writing them out. `layout.HotCode` has the maths."""
+"""A prompt's attention to hot copies. `layout.HotCode` has the maths.
 
+A short one unpacks the codes inside its attention loop. A long one would do so again for each tile of its queries, so
+its pages are unpacked once, to fp16, and attended to as exact ones are.
+"""
+
+from functools import partial
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import HotCode, HotPages, PartialAttention
+from aquaserve.kernels.triton import attention
 from aquaserve.kernels.triton.arithmetic import dot, saturate
-from aquaserve.kernels.triton.attention import LOG2_E, Tile, find_tile, launch_splits, softmax_step, tiles_for
+from aquaserve.kernels.triton.attention import LOG2_E, Share, find_tile, launch_splits, softmax_step, tile_for
 from aquaserve.kernels.triton.bands import banded, expose_quads, find_band, key_quads, value_quads
 from aquaserve.kernels.triton.constants import BAND, HALF_PAGE, PAGE, SEALED_SEGMENT, SINKS
-from aquaserve.kernels.triton.hot_decode import scan_for_decode, unpacked_order
 from aquaserve.kernels.triton.hot_encode import find_hot_slab
+from aquaserve.kernels.triton.prefill import Slabs, attend_far, chunks
 from aquaserve.kernels.worklist import Worklist
+
+UNPACKED_FROM = 8  # pages
 
 
 @triton.jit
@@ -25,7 +35,7 @@ def _unpack(words: tl.tensor, width: tl.tensor) -> tl.tensor:
 def _scan(
     queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    bands: tl.tensor, keys: tl.tensor, BLOCK: tl.constexpr, PARTS: tl.constexpr, KEYS: tl.constexpr,
+    bands: tl.tensor, keys: tl.tensor, block_stride: int, parts: int, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The softmax over pages `begin` to `end`, in the values' basis. `rest` is what rounding took from fp32 queries."""
     PAIRS: tl.constexpr = queries.shape[0]
@@ -40,7 +50,7 @@ def _scan(
     for key in range(begin * PAGE, tl.minimum(end * PAGE, keys // HALF_PAGE * HALF_PAGE), KEYS):
         page = key // PAGE
         within = key - page * PAGE
-        halves, words = find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
+        halves, words = find_hot_slab(arena, tl.load(blocks + page * parts), start, D, block_stride)
         # The mean's score comes from a tensor core too, whose products are exact and whose sums are in fp32.
         means = tl.broadcast_to(tl.load(halves + d)[:, None], [D, 16])
         bias = dot(queries, means, tl.full([PAIRS, 16], 0.0, tl.float32))
@@ -59,19 +69,19 @@ def _scan(
     return peak, mass, total
 
 
-@triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth"])
+@triton.jit(do_not_specialize=["layer", "skipped", "count", "spare", "depth", "done", "parts"])
 def _attend_hot(
     q: tl.tensor, arena: tl.tensor, table: tl.tensor, places: tl.tensor, bands: tl.tensor,
     key_basis: tl.tensor, value_basis: tl.tensor, value_mean: tl.tensor, stride: int, layer: int, scale: float,
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int,
-    H: tl.constexpr, D: tl.constexpr, SHORTEST: tl.constexpr, LONGEST: tl.constexpr, SEALED: tl.constexpr,
-    J: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
+    segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
+    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr,
+    J: tl.constexpr, block_stride: int, parts: int, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to hot copies, tiled as in attention.py. Split 0 adds the sinks and `into` after leaving the basis."""
     GROUP: tl.constexpr = H // J
     segment, size, split, begin, end, token, query_head, live = find_tile(
-        segments + skipped * SEALED_SEGMENT.stride, count, spare, GROUP, PAIRS, SHORTEST, LONGEST, SEALED
+        segments + skipped * SEALED_SEGMENT.stride, count, spare, done, GROUP, PAIRS, SEALED
     )
     if tl.program_id(0) * PAIRS >= size * GROUP:
         return
@@ -82,23 +92,17 @@ def _attend_hot(
     queries = tl.load(q + query[:, None] + d[None, :])
     rounded = saturate(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
     total = tl.full([PAIRS, D], 0.0, tl.float32)
-    order = unpacked_order(d[None, :]) if SHORTEST == 1 else d[None, :]
-    basis = tl.load(key_basis + (head * D + order) * D + d[:, None])
+    basis = tl.load(key_basis + (head * D + d[None, :]) * D + d[:, None])
     turned = saturate(dot(rounded, basis, total), tl.float16)
 
     rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
-    blocks = table + tl.load(segment + SEALED_SEGMENT.start).to(tl.int64) * PARTS + tl.load(places + 2 * head)
+    blocks = table + tl.load(segment + SEALED_SEGMENT.start).to(tl.int64) * parts + tl.load(places + 2 * head)
     start = tl.load(places + 2 * head + 1)
     bands += head * (D // 2)
     keys = tl.load(segment + SEALED_SEGMENT.keys)
-    if SHORTEST == 1:
-        peak, mass, total = scan_for_decode(
-            rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, BLOCK, PARTS
-        )
-    else:
-        peak, mass, total = _scan(
-            rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, BLOCK, PARTS, KEYS
-        )
+    peak, mass, total = _scan(
+        rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, block_stride, parts, KEYS
+    )
 
     basis = tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :])
     total = dot(saturate(total * (1 / mass)[:, None], tl.float16), basis, tl.full([PAIRS, D], 0.0, tl.float32))
@@ -108,7 +112,7 @@ def _attend_hot(
         row = (tl.program_id(2) * depth).to(tl.int64)
     target = (row + token) * H + query_head
     if split == 0:
-        sinks = (arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * BLOCK).to(q.dtype)
+        sinks = (arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * block_stride).to(q.dtype)
         sinks += (layer * 2 * SINKS * J + head) * D
         sink_keys = tl.load(sinks + few[None, :] * (J * D) + d[:, None], few[None, :] < SINKS, 0.0)
         sink_values = tl.load(sinks + (few[:, None] + SINKS) * (J * D) + d[None, :], few[:, None] < SINKS, 0.0)
@@ -127,20 +131,11 @@ def _attend_hot(
     tl.store(lse + target, (peak + tl.log2(mass)) / LOG2_E, live)
 
 
-def _tiles(group: int, itemsize: int) -> tuple[Tile, Tile]:
-    short, long = tiles_for(group, itemsize)
-    pairs = max(8, triton.next_power_of_2(group))
-    short = short._replace(longest=pairs // group, pairs=pairs, keys=PAGE.value, warps=4)
+def _attend_packed(q: Tensor, hot: HotPages, share: Share, code: HotCode, into: PartialAttention) -> None:
     # Queries are held twice, as they came and in the keys' basis, which leaves registers for fewer keys.
-    return short, long._replace(shortest=short.longest + 1, keys=32)
+    heads, tile = hot.heads, tile_for(PAGE.value, q.itemsize)._replace(keys=32)
 
-
-def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
-    if not len(segments):
-        return
-    heads = hot.heads
-
-    def launch(grid: tuple[int, int, int], tile: Tile, shared: tuple) -> None:
+    def launch(grid: tuple[int, int, int], shared: tuple) -> None:
         _attend_hot[grid](
             q, hot.arena, hot.table, code.places, banded(code).bands, code.keys.synthesize, code.values.synthesize,
             code.mean, q.stride(0), code.layer, heads.scale * LOG2_E.value, *shared,
@@ -148,4 +143,61 @@ def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: Pa
             num_warps=tile.warps, num_stages=5,
         )  # fmt: skip
 
-    launch_splits(launch, _tiles(heads.queries // heads.kv, q.itemsize), heads, segments, into)
+    launch_splits(launch, tile, heads, share, into)
+
+
+@triton.jit(do_not_specialize=["entry", "first", "sinks", "layer", "parts"])
+def _unpack_pages(
+    arena: tl.tensor, typed_arena: tl.tensor, table: tl.tensor, places: tl.tensor, bands: tl.tensor,
+    key_basis: tl.tensor, value_basis: tl.tensor, value_mean: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    entry: int, first: int, sinks: int, layer: int, block_stride: int, parts: int, J: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes out one head of a sequence's page, counted from `first`, with its sinks put back."""
+    page, head = first + tl.program_id(0), tl.program_id(1)
+    block = tl.load(table + (entry + page).to(tl.int64) * parts + tl.load(places + 2 * head))
+    halves, words = find_hot_slab(arena, block, tl.load(places + 2 * head + 1), D, block_stride)
+    d, n, slab = tl.arange(0, D), tl.arange(0, PAGE), (tl.program_id(0) * J + head) * (D * PAGE)
+    kept = (arena + sinks.to(tl.int64) * block_stride).to(typed_arena.dtype) + (layer * 2 * SINKS * J + head) * D
+    bands += head * (D // 2)
+
+    quad = tl.arange(0, D // 4)[:, None]
+    codes = _unpack(tl.load(words + key_quads(bands, quad, n[None, :])), find_band(bands, 4 * quad)[1])
+    k = dot(tl.load(key_basis + (head * D + d[None, :]) * D + d[:, None]), codes, tl.full([D, PAGE], 0.0, tl.float32))
+    k = k * tl.load(halves + D + n).to(tl.float32)[None, :] + tl.load(halves + d).to(tl.float32)[:, None]
+    exact = (page == 0) & (n < SINKS)
+    k = tl.where(
+        exact[None, :], tl.load(kept + n[None, :] * (J * D) + d[:, None], exact[None, :], 0.0).to(tl.float32), k
+    )
+    tl.store(keys + slab + d[:, None] * PAGE + n[None, :], saturate(k, tl.float16))
+
+    bands += D // 4
+    quads = value_quads(bands, tl.arange(0, PAGE // 4)[:, None], d[None, :])
+    codes = _unpack(tl.load(words + quads), find_band(bands, d[None, :])[1])
+    v = dot(codes, tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :]), tl.full([PAGE, D], 0.0, tl.float32))
+    v = v * tl.load(halves + D + PAGE + n).to(tl.float32)[:, None] + tl.load(value_mean + head * D + d)[None, :]
+    kept += (SINKS + n[:, None]) * (J * D) + d[None, :]
+    v = tl.where(exact[:, None], tl.load(kept, exact[:, None], 0.0).to(tl.float32), v)
+    tl.store(values + slab + n[:, None] * D + d[None, :], saturate(v, tl.float16))
+
+
+def _unpacked(hot: HotPages, code: HotCode, chunk: Share, first: int, count: int) -> Slabs:
+    heads, entry, sinks = hot.heads, int(chunk.column("start")[0]), int(chunk.column("sinks")[0])
+    keys, values = hot.arena.new_empty(2, count, heads.width * PAGE.value, dtype=torch.float16)
+    _unpack_pages[(count, heads.kv)](
+        hot.arena, hot.arena.view(heads.dtype), hot.table, code.places, banded(code).bands, code.keys.synthesize,
+        code.values.synthesize, code.mean, keys, values, entry, first, sinks, code.layer,
+        hot.arena.stride(0), hot.table.stride(0), heads.kv, heads.size, num_warps=8,
+    )  # fmt: skip
+    return Slabs(keys, values, 0)
+
+
+def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
+    for share, long in chunks(segments, q.itemsize, UNPACKED_FROM):
+        if not long:
+            _attend_packed(q, hot, share, code, into)
+            continue
+        unpacked = partial(_unpacked, hot, code, share)
+        if near := int(share.pages().max()):
+            keys, values, *_ = unpacked(share.done, near)
+            attention.attend(q, keys, values, hot.heads, share, into, origin=int(share.column("start")[0]) + share.done)
+        attend_far(q, hot.heads, share, unpacked, into)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.bands import expose_quads, find_band, key_quads, loaded_turns, value_quads, widths_of
-from aquaserve.kernels.triton.constants import PAGE, SINKS
+from aquaserve.kernels.triton.constants import INTERPRETED, PAGE, SINKS
 from aquaserve.kernels.triton.hot_encode import find_hot_slab
 
 
@@ -59,7 +59,7 @@ def _load_quads(words: tl.tensor, order: tl.tensor, COLUMNS: tl.constexpr) -> tl
 def scan_for_decode(
     queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    bands: tl.tensor, keys: tl.tensor, BLOCK: tl.constexpr, PARTS: tl.constexpr,
+    bands: tl.tensor, keys: tl.tensor, block_stride: int, parts: int, STAGES: tl.constexpr = 5,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """A decode's softmax over pages `begin` to `end`: as `hot._scan`, but for `turned` in `unpacked_order`.
 
@@ -77,8 +77,8 @@ def scan_for_decode(
     k_turn, v_turn = loaded_turns(bands, D // 4), loaded_turns(value_bands, PAGE // 4)
     zeros = tl.full([PAGE, PAIRS], 0.0, tl.float32)
     peak, masses, total = tl.full([PAIRS], float("-inf"), tl.float32), zeros, tl.full([D, PAIRS], 0.0, tl.float32)
-    for page in tl.range(begin, end, num_stages=5):  # set here, it also loads ahead what feeds no product
-        halves, words = find_hot_slab(arena, tl.load(blocks + page * PARTS), start, D, BLOCK)
+    for page in tl.range(begin, end, num_stages=STAGES):  # set here, it also loads ahead what feeds no product
+        halves, words = find_hot_slab(arena, tl.load(blocks + page * parts), start, D, block_stride)
         k = _unpack_in_registers(_load_quads(words, k_order, PAGE), k_turn, k_width)
         v = _unpack_in_registers(_load_quads(words, v_order, D), v_turn, v_width)
         v *= tl.trans(unpacked_order(_load_halves(halves + D + PAGE, PAGE)[None, :]))
@@ -96,4 +96,68 @@ def scan_for_decode(
         peak, masses = higher, masses * decay + weights  # summed after the loop, since warps must meet for it
         ordered = tl.trans(unpacked_order(tl.trans(weights.to(tl.float16))))
         total = dot(tl.trans(v), ordered, total * decay)
+    return peak, tl.sum(masses, 0), tl.trans(total)
+
+
+@triton.jit
+def _pair(words: tl.tensor, shift: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The code c at bit `shift` of each half of a word, along a new axis. Read as fp16, its bits are c · 2⁻²⁴."""
+    if INTERPRETED:
+        both = words >> shift & mask
+    else:  # the same, but the compiler can't split it into halves
+        PTX: tl.constexpr = "{ .reg .b32 x; shr.u32 x, $1, $2; and.b32 $0, x, $3; }"
+        both = tl.inline_asm_elementwise(PTX, "=r,r,r,r", [words, shift, mask], tl.int32, True, 1)
+    return tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _unpack_b(words: tl.tensor, turn: tl.tensor, width: tl.tensor) -> tl.tensor:
+    shift, mask = 2 * turn * width & 15, ((1 << width) - 1) * 0x10001
+    codes = tl.join(_pair(words, shift, mask), _pair(words, shift + width, mask))
+    return tl.reshape(tl.permute(codes, 3, 0, 2, 1), [words.shape[0] * 4, words.shape[1]])
+
+
+@triton.jit
+def scan_b(
+    queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
+    arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    bands: tl.tensor, keys: tl.tensor, block_stride: int, parts: int, STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    PAIRS: tl.constexpr = queries.shape[0]
+    D: tl.constexpr = queries.shape[1]
+    token, value_bands = tl.arange(0, PAGE)[:, None], bands + D // 4
+    quad, column = _load_order(D // 4, PAGE)
+    k_order = key_quads(bands, quad, column)
+    quad, column = _load_order(PAGE // 4, D)
+    v_order = value_quads(value_bands, quad, column)
+    _, k_width = find_band(bands, 4 * tl.arange(0, D // 4)[:, None])
+    v_width = widths_of(value_bands, D)
+    k_turn, v_turn = loaded_turns(bands, D // 4), loaded_turns(value_bands, PAGE // 4)
+    _, widths = find_band(bands, unpacked_order(tl.arange(0, D)[None, :]))
+    offset = tl.sum(turned.to(tl.float32) * ((1 << widths) - 1), 1)[None, :] * 0.5
+    zeros = tl.full([PAGE, PAIRS], 0.0, tl.float32)
+    peak, masses, total = tl.full([PAIRS], float("-inf"), tl.float32), zeros, tl.full([D, PAIRS], 0.0, tl.float32)
+    stepped = zeros
+    for page in tl.range(begin, end, num_stages=STAGES):  # set here, it also loads ahead what feeds no product
+        halves, words = find_hot_slab(arena, tl.load(blocks + page * parts), start, D, block_stride)
+        k = _unpack_b(_load_quads(words, k_order, PAGE), k_turn, k_width)
+        v = _unpack_b(_load_quads(words, v_order, D), v_turn, v_width)
+        means = tl.broadcast_to(_load_halves(halves, D)[None, :], [PAGE, D])
+        k_steps = _load_halves(halves + D, PAGE).to(tl.float32)[:, None]
+        v_steps = _load_halves(halves + D + PAGE, PAGE).to(tl.float32)[:, None]
+
+        bias = dot(means, tl.trans(queries), zeros)
+        if rest is not None:
+            bias = dot(means, tl.trans(rest), bias)
+        scores = ((dot(tl.trans(k), tl.trans(turned), zeros) * 2.0**24 - offset) * k_steps + bias) * scale
+        position = token + page * PAGE
+        scores = tl.where((position >= SINKS) & (position < keys), scores, float("-inf"))
+        exponent = tl.maximum(v_steps, 2.0**-24).to(tl.int32, bitcast=True) >> 23
+        higher = tl.maximum(peak, tl.max(scores + (exponent - 127).to(tl.float32), 0))
+        weights, decay = tl.exp2(scores - higher[None, :]), tl.exp2(peak - higher)[None, :]
+        rounded = (weights * v_steps).to(tl.float16)
+        peak, masses, stepped = higher, masses * decay + weights, stepped * decay + rounded.to(tl.float32)
+        total = dot(tl.trans(v), tl.trans(unpacked_order(tl.trans(rounded))), total * decay)
+    _, widths = find_band(value_bands, tl.arange(0, D)[:, None])
+    total = total * 2.0**24 - tl.sum(stepped, 0)[None, :] * 0.5 * ((1 << widths) - 1)
     return peak, tl.sum(masses, 0), tl.trans(total)

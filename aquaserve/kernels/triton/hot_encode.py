@@ -1,5 +1,7 @@
 """Makes hot copies. `layout.HotCode` has the maths and the layout."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 
@@ -13,10 +15,10 @@ from aquaserve.kernels.worklist import Worklist
 
 @triton.jit
 def find_hot_slab(
-    arena: tl.tensor, block: tl.tensor, start: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr
+    arena: tl.tensor, block: tl.tensor, start: tl.tensor, D: tl.constexpr, block_stride: int
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a hot slab's fp16 numbers and to its words. BLOCK and `start` count bytes."""
-    slab = arena + block.to(tl.int64) * BLOCK + start // 128 * 128  # tells the compiler that it is aligned
+    """Pointers to a hot slab's fp16 numbers and to its words. block_stride and `start` count bytes."""
+    slab = arena + block.to(tl.int64) * block_stride + start // 128 * 128  # tells the compiler that it is aligned
     return slab.to(tl.pointer_type(tl.float16)), (slab + (2 * D + 4 * PAGE)).to(tl.pointer_type(tl.int32))
 
 
@@ -38,26 +40,26 @@ def _store_bands(
     tl.store(words + first + within, packed, width == WIDTH)
 
 
-@triton.jit(do_not_specialize=["layer", "source_layer"])
-def _encode_hot(
-    pages: tl.tensor, table: tl.tensor, arena: tl.tensor, hot_table: tl.tensor, work: tl.tensor,
+@triton.jit
+def _encode_half(
+    pages: tl.tensor, table: tl.tensor, arena: tl.tensor, hot_table: tl.tensor, item: tl.tensor,
     places: tl.tensor, mean: tl.tensor, analyse: tl.tensor, bands: tl.tensor, steps: tl.tensor,
     layer: int, source_layer: int,
-    J: tl.constexpr, D: tl.constexpr, PAGES_BLOCK: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
-    HOT_PARTS: tl.constexpr, VALUES: tl.constexpr,
+    J: tl.constexpr, D: tl.constexpr, page_stride: int, parts: int, block_stride: int,
+    hot_parts: int, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Codes one head's keys, or its values."""
-    item, head = work + tl.program_id(0) * HOT_ENCODE.stride, tl.program_id(1)
+    head = tl.program_id(1)
     page, sinks = tl.load(item + HOT_ENCODE.page), tl.load(item + HOT_ENCODE.sinks)
-    blocks = hot_table + tl.load(item + HOT_ENCODE.target).to(tl.int64) * HOT_PARTS
+    blocks = hot_table + tl.load(item + HOT_ENCODE.target).to(tl.int64) * hot_parts
     block = tl.load(blocks + tl.load(places + 2 * head))
-    halves, words = find_hot_slab(arena, block, tl.load(places + 2 * head + 1), D, BLOCK)
-    slab = pages + find_slab(table, tl.load(item + HOT_ENCODE.entry), source_layer * J + head, D, PAGES_BLOCK, PARTS)
+    halves, words = find_hot_slab(arena, block, tl.load(places + 2 * head + 1), D, block_stride)
+    slab = pages + find_slab(table, tl.load(item + HOT_ENCODE.entry), source_layer * J + head, D, page_stride, parts)
     token, d = tl.arange(0, PAGE)[:, None], tl.arange(0, D)[None, :]
     exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
     first = tl.where(page == 0, SINKS, 0)
     if (page == 0) & (sinks >= 0):
-        kept = (arena + sinks.to(tl.int64) * BLOCK).to(pages.dtype) + (layer * 2 + VALUES) * (SINKS * J * D)
+        kept = (arena + sinks.to(tl.int64) * block_stride).to(pages.dtype) + (layer * 2 + VALUES) * (SINKS * J * D)
         tl.store(kept + (token * J + head) * D + d, exact, token < SINKS)
 
     x = exact.to(tl.float32)
@@ -83,13 +85,44 @@ def _encode_hot(
         _store_bands(words, bands, codes, 1 << power, VALUES)
 
 
-def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int) -> None:
+@triton.jit(do_not_specialize=["layer", "source_layer", "parts", "hot_parts"])
+def _encode_hot(
+    pages: tl.tensor, table: tl.tensor, arena: tl.tensor, hot_table: tl.tensor, work: tl.tensor,
+    places: tl.tensor, mean: tl.tensor, for_keys: tl.tensor, for_values: tl.tensor, bands: tl.tensor, steps: tl.tensor,
+    layer: int, source_layer: int,
+    J: tl.constexpr, D: tl.constexpr, page_stride: int, parts: int, block_stride: int,
+    hot_parts: int,
+) -> None:  # fmt: skip
+    """The grid's last axis runs over keys and values, and then over layers, whose codes are stacked."""
+    item, later = work + tl.program_id(0) * HOT_ENCODE.stride, tl.program_id(2) // 2
+    if tl.load(item + HOT_ENCODE.page) < 0:
+        return
+    places += later * (4 * ((J + 1) // 2))
+    mean += later * (J * D)
+    bands += later * (J * D // 2)
+    steps += later * (2 * J * D)
+    for values in tl.static_range(2):
+        if tl.program_id(2) % 2 == values:
+            analyse = (for_values if values else for_keys) + later * (J * D * D)
+            _encode_half(
+                pages, table, arena, hot_table, item, places, mean, analyse, bands, steps,
+                layer + later, source_layer + later, J, D, page_stride, parts, block_stride, hot_parts, values,
+            )  # fmt: skip
+
+
+def encode(
+    hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, source_layer: int, layers: int = 1
+) -> None:
     if not len(work):
         return
     heads, pages, code = hot.heads, source.arena.view(hot.heads.dtype), banded(code)
-    for values, basis in enumerate((code.keys, code.values)):
-        _encode_hot[(len(work), heads.kv)](
-            pages, source.table, hot.arena, hot.table, work.data, code.places, code.mean, basis.analyse,
-            code.bands, code.steps, code.layer, source_layer, heads.kv, heads.size,
-            pages.stride(0), source.table.stride(0), hot.arena.stride(0), hot.table.stride(0), values, num_warps=8,
-        )  # fmt: skip
+    _encode_hot[(len(work), heads.kv, 2 * layers)](
+        pages, source.table, hot.arena, hot.table, work.data, code.places, code.mean, code.keys.analyse,
+        code.values.analyse, code.bands, code.steps, code.layer, source_layer, heads.kv, heads.size,
+        pages.stride(0), source.table.stride(0), hot.arena.stride(0), hot.table.stride(0), num_warps=8,
+    )  # fmt: skip
+
+
+def encode_layers(hot: HotPages, work: Worklist, codes: Sequence[HotCode], source: ExactPages) -> None:
+    """`codes` are as `pack_codes` returned them."""
+    encode(hot, work, codes[0], source, 0, len(codes))

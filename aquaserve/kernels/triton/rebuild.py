@@ -12,9 +12,9 @@ from torch import Tensor
 from aquaserve.config.paging import pages_for
 from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
 from aquaserve.kernels.triton.arithmetic import apply_rope, saturate
-from aquaserve.kernels.triton.attention import attend
 from aquaserve.kernels.triton.constants import EXPAND, PAGE, REBUILD, SEALED_SEGMENT, SINKS, STRIP
 from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
+from aquaserve.kernels.triton.prefill import Slabs, attend_slabs
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import RebuildItem, Worklist
 
@@ -25,7 +25,7 @@ _EXPOSING_PROGRAMS = 1 << 15  # bounds the grid, most of which is idle when one 
 @triton.jit(do_not_specialize=["spare"])
 def _unpack(
     arena: tl.tensor, scratch: tl.tensor, work: tl.tensor, widths: tl.tensor, starts: tl.tensor, grids: tl.tensor,
-    spare: int, C: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr,
+    spare: int, C: tl.constexpr, G: tl.constexpr, block_stride: int, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the grid points, unscaled and so exact in fp16, to the spare plane."""
     item = work + tl.program_id(0) * REBUILD.stride
@@ -33,7 +33,7 @@ def _unpack(
     group, token = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, PAGE)[None, :]
     width = tl.load(widths + group)
     bit = token * width
-    byte = arena + block.to(tl.int64) * BLOCK + (tl.load(starts + group) + (bit >> 3))
+    byte = arena + block.to(tl.int64) * block_stride + (tl.load(starts + group) + (bit >> 3))
     low, high = tl.load(byte).to(tl.int32), tl.load(byte + 1, (bit & 7) + width > 8, 0).to(tl.int32)
     size, points = 1 << width, find_plane(scratch, slot, spare, C) + token
     code = ((low | (high << 8)) >> (bit & 7)) & (size - 1)
@@ -45,13 +45,13 @@ def _unpack(
 def _advance(
     arena: tl.tensor, scratch: tl.tensor, work: tl.tensor, synthesize: tl.tensor, predict: tl.tensor,
     fields: int, field: int, offset: int, coded: int, predicted: int, source: int, target: int, spare: int,
-    C: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    C: tl.constexpr, block_stride: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes a tile of the new state. A page's tiles are consecutive, so its planes come from memory only once."""
     item = work + tl.program_id(0) // (C // ROWS) * fields + field
     block, slot = tl.load(item + REBUILD.block), tl.load(item + REBUILD.slot)
     row, token = tl.program_id(0) % (C // ROWS) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAGE)[None, :]
-    scales = (arena + block.to(tl.int64) * BLOCK + offset).to(tl.pointer_type(tl.float16))
+    scales = (arena + block.to(tl.int64) * block_stride + offset).to(tl.pointer_type(tl.float16))
 
     total = tl.full([ROWS, PAGE], 0.0, tl.float32)
     total = multiply(total, synthesize, C, row, scratch, slot, spare, coded, C)
@@ -94,7 +94,7 @@ def _restore(plane: tl.tensor, mean: tl.tensor, row: tl.tensor) -> tl.tensor:
 def _expose(
     keys: tl.tensor, values: tl.tensor, key_mean: tl.tensor, value_mean: tl.tensor, rope: tl.tensor,
     new_keys: tl.tensor, new_values: tl.tensor, arena: tl.tensor, segments: tl.tensor, layer: int,
-    C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
+    C: tl.constexpr, D: tl.constexpr, block_stride: int,
 ) -> None:  # fmt: skip
     """Adds the means, applies RoPE, puts the sinks back, and lays each head out as a slab is."""
     index = tl.program_id(2)
@@ -107,7 +107,7 @@ def _expose(
 
     row, token = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
-    sinks = arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * BLOCK
+    sinks = arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * block_stride
     sinks = sinks + layer * 2 * SINKS * C + token * C + row
     for page in range(done + tl.program_id(1), pages, tl.num_programs(1)):
         at = (slot + page).to(tl.int64) * (4 * C * PAGE)
@@ -135,18 +135,18 @@ def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerC
         planes[keys_plane(layer)], planes[values_plane(layer)], *(stage.mean for stage in stages_of(code)),
         records.rope, keys, values, arena, segments.data, layer, heads.width, heads.size, arena.stride(0), num_warps=8,
     )  # fmt: skip
-    attend(q, keys, values, heads, segments, into)
+    attend_slabs(q, heads, segments, Slabs(keys, values, 0), into)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _expand(
     keys: tl.tensor, values: tl.tensor, key_mean: tl.tensor, value_mean: tl.tensor, rope: tl.tensor,
     arena: tl.tensor, table: tl.tensor, work: tl.tensor,
-    C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
+    C: tl.constexpr, D: tl.constexpr, block_stride: int, parts: int,
 ) -> None:  # fmt: skip
     item, first = work + tl.program_id(0) * EXPAND.stride, tl.program_id(1) * STRIP
     at, page = tl.load(item + EXPAND.slot).to(tl.int64) * (4 * C * PAGE), tl.load(item + EXPAND.page)
-    slab = arena + find_slab(table, tl.load(item + EXPAND.entry), first // D, D, BLOCK, PARTS)
+    slab = arena + find_slab(table, tl.load(item + EXPAND.entry), first // D, D, block_stride, parts)
     row, token = first + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
     k = apply_rope(_restore(keys + at, key_mean, row), _restore(keys + at, key_mean, partner), rope, page, d, D)

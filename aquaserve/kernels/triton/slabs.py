@@ -1,22 +1,25 @@
-"""Exact pages: finding a slab, and writing to it."""
+"""Exact pages: finding a slab, writing to it, and copying blocks."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import QKV, ExactPages
-from aquaserve.kernels.triton.constants import PAGE, SEGMENT
+from aquaserve.kernels.triton.constants import BLOCK_COPY, PAGE, SEGMENT
 from aquaserve.kernels.worklist import Worklist
+
+_COPIED = 4096  # words, by a program
 
 
 @triton.jit
 def find_slab(
-    table: tl.tensor, entry: tl.tensor, slab: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr
+    table: tl.tensor, entry: tl.tensor, slab: tl.tensor, D: tl.constexpr, block_stride: int, parts: int
 ) -> tl.tensor:
-    """A slab's offset in the arena. It and BLOCK count numbers, not bytes. A page has PARTS blocks."""
+    """A slab's offset in the arena. It and block_stride count numbers, not bytes. A page has parts blocks."""
     SLAB: tl.constexpr = 2 * D * PAGE
-    block = tl.load(table + entry.to(tl.int64) * PARTS + slab // (BLOCK // SLAB))
-    return block.to(tl.int64) * BLOCK + slab % (BLOCK // SLAB) * SLAB
+    block = tl.load(table + entry.to(tl.int64) * parts + slab // (block_stride // SLAB))
+    return block.to(tl.int64) * block_stride + slab % (block_stride // SLAB) * SLAB
 
 
 @triton.jit
@@ -27,11 +30,11 @@ def _rope_halves(source: tl.tensor, angle: tl.tensor, live: tl.tensor, D: tl.con
     return a * cos - b * sin, b * cos + a * sin
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["layer", "parts"])
 def _rotate_and_store(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, rope: tl.tensor, out: tl.tensor,
     arena: tl.tensor, table: tl.tensor, segments: tl.tensor, q_stride: int, k_stride: int, v_stride: int, layer: int,
-    H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
+    H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, block_stride: int, parts: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rotates and stores one KV head of a segment, and rotates its group of query heads."""
     GROUP: tl.constexpr = H // J
@@ -39,7 +42,7 @@ def _rotate_and_store(
     row, size = tl.load(segment + SEGMENT.row).to(tl.int64), tl.load(segment + SEGMENT.size)
     position = tl.load(segment + SEGMENT.position)
     entry = tl.load(segment + SEGMENT.entry) + position // PAGE - tl.load(segment + SEGMENT.first) // PAGE
-    slab = arena + find_slab(table, entry, layer * J + head, D, BLOCK, PARTS)
+    slab = arena + find_slab(table, entry, layer * J + head, D, block_stride, parts)
     d, half = tl.arange(0, D)[None, :], tl.arange(0, D // 2)[None, :]
     angles = rope + (position // PAGE * D + half) * PAGE + position % PAGE
     for start in range(0, size, ROWS):
@@ -66,3 +69,20 @@ def rotate_and_store(qkv: QKV, rope: Tensor, pages: ExactPages, segments: Workli
         *qkv, rope, out, arena, pages.table, segments.data, *(x.stride(0) for x in qkv), layer,
         heads.queries, heads.kv, heads.size, arena.stride(0), pages.table.stride(0), ROWS=16,
     )  # fmt: skip
+
+
+@triton.jit
+def _copy_blocks(arena: tl.tensor, work: tl.tensor, block_stride: int, WORDS: tl.constexpr) -> None:
+    item, word = work + tl.program_id(0) * BLOCK_COPY.stride, tl.program_id(1) * WORDS + tl.arange(0, WORDS)
+    source, target = tl.load(item + BLOCK_COPY.source).to(tl.int64), tl.load(item + BLOCK_COPY.target).to(tl.int64)
+    tl.store(
+        arena + target * block_stride + word,
+        tl.load(arena + source * block_stride + word, word < block_stride),
+        word < block_stride,
+    )
+
+
+def copy_blocks(arena: Tensor, work: Worklist) -> None:
+    if len(work):
+        words = arena.view(torch.int32)
+        _copy_blocks[(len(work), triton.cdiv(words.shape[1], _COPIED))](words, work.data, words.shape[1], _COPIED)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import ExpertInput, Matrix, Selector
+from aquaserve.kernels.layout import ExpertInput, Matrix, Product, Selector
 from aquaserve.models.layers.weights import Weights
 
 
@@ -34,6 +34,9 @@ class DenseMLP:
     def normed(self, residual: Tensor, gain: Tensor, eps: float, scale: float) -> Tensor:
         """Runs the layer on the RMS norm of `residual`, fused so that the norm need not be written out."""
         return self.ops.linear(self.ops.normed_linear(residual, gain, eps, self.gate_up), self.down, residual, scale)
+
+    def products(self) -> list[Product]:
+        return [Product(self.gate_up, normed=True), Product(self.down, added=True)]
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class RoutedMoE(MoELayer):
         wide = ops.grouped_linear(x, self.gate_up, dispatch, ExpertInput.TOKEN)
         return ops.combine(ops.grouped_linear(wide, self.down, dispatch, ExpertInput.PAIR), choice, residual, scale)
 
+    def products(self) -> list[Product]:
+        return [Product(self.router)]
+
 
 @dataclass(frozen=True)
 class AutonomousMoE(MoELayer):
@@ -78,6 +84,9 @@ class AutonomousMoE(MoELayer):
         gate = ops.grouped_linear(low, self.w_up, dispatch, ExpertInput.EXPERT)
         wide = ops.grouped_linear(x, self.w_p, dispatch, ExpertInput.TOKEN, gate)
         return ops.combine(ops.grouped_linear(wide, self.w_o, dispatch, ExpertInput.PAIR), choice, residual, scale)
+
+    def products(self) -> list[Product]:
+        return [Product(self.w_down)]
 
 
 class RoutedWeights(NamedTuple):

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -11,28 +12,35 @@ from aquaserve.models.loading.configs import read_json
 from aquaserve.system.errors import UserError
 
 _SAMPLES = 256  # values of each tensor that go into a fingerprint
+_READ_WHILE_OPEN = 32 << 20  # bytes. Opening a file parses its header, which is long if it has many small experts.
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """A model's tensors by name. No file is held open, so a tensor's memory is released as soon as it is dropped."""
+    """A model's tensors by name. A file stays open only for a few small ones, so memory goes when they do."""
 
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
         single = (folder / "model.safetensors").exists() or not index.exists()
-        names = {"model.safetensors"} if single else set(read_json(index).get("weight_map", {}).values())
+        files = {"model.safetensors"} if single else set(read_json(index).get("weight_map", {}).values())
         self._files: dict[str, Path] = {}
-        for file in (folder / name for name in sorted(names)):
+        self.shapes: dict[str, list[int]] = {}
+        self._open: tuple[Path, Any, int] | None = None  # a file, its handle, and the bytes read by that
+        for file in (folder / name for name in sorted(files)):
             if not file.is_file():
                 raise UserError(f"{file} is missing. Weights must be in safetensors files.")
             try:
                 with safe_open(file, "pt") as opened:
-                    self._files.update(dict.fromkeys(opened.keys(), file))
+                    self._files.update(dict.fromkeys(names := opened.keys(), file))
+                    self.shapes.update((name, opened.get_slice(name).get_shape()) for name in names)
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{file} is damaged or cut short: {error}") from None
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as opened:
-            return opened.get_tensor(name)
+        file, last = self._files[name], self._open
+        _, opened, read = last if last and last[0] == file else (file, safe_open(file, "pt"), 0)
+        tensor = opened.get_tensor(name)
+        self._open = (file, opened, read + tensor.nbytes) if read + tensor.nbytes < _READ_WHILE_OPEN else None
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._files

@@ -1,5 +1,6 @@
 """A model on the kernels that will run it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from aquaserve.kv_cache.bundle import Bundle, load_bundle
 from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_eos_ids, read_spec
+from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
 
@@ -23,10 +25,17 @@ class Model:
     eos_token_ids: frozenset[int]
 
 
+def model_spec(config: ModelConfig, *, on_gpu: bool | None = None) -> ModelSpec:
+    """The model as it will run, by default here. Tensor cores take no fp32, so on a GPU `auto` casts that down."""
+    spec, on_gpu = read_spec(config.path, config.dtype), not runs_on_cpu(config) if on_gpu is None else on_gpu
+    casts = on_gpu and config.dtype == "auto" and spec.dtype == torch.float32 and not config.keeps_fp32
+    return read_spec(config.path, "bfloat16") if casts else spec
+
+
 def weight_bytes(config: ModelConfig) -> int:
-    spec, checkpoint = read_spec(config.path, config.dtype), Checkpoint(config.path)
+    spec, checkpoint = model_spec(config), Checkpoint(config.path)
     names = set(checkpoint) - ({"lm_head.weight"} if head_is_tied(spec, checkpoint) else set())
-    return sum(checkpoint[name].numel() for name in names) * spec.dtype.itemsize
+    return sum(math.prod(checkpoint.shapes[name]) for name in names) * spec.dtype.itemsize
 
 
 def runs_on_cpu(config: ModelConfig) -> bool:
@@ -34,9 +43,16 @@ def runs_on_cpu(config: ModelConfig) -> bool:
 
 
 def check_weights_fit(config: ModelConfig) -> None:
-    """Refuses weights that the host can't hold, since Linux would kill us without a word. A GPU says when it's full."""
-    if (needed := weight_bytes(config)) > (free := available_memory()) and runs_on_cpu(config):
-        advice = "--dtype bfloat16" if read_spec(config.path, config.dtype).dtype.itemsize > 2 else "a smaller model"
+    """Refuses weights that their device can't hold, since Linux would kill us without a word, or loading take long."""
+    needed = weight_bytes(config)
+    advice = "--dtype bfloat16" if model_spec(config).dtype.itemsize > 2 else "a smaller model"
+    if not runs_on_cpu(config):
+        if needed > (total := torch.cuda.get_device_properties(0).total_memory):
+            raise UserError(
+                f"The model's weights need {needed >> 20:,} MiB, but the GPU has {total >> 20:,}. "
+                f"Use a larger one, or {advice}."
+            )
+    elif needed > (free := available_memory()):
         raise UserError(
             f"The model's weights need {needed >> 20:,} MiB, but only {free >> 20:,} MiB of memory are free, "
             f"counting any limit on this container. Use more memory, or {advice}."
@@ -44,7 +60,7 @@ def check_weights_fit(config: ModelConfig) -> None:
 
 
 def load_model(config: ModelConfig) -> Model:
-    spec = read_spec(config.path, config.dtype)
+    spec = model_spec(config)
     try:
         decoder = Decoder(spec, Checkpoint(config.path), choose_backend(config.kernels))
     except torch.OutOfMemoryError:
@@ -54,5 +70,5 @@ def load_model(config: ModelConfig) -> Model:
 
 def open_bundle(path: Path, config: ModelConfig) -> Bundle:
     """Reads a bundle, and refuses one that is not for this model."""
-    spec = read_spec(config.path, config.dtype)
+    spec = model_spec(config)
     return load_bundle(path, Checkpoint(config.path).fingerprint(), len(spec.layers), spec.heads)

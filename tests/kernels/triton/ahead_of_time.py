@@ -19,14 +19,18 @@ import torch
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.hot import MIXED, random_hot_code
+from aquaserve.kernels.check.sampling import make_draws
 from aquaserve.kernels.layout import Code, ExactPages, ExpertInput, Heads, HotPages, LayerCode, Records, Selector
 from aquaserve.kernels.worklist import (
+    BlockCopy,
+    Decode,
     EncodeItem,
     ExpandItem,
     HotEncodeItem,
     RebuildItem,
     SealedSegment,
     Segment,
+    Split,
     Worklist,
 )
 
@@ -52,9 +56,11 @@ def work(*rows):
 
 
 def dense_layer(backend, heads, ffn, groups):
-    dtype, hidden, width, tokens = heads.dtype, heads.queries * heads.size, heads.width, PAGE + 1
+    dtype, hidden, width, tokens = heads.dtype, heads.queries * heads.size, heads.width, 2 * PAGE
     x = backend.rms_norm(empty(tokens, hidden, dtype=dtype), empty(hidden, dtype=dtype), 1e-5)
     backend.linear(x, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
+    for rows in (1, 2):
+        backend.normed_linear(x[:rows], x[0], 1e-5, backend.pack(empty(2 * ffn, hidden, dtype=dtype), gated=True))
     q, k, v = empty(tokens, hidden + 2 * width, dtype=dtype).split([hidden, width, width], 1)
     rope = empty(1024, heads.size, PAGE, dtype=torch.float32)
     qkv = q, k, v
@@ -90,6 +96,17 @@ def dense_layer(backend, heads, ffn, groups):
     basis = backend.pack_hot_code(random_hot_code(heads, 1, MIXED, torch.Generator()))
     backend.encode_hot(hot, work(HotEncodeItem(0, 0, 0, 2)), basis, pages, 1)
     backend.attend_hot(q, hot, segments, basis, into)
+    backend.attend_records(q, records, work(SealedSegment(0, 1, 781 * PAGE, 0, 2)), code, into)
+    chunk = [Segment(i * PAGE, PAGE, (40 + i) * PAGE, 0, 0) for i in range(2)]
+    backend.attend_exact(q, pages, work(*chunk), 1, into)
+    backend.attend_hot(q, hot, work(*(SealedSegment(s.row, PAGE, s.position, 0, 2) for s in chunk)), basis, into)
+    decodes = work(Decode(0, 1, 999, 896, 0, 2, 0, 1)), work(Split(0, 999, 896, 0, 0, 7))
+    for earlier in (None, (hot, basis)):
+        backend.attend_decodes(qkv, rope, pages, *decodes, 1, earlier, q)
+    backend.copy_blocks(arena, work(BlockCopy(0, 1)))
+
+    logits, counts, draws = empty(2, 128256, dtype=dtype), empty(2, 128256, dtype=torch.int16), make_draws(META, 2)
+    backend.sample(backend.adjust_logits(logits, draws, counts, draws.data), draws, counts)
 
 
 def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
@@ -142,6 +159,7 @@ def compile_for(backend, workload, capability):
         )
     )
     kernels = {}
+    importlib.import_module("aquaserve.kernels.triton.card").card.cache_clear()
 
     def launcher(function, grid):
         def launch(*args, **options):
@@ -166,7 +184,10 @@ def measure(kernel, cuobjdump):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        flags = ["--dump-resource-usage", *["--dump-sass"] * (kernel.name == "_attend_hot" or "wgmma" in ptx)]
+        flags = [
+            "--dump-resource-usage",
+            *["--dump-sass"] * (kernel.name in ("_attend_hot", "_scan_hot") or "wgmma" in ptx),
+        ]
         env = {**os.environ, "PATH": str(cuobjdump.parent)}  # where it finds its disassembler
         usage = subprocess.check_output([cuobjdump, *flags, file.name], text=True, env=env, stderr=subprocess.STDOUT)
     serialized = 0 < usage.count("HGMMA") <= usage.count("WARPGROUP.DEPBAR")

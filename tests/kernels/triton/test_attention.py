@@ -1,8 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.check.cache import CacheCase, check_exact
+from aquaserve.kernels.check.cache import CacheCase, check_exact, check_records
+from aquaserve.kernels.check.decode import check_decodes
+from aquaserve.kernels.check.hot import check_hot
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.worklist import Segment, Worklist
 
@@ -76,10 +80,40 @@ def test_more_segments_than_a_launch_takes_are_all_served(run):
 
 
 def launched(backend, count):
-    from aquaserve.kernels.triton.attention import launch_splits, tiles_for
+    from aquaserve.kernels.triton.attention import Share, launch_splits, tile_for
 
     shape, found = heads(4, 1, 64, torch.float16), []
     work = Worklist(Segment, count, backend.device).fill([Segment(row, 1, 5, 0, 0) for row in range(count)])
     into = backend.empty_attention(torch.empty(count, 256, device=backend.device), shape)
-    launch_splits(lambda grid, tile, shared: found.append(shared[5:7]), tiles_for(4, 2), shape, work, into)
+    launch_splits(
+        lambda grid, shared: found.append(shared[5:7]), tile_for(4, 2), shape, Share(work, range(count)), into
+    )
     return found
+
+
+def check_in_small_windows(backend, check, case):
+    """The real windows would take the interpreter minutes."""
+    from aquaserve.kernels.triton import hot, prefill
+
+    with (
+        mock.patch.multiple(prefill, WINDOWS=(2, 1), TILES=(256, 128)),
+        mock.patch.object(hot, "UNPACKED_FROM", 1),
+        mock.patch.object(prefill, "_torch_attention", wraps=prefill._torch_attention) as attention,
+    ):
+        results = check(backend, case)
+    assert attention.call_count == 4
+    return results
+
+
+@pytest.mark.parametrize("check", [check_exact, check_hot, check_records])
+def test_a_long_chunks_distant_pages_go_to_torch_a_window_at_a_time(passes, check):
+    spans = (PAGE + 9, 2), (3 * PAGE + 90, 2 * PAGE + 9), (2 * PAGE, 1)
+    passes(check_in_small_windows, check, CacheCase(heads(4, 2, 64, torch.float16), spans, layers=1))
+
+
+@pytest.mark.parametrize(
+    "shape", [(8, 2, 128, torch.bfloat16), (9, 3, 64, torch.float32), (2, 2, 64, torch.float16)], ids=str
+)
+def test_a_decodes_fused_attention_matches_the_reference(passes, shape):
+    spans = (0, 1), (70, 1), (PAGE - 1, 1), (PAGE, 1), (PAGE + 64, 1), (6 * PAGE + 17, 1)
+    passes(check_decodes, CacheCase(heads(*shape), spans[: 6 if shape[2] == 64 else 5]))

@@ -26,8 +26,8 @@ def bytes_written_for_no_work(backend):
 
     def nothing(kind):
         """An empty list that still holds a row."""
-        work = Worklist(kind, 1, backend.device).fill([(1,) * len(kind._fields)])
-        work.count[0] = 0
+        work = Worklist(kind, 1, backend.device)
+        work.data.fill_(1)
         return work
 
     arena, scratch = zeros(2, 1 << 16, dtype=torch.uint8), backend.scratch(2, HEADS, backend.device).zero_()

@@ -7,6 +7,9 @@ SHARED_KIB = {80: 163, 86: 99, 90: 227}  # the most that one program may have. s
 MOST_SPILLED = 16  # bytes a thread. Triton 3.9 spills none, and 3.6 spills 8 in one kernel.
 MOST_SET_ASIDE = 320
 PRODUCTS = {"_attend", "_advance", "_subtract", "_analyse", "_grouped_linear", "_attend_hot", "_encode_hot"}
+PRODUCTS |= {"_unpack_pages"}
+FEW_ROWS = {"_scan_hot", "_scan_exact", "_finish_decode", "_few_rows"}  # too few for sm_90's asynchronous products
+ONE_PASS = {"_encode_hot", "_unpack_pages", "_finish_decode"}
 
 
 def spills(kernel):
@@ -52,15 +55,13 @@ def test_no_kernel_spills_registers(kernels):
 
 
 def test_matrix_products_use_tensor_cores_and_load_ahead(kernels):
-    assert {k.kernel for k in kernels if "mma.sync" in k.ptx or "wgmma.mma" in k.ptx} == PRODUCTS
-    assert {k.kernel for k in kernels if k.kernel in PRODUCTS and "cp.async.cg" not in k.ptx} == {
-        "_encode_hot"
-    }  # no loop
+    assert {k.kernel for k in kernels if "mma.sync" in k.ptx or "wgmma.mma" in k.ptx} == PRODUCTS | FEW_ROWS
+    assert {k.kernel for k in kernels if "mma" in k.ptx and "cp.async.cg" not in k.ptx} == ONE_PASS
 
 
 def test_a_decode_unpacks_hot_codes_in_registers(kernels):
     """Each thread has 256 codes of a page. Through shared memory they would take about a store each."""
-    decode, _ = (k for k in kernels if k.kernel == "_attend_hot")
+    (decode,) = (k for k in kernels if k.kernel == "_scan_hot")
     assert decode.looped["HMMA"] and decode.looped["STS"] <= 16
 
 
@@ -68,6 +69,12 @@ def test_products_overlap_on_sm_90(builds):
     kernels = builds[in_bf16, 90].result() + builds[in_fp16, 90].result()
     assert {k.kernel for k in kernels if "wgmma.mma_async" in k.ptx} == PRODUCTS
     assert [k.kernel for k in kernels if k.serialized] == []
+
+
+def test_each_program_of_a_dependent_launch_can_await_the_kernel_before_it(kernels, capability):
+    dependent = {k.kernel for k in kernels if "griddepcontrol.launch_dependents" in k.ptx}
+    assert dependent == {k.kernel for k in kernels if "griddepcontrol.wait" in k.ptx}
+    assert dependent == (FEW_ROWS if capability >= 90 else set())
 
 
 def test_odd_shapes_compile_in_fp16(builds):
@@ -78,5 +85,5 @@ def test_odd_shapes_compile_in_fp16(builds):
 
 def test_fp32_fits_the_smallest_gpu_and_never_uses_tf32(builds):
     kernels = builds[in_fp32, 86].result()
-    assert {k.kernel for k in kernels} >= PRODUCTS
+    assert {k.kernel for k in kernels} >= PRODUCTS - {"_unpack_pages"} | FEW_ROWS
     assert [k.kernel for k in kernels if k.shared > SHARED_KIB[86] << 10 or ".tf32" in k.ptx] == []

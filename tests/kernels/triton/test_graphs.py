@@ -16,7 +16,7 @@ from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import Model
-from aquaserve.worker.graphs import DecodeGraphs
+from aquaserve.worker.graphs import StepGraphs
 from aquaserve.worker.request import Request, SamplingParams
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -49,19 +49,19 @@ def replayed_and_eager(backend, folder):
     bundle = Bundle("", "", "", 4, tuple(random_codes(1, heads.width, 1, rng)), hot, ())
     config = EngineConfig(kv_cache_memory_bytes=4 << 20, kv_host_memory_bytes=0, max_model_len=PAGE + 3, max_num_seqs=4)
     engine = Engine(model, config, bundle, overlap=True)
-    engine.runner.graphs = DecodeGraphs(model.decoder.ops, engine.runner.forward, engine.runner.cache, 4)
+    engine.runner.graphs = StepGraphs(model.decoder.ops, engine.runner.forward, engine.runner.cache, 192, 4)
     engine.runner.cache.arena.fill_(255)
-    with mock.patch.object(DecodeGraphs, "__call__", autospec=True, side_effect=DecodeGraphs.__call__) as replay:
+    with mock.patch.object(StepGraphs, "replay", autospec=True, side_effect=StepGraphs.replay) as replay:
         got, load_found = serve(engine)
     want, load_wanted = serve(Engine(model, config, bundle, overlap=False))
-    batches = [call.args[1] for call in replay.call_args_list]
+    batches = [call.args[1].rows[-1] for call in replay.call_args_list]
     return batches, max(map(relative_error, got, want)), load_found, load_wanted
 
 
 def test_padded_replays_compute_what_eager_steps_do_and_count_only_real_tokens(run, make_model):
     folder, _ = make_model("mixtral", num_local_experts=3, intermediate_size=32, **SMALL)
     batches, error, load_found, load_wanted = run(replayed_and_eager, folder)
-    assert batches == [3, 2, 1]
+    assert batches == [PAGE + 2, 3, 2, 1]
     assert error <= rounding_limit(torch.float16)
     assert load_found == load_wanted
 
@@ -80,6 +80,7 @@ def start(backend, folder, fault):
     config = EngineConfig(
         kv_cache_memory_bytes=1 << 20,
         max_model_len=4,
+        max_num_batched_tokens=4,
         max_num_seqs=1 if fault else 2,
         enforce_eager=fault == "unwanted",
     )
@@ -105,5 +106,5 @@ def test_start_up_serves_eagerly_and_says_so_if_graphs_fail_or_are_not_wanted(ru
 
 
 def test_start_up_keeps_graphs_that_pass(run, make_model):
-    summary = "Decode steps: 2 CUDA graphs, for batches of up to 2"
+    summary = "Decode steps: 3 CUDA graphs, for batches of up to 2 with up to 4 tokens of prompts"
     assert run(start, make_model(**SMALL)[0], None) == (summary, False, True, [None, "length"])

@@ -12,8 +12,8 @@
 namespace aquaserve {
 
 extern const Kernels ISA = {
-    embed,        copy,           rms_norm, linear, select, dispatch,   grouped_linear, combine, rotate_and_store,
-    attend_exact, attend_records, rebuild,  encode, expand, encode_hot, attend_hot,     draw,
+    embed,        copy,           rms_norm, linear, select, dispatch,   grouped_linear, combine,       rotate_and_store,
+    attend_exact, attend_records, rebuild,  encode, expand, encode_hot, attend_hot,     adjust_logits, draw,
 };
 
 }  // namespace aquaserve

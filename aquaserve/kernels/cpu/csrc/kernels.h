@@ -142,9 +142,12 @@ struct PartialAttention {
 };
 
 struct Draw {
-    uint64_t seed;
+    uint64_t seed;  // already hashed with the index
+    int32_t index;
     float temperature, top_p, min_p;
     int32_t top_k;
+    float repetition_penalty, presence_penalty, frequency_penalty;
+    int32_t counts, mask;
 };
 
 // One instruction set's kernels.
@@ -166,7 +169,8 @@ struct Kernels {
     void (*expand)(int rows, Records, Worklist<ExpandItem>, LayerCode, ExactPages target);
     void (*encode_hot)(int rows, HotPages, Worklist<HotEncodeItem>, HotCode, ExactPages source, int source_layer);
     void (*attend_hot)(int rows, Rows q, HotPages, Worklist<SealedSegment>, HotCode, PartialAttention into);
-    void (*draw)(int rows, Rows logits, const Draw*, int32_t* tokens);
+    void (*adjust_logits)(int rows, Rows logits, const Draw*, const int16_t* counts, const int32_t* masks, Rows out);
+    void (*draw)(int rows, Rows logits, const Draw*, int16_t* counts, int32_t* tokens);
 };
 
 // kernels.cpp, compiled once for each instruction set.

@@ -182,5 +182,5 @@ NB_MODULE(_native, m) {
     KERNEL(embed), KERNEL(copy), KERNEL(rms_norm), KERNEL(linear);
     KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
     KERNEL(rotate_and_store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
-    KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(draw);
+    KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(adjust_logits), KERNEL(draw);
 }

@@ -1,4 +1,4 @@
-// Drawing a token from each row of logits.
+// Penalties, grammars' masks, and drawing a token from each row of logits.
 //
 // A draw inverts the cumulative weights at a number made from its seed, so it doesn't depend on the rest of the batch.
 // Top-p needs no sort: a drawn token is kept if the likelier ones weigh less than p, and otherwise it is drawn again
@@ -95,8 +95,39 @@ int draw_one(const float* x, int count, const Draw& settings) {
     }
 }
 
-void draw(int rows, Rows logits, const Draw* settings, int32_t* tokens) {
-    parallel(rows, [&](int row) { tokens[row] = draw_one(logits[row], logits.width, settings[row]); });
+void draw(int rows, Rows logits, const Draw* settings, int16_t* counts, int32_t* tokens) {
+    parallel(rows, [&](int row) {
+        const int token = tokens[row] = draw_one(logits[row], logits.width, settings[row]);
+        if (token < 0 || settings[row].counts < 0) return;
+        int16_t& count = counts[ptrdiff_t(settings[row].counts) * logits.width + token];
+        if (count <= INT16_MAX - 2) count += 2;
+    });
+}
+
+void adjust_logits(int rows, Rows logits, const Draw* settings, const int16_t* counts, const int32_t* masks, Rows out) {
+    const int vocab = logits.width;
+    parallel(rows, [&](int row) {
+        const Draw own = settings[row];
+        float* x = out[row];
+        std::memcpy(x, logits[row], sizeof(float) * vocab);
+        for (int start = 0; own.counts >= 0 && start < vocab; start += BUCKET) {
+            const int16_t* seen = counts + ptrdiff_t(own.counts) * vocab;
+            const int end = min(start + BUCKET, vocab);
+            int16_t any = 0;
+            for (int i = start; i < end; ++i) any |= seen[i];
+            for (int i = start; any && i < end; ++i) {
+                if (!seen[i]) continue;
+                x[i] = x[i] > 0 ? x[i] / own.repetition_penalty : x[i] * own.repetition_penalty;
+                if (seen[i] > 1) x[i] -= own.presence_penalty + own.frequency_penalty * (seen[i] >> 1);
+            }
+        }
+        if (own.mask < 0) return;
+        const int32_t* words = masks + ptrdiff_t(own.mask) * ceil_div(vocab, 32);
+        for_vectors(vocab, [&](int i, int n) __attribute__((always_inline)) {
+            const Ints allowed = (Ints{} + words[i / 32]) >> (lane_numbers() + i % 32) & 1;
+            put(x + i, allowed != 0 ? load(x + i, n) : splat(-INFINITY), n);
+        });
+    });
 }
 
 }  // namespace

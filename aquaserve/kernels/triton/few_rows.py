@@ -1,0 +1,110 @@
+"""A linear layer on a few rows, where reading the weights is all the work.
+
+The norm before it, and the bias, gating, scale and residual after it, are in the same kernel. It starts fetching its
+weights while the kernel before it still runs, so the memory bus doesn't idle between them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aquaserve.kernels.layout import Matrix
+from aquaserve.kernels.triton.arithmetic import dot, silu
+from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin, prefetch
+
+
+class Tile(NamedTuple):
+    """The block sizes and options of a launch."""
+
+    rows: int  # 1 multiplies in registers, and more on tensor cores
+    columns: int  # rows of the weight that a program reads
+    depth: int
+    warps: int
+    stages: int
+    ahead: int  # inputs whose weights a program fetches before the last kernel has ended
+
+
+# By the most rows that they take. The first of each serves where nothing has been tuned.
+CANDIDATES = {
+    1: [Tile(1, 4, 1024, 4, 1, 1024), Tile(1, 8, 512, 4, 3, 1024)],
+    16: [Tile(16, 32, 256, 4, 4, 1024), Tile(16, 64, 128, 4, 5, 1024)],
+}
+
+
+def candidates(rows: int, x: Tensor) -> list[Tile]:
+    """The tiles worth trying on so many rows like x's. Tensor cores take no fp32."""
+    return [tile for tile in CANDIDATES[rows] if tile.rows == 1 or x.itemsize == 2]
+
+
+def fuses_norm(tile: Tile, x: Tensor) -> bool:
+    """A tensor core's input is rounded before the norm divides it, which could overflow fp16."""
+    return tile.rows == 1 or x.dtype == torch.bfloat16
+
+
+@triton.jit
+def _load(pointers: tl.tensor, i: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers + i) if INPUTS % DEPTH == 0 else tl.load(pointers + i, i < INPUTS, 0.0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _few_rows(
+    x: tl.tensor, gain: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    x_stride: int, residual_stride: int, count: int, eps: float, scale: float,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """MATRICES is 2 if gated. Then a tile's columns alternate between the two."""
+    RESULTS: tl.constexpr = COLUMNS // MATRICES
+    column, first = tl.arange(0, COLUMNS), tl.program_id(0) * RESULTS
+    source = column % MATRICES * OUTPUTS + tl.minimum(first + column // MATRICES, OUTPUTS - 1)
+    weights = weight + source.to(tl.int64)[:, None] * INPUTS
+    let_next_begin(DEPENDENT)
+    if DEPENDENT and AHEAD:
+        prefetch(weights + tl.minimum(tl.arange(0, AHEAD // 64)[None, :] * 64, INPUTS - 1))
+    await_previous(DEPENDENT)
+
+    row, i = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    inputs = x + tl.minimum(row, count - 1) * x_stride
+    squares = tl.full([ROWS, DEPTH], 0.0, tl.float32)
+    total = tl.full([COLUMNS, DEPTH] if ROWS == 1 else [ROWS, COLUMNS], 0.0, tl.float32)
+    for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
+        a, w = _load(inputs, start + i, INPUTS, DEPTH), _load(weights, start + i, INPUTS, DEPTH)
+        if gain is not None:
+            a = a.to(tl.float32)
+            squares += a * a
+            a *= _load(gain, start + i, INPUTS, DEPTH).to(tl.float32)
+        if ROWS == 1:
+            total += a.to(tl.float32) * w.to(tl.float32)
+        else:
+            total = dot(a.to(w.dtype), tl.trans(w), total)
+    y = tl.sum(total, 1)[None, :] if ROWS == 1 else total
+
+    if gain is not None:
+        y *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
+    if bias is not None:
+        y += tl.load(bias + source).to(tl.float32)[None, :]
+    if MATRICES == 2:
+        gates, others = tl.split(tl.reshape(y, [ROWS, RESULTS, 2]))
+        y = silu(gates) * others
+    y *= scale
+    output = first + tl.arange(0, RESULTS)[None, :]
+    live = (row < count) & (output < OUTPUTS)
+    if residual is not None:
+        y += tl.load(residual + row * residual_stride + output, live, 0.0).to(tl.float32)
+    tl.store(out + row * OUTPUTS + output, y, live)
+
+
+def few_rows(
+    tile: Tile, x: Tensor, gain: Tensor | None, eps: float, matrix: Matrix, residual: Tensor | None, scale: float
+) -> Tensor:
+    out, matrices = x.new_empty(len(x), matrix.outputs), 1 + matrix.gated
+    _few_rows[(triton.cdiv(matrices * matrix.outputs, tile.columns),)](
+        x, gain, matrix.data, matrix.bias, residual, out, x.stride(0), 0 if residual is None else residual.stride(0),
+        len(x), float(eps), float(scale), matrix.inputs, matrix.outputs, matrices,
+        tile.rows, tile.columns, tile.depth, tile.stages, tile.ahead, num_warps=tile.warps, **dependent(),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,176 @@
+"""All that runs on a GPU, on a pretend one that computes with the reference kernels."""
+
+import contextlib
+import io
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from aquaserve.cli.main import main
+from aquaserve.config.paging import PAGE
+from aquaserve.config.settings import CACHE_MODES, Config, EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.kernels import transfer
+from aquaserve.kv_cache.bundle import save_bundle
+from aquaserve.models.loading.model import load_model, model_spec, open_bundle
+from aquaserve.worker.grammar import Grammar, GrammarVocabulary
+from aquaserve.worker.request import Request, SamplingParams
+from tests.rehearsal.process import Rehearsal
+
+TEXT = Path(json.decoder.__file__)
+
+
+@pytest.fixture(scope="module")
+def rehearse(tmp_path_factory):
+    with Rehearsal(tmp_path_factory.mktemp("cache"), hollow=False) as rehearsal:
+        yield rehearsal
+
+
+@pytest.fixture(scope="module")
+def files(tiny, tiny_bundle, tmp_path_factory):
+    save_bundle(tiny_bundle, path := tmp_path_factory.mktemp("bundle") / "bundle")
+    return ModelConfig(tiny[0], "float32"), path
+
+
+def requests():
+    """They use all that a request can ask for, in short prompts and a long one, and fill pages as they decode."""
+    vocabulary = GrammarVocabulary([b"", b"", b"", *(bytes([i]) for i in range(256))], frozenset())
+    grammar = Grammar('%llguidance {"no_forcing": true}\nstart: /[a-c]{9}/', vocabulary)
+    settings = [
+        (PAGE - 2, {"top_p": 0.9, "top_k": 5, "repetition_penalty": 1.2, "frequency_penalty": 0.1}),
+        (PAGE + 9, {"grammar": grammar, "logprobs": 2}),
+        (3, {"min_tokens": 2, "logit_bias": {4: 1}, "prompt_logprobs": 1, "hidden_states": True}),
+        (2 * PAGE + 70, {}),
+    ]
+    return [
+        Request(
+            id, tuple(3 + (id + i) % 200 for i in range(length)), SamplingParams(4, seed=id, ignore_eos=True, **own)
+        )
+        for id, (length, own) in enumerate(settings)
+    ]
+
+
+def serve(gpu, files, settings):
+    """The log-probabilities that two rounds report, the tokens that the second found cached, and what blocked."""
+    model, bundle = files
+    config = EngineConfig(**{"kv_cache_memory_bytes": 2**25, "max_num_batched_tokens": 2 * PAGE} | settings)
+    engine = Engine(load_model(model), config, open_bundle(bundle, model))
+    with gpu.counting() if gpu else contextlib.nullcontext() as tally:
+        rounds = [list(engine.run(requests())) for _ in range(2)]
+    assert not any(output.error for outputs in rounds for output in outputs)
+    if engine.runner.tiers:
+        engine.runner.tiers.flush()
+    scores = [one.value for output in rounds[0] for one in output.prompt_logprobs or ()]
+    return (
+        scores,
+        [sum(output.cached_tokens for output in outputs) for outputs in rounds],
+        tally and list(tally.blocking_copies),
+    )
+
+
+@pytest.mark.parametrize("mode", CACHE_MODES)
+def test_every_mode_serves_every_kind_of_request_with_no_blocking_copy(rehearse, files, mode):
+    scores, cached, blocked = rehearse.clean(serve, files, {"kv_cache": mode})
+    want, want_cached, _ = serve(None, files, {"kv_cache": mode})
+    assert (scores, cached, blocked) == (pytest.approx(want, abs=1e-4), want_cached, [])
+
+
+def test_records_go_to_the_tiers_and_come_back_with_no_blocking_copy_in_a_step(rehearse, files, tmp_path):
+    found = [rehearse.clean(serve, files, {"kv_cache_dir": tmp_path})[1:] for _ in range(2)]
+    assert found == [([0, 3 * PAGE], []), ([3 * PAGE, 3 * PAGE], [])]
+
+
+def with_a_fault(gpu, files, fault):
+    def left_on_the_host(device, *arrays):
+        return list(map(torch.from_numpy, arrays))
+
+    def unpinned(device, *arrays):
+        return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
+
+    def reads_at_once(download, source):
+        download.wait = source.tolist
+
+    def through_numpy(download, source):
+        download.wait = source.numpy().copy().tolist
+
+    patch = {
+        "left on the host": mock.patch("aquaserve.worker.sampler.on_device", left_on_the_host),
+        "unpinned": mock.patch("aquaserve.worker.sampler.on_device", unpinned),
+        "read": mock.patch.object(transfer.Download, "__init__", reads_at_once),
+        "numpy": mock.patch.object(transfer.Download, "__init__", through_numpy),
+    }[fault]
+    with patch:
+        return serve(gpu, files, {"kv_cache": "exact"})[2]
+
+
+@pytest.mark.parametrize(
+    ("fault", "refusal", "blocker"),
+    [
+        ("left on the host", "mixed devices in index_add_, at worker/sampler.py", None),
+        ("numpy", "numpy of a device's tensor", None),
+        ("unpinned", None, "worker/sampler.py"),
+        ("read", None, "worker/pending_step.py"),
+    ],
+)
+def test_a_planted_fault_is_caught_and_placed(rehearse, files, fault, refusal, blocker):
+    blocked, faults = rehearse(with_a_fault, files, fault)
+    for wanted, found in ((refusal, faults), (blocker, blocked)):
+        assert any(one.startswith(wanted) for one in found) if wanted else not found
+
+
+def command(gpu, *words):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        status = main(list(map(str, words)))
+    share, gpu.share = gpu.share, 1.0
+    return status, out.getvalue(), share
+
+
+def test_calibration_within_its_share_and_then_eval(rehearse, make_model, tiny, tmp_path):
+    folder, _ = make_model(num_hidden_layers=1, max_position_embeddings=PAGE + 32)
+    for file in tiny[0].glob("tokenizer*"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    bundle, fixed = tmp_path / "bundle", ["--dtype", "float32", "--kv-bits", 4]
+    status, _, share = rehearse.clean(
+        briefly, "calibrate", folder, *fixed, "--out", bundle, "--gpu-memory-utilization", 0.3
+    )
+    assert status == 0 and 0.28 < share < 0.3
+    scored = ["--text", TEXT, "--tokens", PAGE + 32, "--json"]
+    status, report, _ = rehearse.clean(command, "eval", folder, *fixed, "--kv-bundle", bundle, *scored)
+    assert status == 0 and {"fp8", "record", "hot", "rebuilt"} < json.loads(report)[0]["paths"].keys()
+
+
+def briefly(gpu, *words):
+    """The model writes a few short pieces, since the reference takes its streams one by one."""
+    with (
+        mock.patch("aquaserve.calibration.calibrate.tokens_wanted", lambda width: 0),
+        mock.patch("aquaserve.calibration.calibrate.CONTEXT", 2 * PAGE),
+    ):
+        return command(gpu, *words)
+
+
+def converted_and_served(gpu, source, out):
+    assert command(gpu, "convert", source, "--out", out, "--data", TEXT, "--tokens", 1024, "--d-low", 16)[0] == 0
+    engine = Engine(load_model(ModelConfig(out, "float32")), EngineConfig(kv_cache_memory_bytes=2**22))
+    with gpu.counting() as tally:
+        outputs = list(engine.run(requests()[:1]))
+        load = engine.stats().expert_load
+    return [output.finish for output in outputs][-1], sum(load[0]), list(tally.blocking_copies)
+
+
+def test_a_routed_model_is_converted_and_its_experts_serve(rehearse, make_model, tiny, tmp_path):
+    source, _ = make_model("mixtral", num_hidden_layers=1, num_local_experts=3, intermediate_size=40)
+    for file in tiny[0].glob("tokenizer*"):
+        (source / file.name).write_bytes(file.read_bytes())
+    assert rehearse.clean(converted_and_served, source, tmp_path / "out") == ("length", 2 * (PAGE + 1), [])
+
+
+def dtypes(gpu, folder):
+    settings = [{}, {"dtype": "float32"}, {"kernels": "cpu"}, {"kv_cache_dir": folder}]
+    return [model_spec(Config.from_settings({"model": folder} | own).model).dtype for own in settings]
+
+
+def test_an_fp32_checkpoint_is_cast_down_unless_that_would_strand_pages_on_disk(rehearse, tiny):
+    assert rehearse.clean(dtypes, tiny[0]) == [torch.bfloat16, *[torch.float32] * 3]
