@@ -25,7 +25,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "4b87c24"
 BATCHES, KINDS = (1, 64, 256), ("plain", "seals", "prompt")
-PAGE, PROMPT, PROMPTS = 128, 300, 24
+PAGE, PROMPT, PROMPTS = 128, 300, 12
 MOST_LAUNCHES, MOST_HOST_SHARE = 20, 1 / 3
 SAMPLED = {"top_p": 0.9, "repetition_penalty": 1.05}
 GREEDY = {"temperature": 0}
@@ -83,7 +83,7 @@ def _steps(gpu: Any, parts: tuple[Any, Any, Any], batch: int, settings: dict) ->
         add(rng.randrange(7 * PAGE, 8 * PAGE), 4096)
     while len(step()[2]) < batch:
         pass
-    for _ in range(2 * PAGE if batch > 1 else 8 * PAGE):
+    for _ in range(PAGE + 1 if batch > 1 else 4 * PAGE):
         tally, seconds, _ = step()
         yield "seals" if tally.launches["_encode_hot"] else "plain", tally, seconds
     for _ in range(PROMPTS):

@@ -70,7 +70,7 @@ class Uploads:
             sent = staged.to(device, non_blocking=True).split_with_sizes(list(map(len, parts)))
             copies += zip(targets, sent, strict=True)
         if copies:
-            torch._foreach_copy_(*zip(*copies, strict=True))
+            torch._foreach_copy_([target for target, _ in copies], [source for _, source in copies])
 
 
 def upload(target: Tensor, values: ArrayLike | bytes) -> None:

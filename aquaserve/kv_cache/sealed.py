@@ -10,6 +10,7 @@ Where the layout has held pages, full tails and a short prompt's whole pages go 
 copies at once, and their records later.
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -126,7 +127,7 @@ class SealedGroup(ExactGroup):
 
     def _plan_holding(self, uploads: Uploads) -> None:
         """Plans to copy full tails to held pages, as many as fit, since the next step begins to overwrite them."""
-        room, copies = self.layout.held_pages - len(self._newly_held), []
+        room, copies = self.layout.held_pages - len(self._newly_held), list[tuple[int, int]]()
         pages, self._unheld = self._unheld[:room], self._unheld[room:]
         for page, place in zip(pages, self.held.free_places(len(pages), self._newly_held), strict=True):
             tail = memoryview(self._tails).cast("i")[page.entry * self.blocks.tail :]
@@ -144,9 +145,9 @@ class SealedGroup(ExactGroup):
         if not batch.decodes:
             return self.decoding.fill_blank(0, uploads)
         positions, _, _, exact_from = zip(*batch.spans, strict=True)
-        columns = [batch.rows[:-1], positions, exact_from, entries[:-1], [table.sinks for table in tables]]
-        index = np.array(batch.decodes)
-        row, position, known, start, sinks = np.array(columns)[:, index]
+        columns = array("i", [*batch.rows[:-1], *positions, *exact_from, *entries[:-1], *[one.sinks for one in tables]])
+        index = np.asarray(array("i", batch.decodes))
+        row, position, known, start, sinks = np.asarray(columns).reshape(5, -1).take(index, 1)
         first = np.minimum(position // PAGE * PAGE, position // HALF_PAGE * HALF_PAGE - self.layout.recent)
         self.decoding.fill(np.array([row, position, np.maximum(first, known), 2 * index, sinks, start]), uploads)
         for i in index[position % PAGE == PAGE - 1].tolist():

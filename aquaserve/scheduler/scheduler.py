@@ -49,10 +49,6 @@ class Scheduler:
     def find(self, id: int) -> Sequence | None:
         return self.running.get(id) or self.waiting.get(id) or self.deferred.get(id)
 
-    def is_active(self, sequence: Sequence) -> bool:
-        """Whether this sequence has yet to end. It compares objects, since an ended request's id is reused."""
-        return self.find(sequence.id) is sequence
-
     def add(self, sequence: Sequence) -> None:
         self.cache.add(sequence)
         self._queue_for(sequence)[sequence.id] = sequence
@@ -64,6 +60,7 @@ class Scheduler:
         """Ends a request, whether it has finished or is aborted. An unknown id is ignored."""
         if sequence := self.running.pop(id, None) or self.waiting.pop(id, None) or self.deferred.pop(id, None):
             self.cache.free(sequence)
+            sequence.ended = True
             self._ended_ids.append(id)
 
     def replace_cache(self, cache: KVCacheManager) -> list[EngineOutput]:
@@ -167,7 +164,7 @@ class Scheduler:
         """Takes a launched plan's results, and returns an output for each request that has news."""
         sequences, outputs = self._open[plan.step].sequences, []
         for index in sorted(results.overflowed):
-            if self.is_active(sequence := sequences[index]):
+            if not (sequence := sequences[index]).ended:
                 self.remove(sequence.id)
                 outputs.append(EngineOutput(sequence.id, finish="error", error=_OVERFLOW))
         for index, scored in results.prompt_logprobs.items():
@@ -179,7 +176,7 @@ class Scheduler:
         return outputs + [
             self._advance(sequence, index, results)
             for index, (sequence, chunk) in enumerate(zip(sequences, plan.chunks, strict=True))
-            if chunk.completes and self.is_active(sequence)  # it may have ended while the step ran
+            if chunk.completes and not sequence.ended  # it may have ended while the step ran
         ]
 
     def _advance(self, sequence: Sequence, index: int, results: StepResults) -> EngineOutput:
@@ -200,7 +197,7 @@ class Scheduler:
     def fail_open_steps(self) -> list[int]:
         """Ends every request that has work in a step whose results will never come, and returns their ids."""
         steps, self._open = self._open, {}
-        failed = {s.id for step in steps.values() for s in (*step.sequences, *step.moving) if self.is_active(s)}
+        failed = {s.id for step in steps.values() for s in (*step.sequences, *step.moving) if not s.ended}
         for id in failed:
             self.remove(id)
         for number in steps:

@@ -23,6 +23,7 @@ class Sequence:
         self.num_cached: int | None = None  # how many tokens it had when it first computed any
         self.length = len(self.tokens)  # counting a token that a launched step is still drawing
         self.last_step = 0
+        self.ended = False  # its id may then be another's
         # Only the KVCacheManager changes the rest.
         self.held: list[RequestPages] = []  # in each group
         self.tables: tuple[BlockTable, ...] = ()  # of those

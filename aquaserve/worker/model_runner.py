@@ -108,9 +108,12 @@ class ModelRunner:
 
     def _feed(self, states: list[RequestState], batch: Batch, previous: PendingStep | None, uploads: Uploads) -> None:
         """Says where each row's token is."""
+        first_drawn, drawers = len(self._given), previous.drawers if previous else []
+        if previous and previous.sampled is not None:
+            uploads.copy(self._drawn, previous.sampled)
         ids: list[int] = []
         sources: list[int] = []
-        places, first_drawn = previous.places if previous else {}, len(self._given)
+        places = dict(zip(drawers, range(len(drawers)), strict=True))
         for state, span in zip(states, batch.spans, strict=True):
             if span.start < len(state.tokens):
                 known = state.tokens[span.start : span.end]
@@ -120,8 +123,6 @@ class ModelRunner:
                 sources.append(first_drawn + places[state])
         uploads.add(self._given, ids)
         uploads.add(self._sources, sources)
-        if previous and previous.sampled is not None:
-            uploads.copy(self._drawn, previous.sampled)
 
     def _report(self, step: PendingStep, batch: Batch, hidden: Tensor) -> None:
         """Keeps the hidden states and scores the prompts that were asked for, and checks for overflow."""
@@ -146,9 +147,9 @@ class ModelRunner:
         logits, step.logits = step.logits, None
         if logits is None:
             return
-        states = [step.states[index] for index in step.due]
+        step.drawers = states = [step.states[index] for index in step.due]
         step.sampled = tokens = self.sampler.sample(logits, states)
-        step.places, step.tokens = dict(zip(states, range(len(states)), strict=True)), Download(tokens)
+        step.tokens = Download(tokens)
         if rows := [row for row, state in enumerate(states) if state.params.logprobs is not None]:
             (at,), tops = on_device(logits.device, np.array(rows)), [states[row].params.logprobs or 0 for row in rows]
             found = PendingLogprobs(logits.index_select(0, at), tokens.index_select(0, at).clamp_(min=0), tops)

@@ -20,7 +20,7 @@ class PendingStep:
     due: list[int] = field(default_factory=list)  # the chunks that draw a token
     logits: Tensor | None = None  # theirs, until they have drawn
     sampled: Tensor | None = None  # the tokens, on the device
-    places: dict[RequestState, int] = field(default_factory=dict)  # of each one's token in `sampled`
+    drawers: list[RequestState] = field(default_factory=list)  # whose each of those is
     tokens: Download | None = None
     logprobs: tuple[list[int], PendingLogprobs] | None = None  # with the chunks that asked for them
     prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class PendingStep:
     def results(self) -> StepResults:
         """Waits for this step, and for none that was launched after it. Call it once."""
         tokens = dict(zip(self.due, self.tokens.wait() if self.tokens else [], strict=True))
-        for state, token in zip(self.places, tokens.values(), strict=True):
+        for state, token in zip(self.drawers, tokens.values(), strict=True):
             state.tokens.append(token if token > 0 else 0)  # a failed draw's request ends, but may be a step ahead
         sums = self.row_sums.wait() if self.row_sums else []
         overflowed = {index for index, rows in self.checked.items() if not math.isfinite(sum(sums[rows]))}

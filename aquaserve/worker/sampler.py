@@ -4,7 +4,9 @@ A draw's random numbers depend only on the request's seed and the token's index,
 are drawn and counted on the device, so the next step can be queued before the host has seen them.
 """
 
+from array import array
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -33,16 +35,16 @@ class Sampler:
     def sample(self, logits: Tensor, states: Sequence[RequestState]) -> Tensor:
         """int32 [rows]: each request's next token, or −1 if its logits are not numbers. `logits` is left as it is."""
         draws = np.frombuffer(bytearray().join([state.draw for state in states]), DRAW)
-        draws["index"] = [len(state.tokens) - len(state.prompt) for state in states]
+        draws["index"] = array("i", [len(state.tokens) - len(state.prompt) for state in states])
         newcomers = self._assign_slots(states)
-        draws["counts"] = [self._slots.get(state, -1) for state in states] if self._slots else -1
+        draws["counts"] = array("i", map(self._slots.get, states, repeat(-1)))
         steered = [(row, state) for row, state in enumerate(states) if state.steered]
         masks = {row: state.allowed(self.vocab) for row, state in steered if state.matcher}
-        draws["mask"][list(masks)] = range(len(masks))
         biases = {row * self.vocab + token: bias for row, state in steered for token, bias in state.biases().items()}
 
         arrays = [draws.view(np.int32).reshape(len(states), -1)]
         if masks or biases or newcomers:
+            draws["mask"][list(masks)] = range(len(masks))
             arrays += [np.array(list(masks.values()), np.int32), *self._first_counts(newcomers)]
             arrays += [np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)]
         data, *rest = on_device(self.ops.device, *arrays)

@@ -15,7 +15,7 @@ Jobs = list[tuple[str, Callable[[], Iterable[Row]]]]
 SILENCE_SECONDS = 240  # without a row, after which a job is taken to hang
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "triton", "aquaserve.engine.engine"])
+_CONTEXT.set_forkserver_preload(["torch", "triton"])
 
 
 def _work(name: str, job: Callable[[], Iterable[Row]], results: Connection) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import triton
 
 from aquaserve.config.paging import PAGE
 from aquaserve.engine.engine import Engine
@@ -107,8 +108,8 @@ def _profile(name: str, streams: _Streams) -> Iterator[Row]:
 
 
 def _rated_bandwidth() -> float:
-    card = torch.cuda.get_device_properties()
-    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
+    card = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+    return 2 * card["mem_clock_rate"] * 1e3 * card["mem_bus_width"] / 8
 
 
 def measure(scale: Scale, folder: Path) -> Iterator[Row]:

@@ -88,8 +88,8 @@ def jobs(monkeypatch):
 
 def test_a_named_mode_waits_for_a_calibration_of_the_same_overridden_model(serve, jobs):
     config = serve("""--kv-cache adaptive --revision v2 --hf-overrides '{"rope_theta": 5e5}'""")
-    (((model, _, path), _),) = jobs
-    assert (model, model.revision, path) == (config.model, "v2", config.engine.kv_bundle)
+    (((given, path), _),) = jobs
+    assert (given.model, given.model.revision, path) == (config.model, "v2", config.engine.kv_bundle)
     assert not calibrates_beside(config)
 
 

@@ -182,17 +182,25 @@ def test_requests_that_leave_their_records_to_the_host_score_as_they_do_alone(mo
         assert (got - alone).norm() < 0.5 * (alone - exact).norm()
 
 
-def test_a_request_that_outgrows_the_hot_copies_goes_on_from_records(model, tiny_bundle):
-    engine = poisoned(model, tiny_bundle, kv_cache_memory_bytes=1_750_000, max_num_batched_tokens=PAGE)
+@pytest.fixture(scope="module")
+def deep(make_model, calibrate_tiny):
+    """A model whose hot copies are larger than the scratch for its records, as every real one's are."""
+    folder, _ = make_model(num_hidden_layers=8, num_key_value_heads=1)
+    return load_model(ModelConfig(folder)), calibrate_tiny(folder, bits=3.0)
+
+
+def test_a_request_that_outgrows_the_hot_copies_goes_on_from_records(deep):
+    model, bundle = deep
+    engine = poisoned(model, bundle, kv_cache_memory_bytes=1_700_000, max_num_batched_tokens=PAGE)
     limit = engine.scheduler.cache.layout.hot_length
-    assert PAGE < limit < engine.info.max_model_len - 20
+    assert PAGE < limit < engine.info.max_model_len - 20 and engine.scheduler.cache.layout.shared_blocks
     ids = prompt(limit - 10)
     (outputs,) = run(engine, (ids, greedy(30, logprobs=0)))
     exact = logprobs_of(poisoned(model), (*ids, *tokens(outputs)))[-30:]
     assert [output.logprob.value for output in outputs] == pytest.approx(exact.tolist(), abs=0.3)
     too_long = prompt(limit + 20)
     assert logprobs_of(engine, too_long).equal(
-        logprobs_of(poisoned(model, tiny_bundle, kv_cache="aqua", max_num_batched_tokens=PAGE), too_long)
+        logprobs_of(poisoned(model, bundle, kv_cache="aqua", max_num_batched_tokens=PAGE), too_long)
     )
 
 
@@ -277,10 +285,11 @@ def test_an_overflow_in_a_prompt_is_an_error_and_is_never_cached(tiny, tiny_bund
     assert engine.scheduler.cache.pool.pages == [0]
 
 
-@pytest.mark.parametrize("budget", [1_750_000, 2**24])
-def test_warming_up_leaves_no_trace(model, tiny_bundle, budget):
+@pytest.mark.parametrize("budget", [1_700_000, 2**24])
+def test_warming_up_leaves_no_trace(deep, budget):
+    model, bundle = deep
     config = EngineConfig(kv_cache_memory_bytes=budget, max_num_batched_tokens=PAGE)
-    warm, cold = (Engine(model, config, tiny_bundle, warm=warm) for warm in (True, False))
+    warm, cold = (Engine(model, config, bundle, warm=warm) for warm in (True, False))
     assert warm.stats() == cold.stats()
     assert logprobs_of(warm, prompt(300)).equal(logprobs_of(cold, prompt(300)))
 

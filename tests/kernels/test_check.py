@@ -11,6 +11,7 @@ HEADS, SELECTOR = Heads(2, 1, 64, 0.125, torch.float32), Selector(8, 2, by_norm=
 
 
 def results(backend):
+    backend.asynchronous = True  # so that it is asked for all that a GPU is
     checks = kernel_checks(backend, HEADS, SELECTOR)
     return [result for check in checks.values() for result in check()]
 
@@ -33,6 +34,11 @@ def spoil_result(result, *args):
     ("kernel", "spoil"),
     [
         *[(name, spoil_result) for name in ("embed", "rms_norm", "linear", "grouped_linear", "combine")],
+        ("adjust_logits", spoil_result),
+        ("attend_decodes", lambda _, *args: args[-1][-1].mul_(1.01)),
+        ("attend_decodes", lambda _, qkv, rope, pages, *rest: pages.arena[pages.table[0, 0], :4].zero_()),
+        ("encode_hot_layers", lambda _, hot, *rest: hot.arena[hot.table[1, 1], 128].add_(1)),
+        ("copy_blocks", lambda _, arena, work: arena[work.rows()[0].target, 9].add_(1)),
         ("sample", lambda tokens, *_: tokens.clamp_(min=0)),
         ("select", lambda choice, *_: choice.shares.mul_(1.001)),
         ("dispatch", lambda _, choice, load: load.add_(1)),

@@ -25,6 +25,7 @@ def backend(request):
 
 def test_the_structs_of_work_lists_have_their_tuples_fields_in_order():
     kinds = [kind for kind in vars(worklist).values() if hasattr(kind, "_fields")]
+    kinds = set(kinds) - {worklist.Decode, worklist.Split, worklist.BlockCopy}  # which no C++ kernel takes
     assert {kind.__name__: ", ".join(kind._fields) for kind in kinds} == _native.WORK_ROWS
 
 

@@ -121,6 +121,20 @@ def test_a_disk_that_hangs_stalls_nobody_for_long(start, monkeypatch, caplog):
         release.set()
 
 
+def test_a_disk_that_stops_taking_writes_costs_the_host_tier_no_page(start, monkeypatch, caplog):
+    monkeypatch.setattr(tiers, "DISK_BACKLOG_BYTES", 0)
+    engine, release = start(kv_host_memory_bytes=2**24, max_num_seqs=1), threading.Event()
+    monkeypatch.setattr(engine.runner.tiers.disk, "put", lambda key, data: release.wait(60))
+    try:
+        for first in range(4):
+            list(engine.run([Request(0, (first, *PROMPT), SamplingParams(1))]))
+            engine.runner.tiers._to_host.flush()
+        assert held(engine)["record", "host"] == 4 * 5
+        assert "disk tier can't keep up" in caplog.text and "host tier" not in caplog.text
+    finally:
+        release.set()
+
+
 def test_records_evicted_from_the_arena_come_back_from_host_memory(start):
     engine = start(
         kv_cache="aqua",

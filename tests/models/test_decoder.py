@@ -1,9 +1,11 @@
 """Each family's logits, through the engine that serves, against transformers'."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -179,3 +181,10 @@ def test_a_head_that_differs_from_the_embedding_counts_though_the_config_ties_th
     folder, model = make_model()
     edit(folder, tie_word_embeddings=True)
     assert error(served_logits(folder, IDS[:9]), model(IDS[None, :9]).logits[0]) < 2e-5
+
+
+def test_a_shard_of_many_small_tensors_is_opened_once_for_all_of_them(make_model):
+    checkpoint = Checkpoint(make_model("mixtral")[0])
+    with mock.patch("aquaserve.models.loading.checkpoint.safe_open", wraps=safe_open) as opened:
+        assert {name: list(tensor.shape) for name, tensor in checkpoint.items()} == checkpoint.shapes
+    assert opened.call_count == 1 < len(checkpoint)

@@ -46,10 +46,10 @@ def check_decodes(backend: Backend, case: CacheCase, widths: Sequence[int] = MIX
         decodes, splits = [], list[Split]()
         for row, (entry, position) in enumerate(zip(cache.entries, positions, strict=True)):
             pages = pages_for(first := first_exact(position, recent))
-            own = [Split(row, position, first, entry, page, min(page + 5, pages)) for page in range(0, pages, 5)]
-            where = entry + position // PAGE, sinks.get(entry, 0), len(splits), len(own)
+            shares = [Split(row, position, first, entry, page, min(page + 5, pages)) for page in range(0, pages, 5)]
+            where = entry + position // PAGE, sinks.get(entry, 0), len(splits), len(shares)
             decodes.append(Decode(row, 1, position, first, *where))
-            splits += own
+            splits += shares
         found = []
         for by, code in ((backend, packed[layer]), (reference, reference.pack_hot_code(codes[layer]))):
             cache.used.copy_(filled)

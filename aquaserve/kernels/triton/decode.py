@@ -15,12 +15,11 @@ from aquaserve.kernels.triton.attention import LOG2_E, softmax_step
 from aquaserve.kernels.triton.bands import banded
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin
 from aquaserve.kernels.triton.constants import DECODE, HALF_PAGE, PAGE, SINKS, SPLIT
-from aquaserve.kernels.triton.hot_decode import scan_b, scan_for_decode, unpacked_order
+from aquaserve.kernels.triton.hot_decode import scan_for_decode, unpacked_order
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import Worklist
 
 PROGRAMS_AT_ONCE = 2  # of a scan, on one multiprocessor
-OPTIONS = {"scan": {"num_warps": 4, "STAGES": 5, "B": True}, "finish": {"num_warps": 8}}
 
 
 @triton.jit
@@ -63,7 +62,7 @@ def _scan_hot(
     q: tl.tensor, rope: tl.tensor, arena: tl.tensor, table: tl.tensor, places: tl.tensor, bands: tl.tensor,
     basis: tl.tensor, outs: tl.tensor, sums: tl.tensor, splits: tl.tensor, stride: int, scale: float,
     H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, block_stride: int, parts: int,
-    PAIRS: tl.constexpr, STAGES: tl.constexpr, B: tl.constexpr, DEPENDENT: tl.constexpr,
+    PAIRS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to a split's hot copies. The output stays in the values' basis."""
     head, split, d = tl.program_id(0), splits + tl.program_id(1) * SPLIT.stride, tl.arange(0, D)
@@ -78,16 +77,10 @@ def _scan_hot(
     turn = tl.load(basis + (head * D + unpacked_order(d[None, :])) * D + d[:, None])
     turned = saturate(dot(rounded, turn, tl.full([PAIRS, D], 0.0, tl.float32)), tl.float16)
     blocks = table + tl.load(split + SPLIT.start).to(tl.int64) * parts + tl.load(places + 2 * head)
-    if B:
-        peak, mass, total = scan_b(
+    peak, mass, total = scan_for_decode(
         rounded, rest, turned, scale, arena, blocks, tl.load(places + 2 * head + 1), begin, end,
-        bands + head * (D // 2), tl.load(split + SPLIT.keys), block_stride, parts, STAGES,
-      )  # fmt: skip
-    else:
-        peak, mass, total = scan_for_decode(
-        rounded, rest, turned, scale, arena, blocks, tl.load(places + 2 * head + 1), begin, end,
-        bands + head * (D // 2), tl.load(split + SPLIT.keys), block_stride, parts, STAGES,
-      )  # fmt: skip
+        bands + head * (D // 2), tl.load(split + SPLIT.keys), block_stride, parts,
+    )  # fmt: skip
     _store_split(outs, sums, peak, mass, total, H, J)
 
 
@@ -134,10 +127,10 @@ def _merge_splits(
         split = start + tl.arange(0, SPLITS)[:, None]
         source, written = (first + split) * H + query_head[None, :], split < count
         levels = tl.load(sums + source, written, float("-inf"))
-        parts = tl.load(outs + source[:, :, None] * D + tl.arange(0, D)[None, None, :], written[:, :, None], 0.0)
+        shares = tl.load(outs + source[:, :, None] * D + tl.arange(0, D)[None, None, :], written[:, :, None], 0.0)
         higher = tl.maximum(peak, tl.max(levels, 0))
         weights, decay = tl.exp2(levels - higher[None, :]), tl.exp2(peak - higher)
-        total = total * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
+        total = total * decay[:, None] + tl.sum(shares * weights[:, :, None], 0)
         peak, mass = higher, mass * decay + tl.sum(weights, 0)
     return peak, mass, total
 
@@ -221,7 +214,7 @@ def attend_decodes(
         _scan_hot[(heads.kv, count)](
             q, rope, copies.arena, copies.table, code.places, code.bands, code.keys.synthesize, *work, splits.data,
             q.stride(0), scale, *shape, copies.arena.stride(0), copies.table.stride(0), max(pairs, 8),
-            **OPTIONS["scan"], **dependent(),
+            num_warps=4, **dependent(),
         )  # fmt: skip
     else:
         _scan_exact[(heads.kv, count)](
@@ -232,5 +225,5 @@ def attend_decodes(
     _finish_decode[(heads.kv, len(decodes))](
         *qkv, rope, arena, pages.table, basis, mean, *work, decodes.data, out, *(x.stride(0) for x in qkv), scale,
         layer, *shape, arena.stride(0), pages.table.stride(0), pairs, max(64 // pairs, 2),
-        **OPTIONS["finish"], **dependent(),
+        num_warps=8, **dependent(),
     )  # fmt: skip

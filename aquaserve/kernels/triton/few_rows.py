@@ -14,6 +14,7 @@ from torch import Tensor
 from aquaserve.kernels.layout import Matrix
 from aquaserve.kernels.triton.arithmetic import dot, silu
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin, prefetch
+from aquaserve.kernels.triton.constants import INTERPRETED
 
 
 class Tile(NamedTuple):
@@ -29,14 +30,27 @@ class Tile(NamedTuple):
 
 # By the most rows that they take. The first of each serves where nothing has been tuned.
 CANDIDATES = {
-    1: [Tile(1, 4, 1024, 4, 1, 1024), Tile(1, 8, 512, 4, 3, 1024)],
-    16: [Tile(16, 32, 256, 4, 4, 1024), Tile(16, 64, 128, 4, 5, 1024)],
+    1: [
+        Tile(1, 8, 512, 4, 3, 1024),
+        Tile(1, 2, 2048, 4, 1, 1024),
+        Tile(1, 4, 1024, 4, 1, 1024),
+        Tile(1, 8, 1024, 8, 1, 1024),
+        Tile(1, 16, 512, 8, 4, 1024),
+        Tile(16, 32, 256, 4, 4, 1024),
+    ],
+    16: [
+        Tile(16, 32, 256, 4, 4, 1024),
+        Tile(16, 16, 256, 2, 4, 1024),
+        Tile(16, 32, 128, 4, 6, 1024),
+        Tile(16, 64, 128, 4, 5, 1024),
+    ],
 }
 
 
 def candidates(rows: int, x: Tensor) -> list[Tile]:
     """The tiles worth trying on so many rows like x's. Tensor cores take no fp32."""
-    return [tile for tile in CANDIDATES[rows] if tile.rows == 1 or x.itemsize == 2]
+    tiles = [tile for tile in CANDIDATES[rows] if tile.rows == 1 or x.itemsize == 2]
+    return [tile._replace(columns=64) for tile in tiles] if INTERPRETED else tiles  # it pays for each program
 
 
 def fuses_norm(tile: Tile, x: Tensor) -> bool:

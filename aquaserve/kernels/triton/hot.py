@@ -150,7 +150,8 @@ def _attend_packed(q: Tensor, hot: HotPages, share: Share, code: HotCode, into: 
 def _unpack_pages(
     arena: tl.tensor, typed_arena: tl.tensor, table: tl.tensor, places: tl.tensor, bands: tl.tensor,
     key_basis: tl.tensor, value_basis: tl.tensor, value_mean: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    entry: int, first: int, sinks: int, layer: int, block_stride: int, parts: int, J: tl.constexpr, D: tl.constexpr,
+    entry: int, first: int, sinks: tl.tensor, layer: int, block_stride: int, parts: int,
+    J: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes out one head of a sequence's page, counted from `first`, with its sinks put back."""
     page, head = first + tl.program_id(0), tl.program_id(1)

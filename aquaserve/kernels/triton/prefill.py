@@ -106,9 +106,9 @@ def _absorb(
     tl.store(lse + target, higher + tl.log(kept + added), live)
 
 
-def _torch_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _torch_attention(q: Tensor, window: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output, [J, pairs, D], and its log-sum-exp, [J, pairs], which only these operators return."""
-    aten, qkv = torch.ops.aten, (q[None], k[None], v[None])
+    aten, qkv = torch.ops.aten, (q[None], *window[:, None])
     if q.is_cpu:
         found = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, scale=scale)
     elif card().capability >= 90:
@@ -136,7 +136,7 @@ def attend_far(
             tile[:, :real] = q[row + start :][:real].unflatten(1, (heads.kv, group, -1)).transpose(0, 1)
             tiles.append((row + start, real, tile.flatten(1, 2)))
         for start, real, tile in tiles:
-            out, lse = _torch_attention(tile, *window, heads.scale)
+            out, lse = _torch_attention(tile, window, heads.scale)
             _absorb[(triton.cdiv(real * group, _PAIRS), heads.kv)](
                 *into, out, lse, *out.stride()[:2], lse.stride(0), start, real, heads.queries, heads.kv, heads.size,
                 _PAIRS,
@@ -148,7 +148,7 @@ def build_plans(heads: Heads, dtype: torch.dtype, tokens: int, context: int, dev
     for size, pages in product(TILES, WINDOWS) if dtype.itemsize == 2 and tokens >= LONG_CHUNK else ():
         if size < tokens + TILES[-1] and pages * paging.PAGE < context:
             q = torch.zeros(heads.kv, size * heads.queries // heads.kv, heads.size, dtype=dtype, device=device)
-            _torch_attention(q, *q.new_zeros(2, heads.kv, pages * paging.PAGE, heads.size), heads.scale)
+            _torch_attention(q, q.new_zeros(2, heads.kv, pages * paging.PAGE, heads.size), heads.scale)
 
 
 def attend_slabs(q: Tensor, heads: Heads, segments: Worklist, slabs: Slabs, into: PartialAttention) -> None:

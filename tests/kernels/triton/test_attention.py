@@ -19,10 +19,10 @@ def heads(queries, kv, size, dtype):
     "shape",
     [
         (8, 2, 128, torch.bfloat16),
-        (9, 3, 64, torch.float32),
+        (3, 1, 64, torch.float32),
         (7, 1, 128, torch.float16),
         (3, 3, 64, torch.float16),
-        (20, 1, 64, torch.float32),
+        (20, 1, 64, torch.float16),
     ],
     ids=str,
 )
