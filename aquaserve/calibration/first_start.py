@@ -29,7 +29,8 @@ def calibration_bytes(model: ModelConfig) -> int:
     # Only writing holds the whole model. Later come the Fisher matrices, three copies of the codes, and a long text.
     fitting = layers * ((8 + 3 * 16) * width**2 // slices + 2 * LONG_CONTEXT * width) + 64 * LONG_CONTEXT * spec.hidden
     weights = weight_bytes(model)
-    return CALIBRATION_OVERHEAD + max(weights + writing, weights // 2 + fitting)
+    overhead = CALIBRATION_OVERHEAD + (0 if runs_on_cpu(model) else GPU_RESERVE)  # which its engines leave unused
+    return overhead + max(weights + writing, weights // 2 + fitting)
 
 
 def _server_bytes_and_room(config: Config) -> tuple[int, int]:

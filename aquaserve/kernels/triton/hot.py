@@ -25,7 +25,7 @@ UNPACKED_FROM = 8  # pages
 
 
 @triton.jit
-def _unpack(words: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _centred_codes(words: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Unpacks quads to centred codes, fp16 [rows · 4, columns]. The warps share the work through shared memory."""
     codes = expose_quads(words, tl.arange(0, words.shape[0])[:, None] % 4, width)
     return tl.reshape(tl.permute(codes, 0, 3, 2, 1), [words.shape[0] * 4, words.shape[1]])
@@ -57,13 +57,13 @@ def _scan(
         if rest is not None:
             bias = dot(rest, means, bias)
 
-        k = _unpack(tl.load(words + within + k_tile), k_width)
+        k = _centred_codes(tl.load(words + within + k_tile), k_width)
         scores = dot(turned, k, tl.full([PAIRS, KEYS], 0.0, tl.float32))
         scores = scores * tl.load(halves + D + within + n).to(tl.float32)[None, :] + tl.max(bias, 1)[:, None]
         scores = tl.where(key + n[None, :] >= SINKS, scores, float("-inf"))
         # The steps go on the codes: on the weights, which can be tiny, they would underflow fp16.
         v = tl.load(words + within // 32 * v_width * BAND + v_tile)
-        v = _unpack(v, v_width)
+        v = _centred_codes(v, v_width)
         v *= tl.load(halves + D + PAGE + within + n)[:, None]
         peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
     return peak, mass, total
@@ -162,7 +162,7 @@ def _unpack_pages(
     bands += head * (D // 2)
 
     quad = tl.arange(0, D // 4)[:, None]
-    codes = _unpack(tl.load(words + key_quads(bands, quad, n[None, :])), find_band(bands, 4 * quad)[1])
+    codes = _centred_codes(tl.load(words + key_quads(bands, quad, n[None, :])), find_band(bands, 4 * quad)[1])
     k = dot(tl.load(key_basis + (head * D + d[None, :]) * D + d[:, None]), codes, tl.full([D, PAGE], 0.0, tl.float32))
     k = k * tl.load(halves + D + n).to(tl.float32)[None, :] + tl.load(halves + d).to(tl.float32)[:, None]
     exact = (page == 0) & (n < SINKS)
@@ -173,7 +173,7 @@ def _unpack_pages(
 
     bands += D // 4
     quads = value_quads(bands, tl.arange(0, PAGE // 4)[:, None], d[None, :])
-    codes = _unpack(tl.load(words + quads), find_band(bands, d[None, :])[1])
+    codes = _centred_codes(tl.load(words + quads), find_band(bands, d[None, :])[1])
     v = dot(codes, tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :]), tl.full([PAGE, D], 0.0, tl.float32))
     v = v * tl.load(halves + D + PAGE + n).to(tl.float32)[:, None] + tl.load(value_mean + head * D + d)[None, :]
     kept += (SINKS + n[:, None]) * (J * D) + d[None, :]
