@@ -2,14 +2,15 @@
 
     python benchmarks/launches.py [--json]
 
-A launch is a kernel, a copy or a graph that the engine's thread queues. Host time is that thread's, less the time spent
-on pretending. So it has all of our Python and Triton's, and neither torch's dispatch nor the driver's. Each commit runs
-in a process of its own, and the two take turns. The exit status is 1 if a target is missed.
+A launch is a kernel, a copy or a graph that the engine's thread queues. Host time is that thread's CPU time, less that
+spent on pretending. So it has all of our Python and Triton's, and neither torch's dispatch nor the driver's. Each
+commit runs in a process of its own, and the two take turns. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import gc
 import json
+import logging
 import os
 import random
 import statistics
@@ -74,8 +75,8 @@ def _steps(gpu: Any, parts: tuple[Any, Any, Any], batch: int, settings: dict) ->
 
     def step() -> tuple[Any, float, set[int]]:
         with gpu.counting() as tally:
-            began, outputs = time.perf_counter(), engine.step()
-            seconds = time.perf_counter() - began - tally.device_seconds
+            began, outputs = time.thread_time(), engine.step()
+            seconds = time.thread_time() - began - tally.device_seconds
         assert not any(output.error for output in outputs)
         return tally, seconds, {output.id for output in outputs}
 
@@ -101,6 +102,8 @@ def _steps(gpu: Any, parts: tuple[Any, Any, Any], batch: int, settings: dict) ->
 def _serve(released: bool) -> None:
     """Reads a batch and settings on each line, and answers with a row for each kind of step."""
     from pretend_gpu import PretendGpu
+
+    logging.disable(logging.WARNING)  # that the host tier lags, as pretending makes it
 
     gpu = PretendGpu(hollow=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -159,12 +162,12 @@ def _misses(row: dict) -> bool:
 
 def _print(rows: list[dict]) -> None:
     def cells(row: dict) -> str:
-        return f"{row['median_launches']:>8}{row['launches']:>7}{row['blocking_copies']:>10}{row['host_ms']:>9.2f}"
+        return f"{row['median_launches']:>9}{row['launches']:>6}{row['blocking_copies']:>10}{row['host_ms']:>9.2f}"
 
     names = {"release": f"{RELEASE}, top-p and a penalty", "release_greedy": f"{RELEASE}, greedy"}
     names = {key: name for key, name in names.items() if key in rows[0]}
     print(" " * 13 + "".join(f"{name:>34}" for name in ("this commit, top-p and a penalty", *names.values())))
-    print("batch  step  " + "launches   most  blocking  host ms" * (1 + len(names)))
+    print("batch  step  " + " launches  most  blocking  host ms" * (1 + len(names)))
     for row in rows:
         line = f"{row['batch']:>5}  {row['step']:<6}{cells(row)}" + "".join(cells(row[key]) for key in names)
         print(line + "  MISSED" * _misses(row))

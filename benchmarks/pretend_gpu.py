@@ -223,14 +223,14 @@ class PretendGpu:
                 pass
 
             def run(self, across: int, down: int, deep: int, *arguments: Any) -> None:
-                began = time.perf_counter()
+                began = time.thread_time()
                 if across * down * deep:
                     gpu.launched(self.name)
                 if max(down, deep) >= 2**16:
                     gpu.fault(f"a grid too large for {self.name}")
                 if not all(_marked(x) for x in arguments if isinstance(x, Tensor)):
                     gpu.fault(f"a host tensor in {self.name}")
-                gpu.tally.device_seconds += time.perf_counter() - began
+                gpu.tally.device_seconds += time.thread_time() - began
 
         def compiled(function: Any, key: Any, signature: Any, device: int, *_: Any) -> Kernel:
             return function.device_caches[device][0].setdefault(key, Kernel(function.__name__))
@@ -250,11 +250,11 @@ class _Rules(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, function: Any, _: Any, args: tuple = (), options: dict | None = None) -> Any:
-        began = time.perf_counter()
+        began = time.thread_time()
         try:
             return self._apply(function, getattr(function, "__name__", ""), args, dict(options or {}))
         finally:
-            self.gpu.tally.device_seconds += time.perf_counter() - began
+            self.gpu.tally.device_seconds += time.thread_time() - began
 
     def _apply(self, function: Any, name: str, args: tuple, options: dict) -> Any:
         gpu = self.gpu

@@ -49,9 +49,11 @@ def _fit_bundle(
     fit, spec = fit_paper if method == "paper" else fit_fisher, read_spec(model.path)
     codes = narrower.codes if narrower and narrower.bits == widths.record else tuple(fit(captured(), widths.record))
     statistics = narrower.statistics if narrower else tuple(head_statistics(captured(), i) for i in range(len(codes)))
-    hot = fit_hot(codes, statistics, spec.attention.frequencies, widths.hot)
+    slices = len(codes) // len(spec.layers)
+    unrotated = {index for index in range(len(codes)) if not spec.layers[index // slices].rotates}
+    hot = fit_hot(codes, statistics, spec.attention.frequencies, widths.hot, unrotated)
     named = str(model.model), Checkpoint(model.path).fingerprint(), method, widths.record
-    return Bundle(*named, codes, hot, statistics, slices=len(codes) // len(spec.layers))
+    return Bundle(*named, codes, hot, statistics, slices=slices)
 
 
 def _with_losses(model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], limit: float | None) -> Bundle:

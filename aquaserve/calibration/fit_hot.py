@@ -6,7 +6,7 @@ of ε then costs ε · (the mean of √cᵢ)² a component. A head's components 
 band is mixed on its own, and each gets the width that its cost earns it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -76,15 +76,17 @@ def fit_hot(
     statistics: Sequence[tuple[HeadStatistics, HeadStatistics]],
     frequencies: Sequence[float],
     bits: float,
+    unrotated: Container[int] = (),
 ) -> tuple[HotCode, ...]:
-    """Fits each layer's hot code, at a mean of `bits` per value, which includes the steps and page means."""
+    """Fits each layer's hot code, at a mean of `bits` per value with the steps and page means. Some have no RoPE."""
     size = 2 * len(frequencies)
     mix, parts = (
         torch.block_diag(*[random_rotation(BAND, torch.Generator().manual_seed(0)).double()] * (size // BAND)),
         [],
     )
     for code, (keys, values) in zip(codes, statistics, strict=True):
-        parts += [_bands(_after_rope(keys, code.keys.mean, torch.tensor(frequencies)), mix), _bands(values, mix)]
+        cached = keys if code.layer in unrotated else _after_rope(keys, code.keys.mean, torch.tensor(frequencies))
+        parts += [_bands(cached, mix), _bands(values, mix)]
     widths = allocate_widths(torch.stack([costs for costs, _, _ in parts]), code_width(bits, size))
     bases = [_basis(own, forth, back) for own, (_, forth, back) in zip(widths, parts, strict=True)]
     return tuple(unplaced_hot_code(i, bases[2 * i], bases[2 * i + 1], code.values.mean) for i, code in enumerate(codes))

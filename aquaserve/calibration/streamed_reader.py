@@ -21,6 +21,7 @@ from aquaserve.kv_cache.layout import Span
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.model import model_spec
+from aquaserve.models.spec import ModelSpec
 from aquaserve.models.streamed import StreamedDecoder
 from aquaserve.system.errors import UserError
 from aquaserve.worker.cache_setup import make_cache
@@ -33,10 +34,8 @@ class StreamedReader(Reader):
         self.model, self.head, self.bundle, self.path = model, head, bundle, path
         self.bits = path_bits(model.spec, bundle, path)
 
-    def _cache(self, length: int) -> KVCache:
-        """A cache that is prepared for a step of this many tokens. If exact, one layer's pages serve them all."""
-        spec = self.model.spec
-        spec = replace(spec, layers=spec.layers[:1]) if self.path == "exact" else spec
+    def _cache(self, spec: ModelSpec, length: int) -> KVCache:
+        """A cache that is prepared for a step of this many tokens."""
         cache = make_cache(self.model.ops, spec, path_config(self.path, length, length), self.bundle, length, 1)
         layout, held = cache.layout, RequestPages(0)
         if (layout.hot_length if layout.page.hot else layout.max_length) < length:
@@ -48,10 +47,12 @@ class StreamedReader(Reader):
 
     @torch.no_grad()
     def states(self, row: Sequence[int]) -> Tensor:
-        cache, ops = self._cache(len(row)), self.model.ops
+        ops, spec, exact = self.model.ops, self.model.spec, self.path == "exact"
+        kinds = tuple(dict.fromkeys(spec.layers))  # if exact, one layer's pages serve all that are like it
+        cache = self._cache(replace(spec, layers=kinds) if exact else spec, len(row))
 
         def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return cache.attention(0 if self.path == "exact" else layer, q, k, v)
+            return cache.attention(kinds.index(spec.layers[layer]) if exact else layer, q, k, v)
 
         with ops.exclusive():
             x = self.head.embed(torch.tensor(row, dtype=torch.int32, device=ops.device))

@@ -18,7 +18,7 @@ def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
     """Holds the kernels to the reference, on this device and at this model's shapes."""
     group = bundle.codes[0].keys.grids.shape[1] if bundle else 1
     findings = []
-    for attention, _ in spec.cache_groups:
+    for attention, *_ in spec.cache_groups:
         heads = attention.heads.sliced(bundle.slices if bundle else 1)
         case = CacheCase(heads, LONG_SPANS, group=group)
         checks = kernel_checks(ops, heads, spec.selector, sealed=bool(bundle), vocab=spec.vocab, cache_case=case)

@@ -26,7 +26,8 @@ def simulate_fp8(runner: ModelRunner) -> None:
         at = torch.tensor(positions, device=runner.ids.device)
 
         def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys = rotate(_rounded(rotate(k.float(), at, group.rope)), at, group.rope, inverse=True)
+            rope = group.ropes[layer]
+            keys = rotate(_rounded(rotate(k.float(), at, rope)), at, rope, inverse=True)
             return runner.cache.attention(layer, q, keys.to(k.dtype), _rounded(v).to(v.dtype))
 
         return runner.decoder.forward(runner.ids[:rows], attention)

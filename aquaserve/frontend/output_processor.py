@@ -37,7 +37,8 @@ class OutputProcessor:
         self.prepared, self._index, self._request = prepared, index, prepared.request
         self.prompt, self._params = prepared.choices[own]
         self._hidden = vocabulary.special if self._request.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(vocabulary, verbatim=bool(prepared.constraint))
+        continues = isinstance(chat := self._request.prompts, Chat) and chat.continue_final_message
+        self._detokenizer = Detokenizer(vocabulary, verbatim=bool(prepared.constraint) or continues)
         self._stops = StopStrings(self._request.stop)
         self._offset = 0
         self._thinking = prepared.thinking

@@ -65,8 +65,8 @@ class DenseOps(DeviceOps):
         return rows if scale == 1 else rows.mul_(scale)
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Normalizes each run of len(weight) columns. `weight` has the activations' dtype."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """Normalizes each run of len(weight) columns, and adds `residual`. `weight` has the activations' dtype."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:

@@ -59,7 +59,7 @@ class ExactGroup:
         """`tokens` and `seqs` are the most that one step can have."""
         self.ops, self.layout, self.blocks = ops, layout, placement.blocks
         self.heads, self.layers = placement.group.attention.heads, len(placement.group.layers)
-        self.rope = placement.group.attention.rope(layout.max_length, ops.device)
+        self.ropes = placement.group.ropes(layout.max_length, ops.device)
         self.entries = seqs * pages_for(layout.max_length)  # sequences may share pages, so this can pass the arena's
         tails = 2 * seqs + layout.held_pages + SHORT_PROMPTS
         table = self._table(tails if layout.seals else self.entries, self.blocks.tail or self.blocks.exact)
@@ -104,13 +104,13 @@ class ExactGroup:
             rotated, into = out, ops.empty_attention(out, self.heads)
             for pages, stores, attends in self.passes:
                 depth = layer if pages is self.exact else 0  # staging is one layer deep
-                ops.rotate_and_store((q, k, v), self.rope, pages, stores, depth, rotated)
+                ops.rotate_and_store((q, k, v), self.ropes[layer], pages, stores, depth, rotated)
                 ops.attend_exact(rotated, pages, attends, depth, into)
             self._attend_sealed(layer, rotated, into)
             out = into.out.to(q.dtype)
         if len(work := self.decoding.decodes):
             ops.attend_decodes(
-                (q, k, v), self.rope, self.exact, work, self.decoding.splits, layer, self._hot(layer), out
+                (q, k, v), self.ropes[layer], self.exact, work, self.decoding.splits, layer, self._hot(layer), out
             )
         return out
 

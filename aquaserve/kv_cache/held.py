@@ -36,14 +36,19 @@ class HeldPages:
     """The held pages of one group, and the queue of their records."""
 
     def __init__(
-        self, ops: Backend, layout: CacheLayout, records: Records, codes: Sequence[LayerCode], parts: Sequence[int]
+        self,
+        ops: Backend,
+        layout: CacheLayout,
+        records: Sequence[Records],
+        codes: Sequence[LayerCode],
+        parts: Sequence[int],
     ) -> None:
         """`parts` says which of a record's blocks holds each layer."""
         self._ops, self._records, self._codes, self._parts = ops, records, codes, parts
         self._batch, self._first_slot = layout.encoding_batch, layout.shared_slots - layout.encoding_batch
         shape = layout.held_pages, layout.page.tail
         self.blocks = layout.blocks + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)  # of each held page
-        self._pages = ExactPages(records.heads, records.arena, torch.from_numpy(self.blocks).to(ops.device))
+        self._pages = ExactPages(records[0].heads, records[0].arena, torch.from_numpy(self.blocks).to(ops.device))
         self._work = [Worklist(EncodeItem, self._batch, ops.device) for _ in range(layout.page.record)]
         self.replays: list[Step] = []  # for each size of batch, if captured
         self._queued: list[HeldPage] = []
@@ -109,6 +114,6 @@ class HeldPages:
         uploads.send()
 
     def _encode(self) -> Tensor:
-        for code, part in zip(self._codes, self._parts, strict=True):
-            self._ops.encode(self._records, self._work[part], code, self._pages, code.layer)
-        return self._records.scratch
+        for records, code, part in zip(self._records, self._codes, self._parts, strict=True):
+            self._ops.encode(records, self._work[part], code, self._pages, code.layer)
+        return records.scratch

@@ -86,7 +86,7 @@ class SealedGroup(ExactGroup):
             staged, slots - layout.shared_slots or staged
         )  # pages sealed or rebuilt at once, between steps
 
-        self.records = Records(heads, arena, scratch, self.rope)
+        self.records = [Records(heads, arena, scratch, rope) for rope in self.ropes]  # for each layer
         self.hot = HotPages(heads, arena, self._table(self.entries, self.blocks.hot))
         staging = torch.empty(staged, heads.kv * heads.slab_bytes, dtype=torch.uint8, device=device)
         self.staging = ExactPages(heads, staging, torch.arange(staged, dtype=torch.int32, device=device)[:, None])
@@ -225,8 +225,8 @@ class SealedGroup(ExactGroup):
         if self.layout.held_pages:
             ops.encode_hot(self.hot, self.from_held, self.hot_codes[layer], self.exact, layer)
         if self.attends_records:
-            ops.rebuild(self.records, self.rebuilds[self.parts[layer]], self.codes[layer])
-            ops.attend_records(q, self.records, self.on_records, self.codes[layer], into)
+            ops.rebuild(self.records[layer], self.rebuilds[self.parts[layer]], self.codes[layer])
+            ops.attend_records(q, self.records[layer], self.on_records, self.codes[layer], into)
         if self.hot_codes:
             ops.attend_hot(q, self.hot, self.on_hot, self.hot_codes[layer], into)
 
@@ -270,14 +270,14 @@ class SealedGroup(ExactGroup):
 
     def _seal(self, layer: int, source: ExactPages, depth: int) -> None:
         if self.codes:
-            self.ops.encode(self.records, self.seals[self.parts[layer]], self.codes[layer], source, depth)
+            self.ops.encode(self.records[layer], self.seals[self.parts[layer]], self.codes[layer], source, depth)
         if self.via_records:
             self._copy_from_scratch(layer)
         elif self.hot_codes:
             self.ops.encode_hot(self.hot, self.hot_encodes, self.hot_codes[layer], source, depth)
 
     def _copy_from_scratch(self, layer: int) -> None:
-        self.ops.expand(self.records, self.expands, self.codes[layer], self.staging)
+        self.ops.expand(self.records[layer], self.expands, self.codes[layer], self.staging)
         self.ops.encode_hot(self.hot, self.hot_encodes, self.hot_codes[layer], self.staging, 0)
 
     def rebuild(self, pages: Sequence[PageAddress]) -> None:
@@ -292,5 +292,5 @@ class SealedGroup(ExactGroup):
             self.hot_encodes.fill([HotEncodeItem(i, page.number, i, -1) for i, page in enumerate(batch)], uploads)
             uploads.send()
             for layer, code in enumerate(self.codes):
-                self.ops.rebuild(self.records, self.rebuilds[self.parts[layer]], code)
+                self.ops.rebuild(self.records[layer], self.rebuilds[self.parts[layer]], code)
                 self._copy_from_scratch(layer)

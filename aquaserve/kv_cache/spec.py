@@ -30,13 +30,23 @@ class CacheGroup(NamedTuple):
 
     attention: AttentionSpec
     layers: tuple[int, ...]
+    unrotated: frozenset[int] = frozenset()  # the model's layers that have no RoPE
+
+    def ropes(self, positions: int, device: torch.device) -> list[Tensor]:
+        """Each layer's RoPE table. One that has no RoPE gets a table that turns nothing."""
+        still = replace(self.attention, frequencies=(0.0,) * len(self.attention.frequencies))
+        specs = [still if layer in self.unrotated else self.attention for layer in self.layers]
+        tables = {spec: spec.rope(positions, device) for spec in set(specs)}
+        return [tables[spec] for spec in specs]
 
     def sliced(self, slices: int) -> "CacheGroup":
         """The same cache, with each layer's heads cut into slices that count as layers of their own."""
         attention = replace(self.attention, heads=self.attention.heads.sliced(slices))
-        return CacheGroup(attention, tuple(layer for layer in self.layers for _ in range(slices)))
+        return CacheGroup(attention, tuple(layer for layer in self.layers for _ in range(slices)), self.unrotated)
 
 
-def group_layers(layers: Sequence[AttentionSpec]) -> tuple[CacheGroup, ...]:
+def group_layers(layers: Sequence[AttentionSpec], unrotated: frozenset[int] = frozenset()) -> tuple[CacheGroup, ...]:
     kinds = dict.fromkeys(layers)
-    return tuple(CacheGroup(kind, tuple(i for i, layer in enumerate(layers) if layer == kind)) for kind in kinds)
+    return tuple(
+        CacheGroup(kind, tuple(i for i, layer in enumerate(layers) if layer == kind), unrotated) for kind in kinds
+    )

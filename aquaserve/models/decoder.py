@@ -24,13 +24,18 @@ class Layer:
         heads, self.qk_norm = layer.attention.heads, layer.qk_norm
         at, queries = f"{name}.self_attn", heads.queries * heads.size
         self.widths = [queries, heads.width, heads.width]
-        self.attention_gain = weights.gain(f"{name}.input_layernorm", spec.hidden)
-        self.qkv = weights.matrix({f"{at}.{p}_proj": n for p, n in zip("qkv", self.widths, strict=True)}, spec.hidden)
+        self.norms_outputs = layer.norms_outputs
+        norms = ("post_attention", "post_feedforward") if layer.norms_outputs else ("input", "post_attention")
+        self.attention_gain, self.feed_forward_gain = (
+            weights.gain(f"{name}.{n}_layernorm", spec.hidden) for n in norms
+        )
+        apart = {f"{at}.{p}_proj": n for p, n in zip("qkv", self.widths, strict=True)}
+        fused = f"{at}.qkv_proj.weight" in weights
+        self.qkv = weights.matrix({f"{at}.qkv_proj": sum(self.widths)} if fused else apart, spec.hidden)
         if self.qk_norm:
             self.q_gain = weights.gain(f"{at}.q_norm", heads.size if self.qk_norm == "head" else queries)
             self.k_gain = weights.gain(f"{at}.k_norm", heads.size if self.qk_norm == "head" else heads.width)
         self.out = weights.matrix({f"{at}.o_proj": spec.hidden}, queries)
-        self.feed_forward_gain = weights.gain(f"{name}.post_attention_layernorm", spec.hidden)
         self.feed_forward = load_feed_forward(weights, name, spec.hidden, layer.selector)
 
     def attend(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
@@ -39,17 +44,27 @@ class Layer:
         return self.ops.rms_norm(x, self.feed_forward_gain, self.spec.eps), x
 
     def _attend(self, x: Tensor, attention: Attention) -> Tensor:
-        ops, eps = self.ops, self.spec.eps
-        q, k, v = ops.normed_linear(x, self.attention_gain, eps, self.qkv).split(self.widths, 1)
+        ops, eps, gain = self.ops, self.spec.eps, self.attention_gain
+        qkv = ops.linear(x, self.qkv) if self.norms_outputs else ops.normed_linear(x, gain, eps, self.qkv)
+        q, k, v = qkv.split(self.widths, 1)
         if self.qk_norm:
             q, k = ops.rms_norm(q, self.q_gain, eps), ops.rms_norm(k, self.k_gain, eps)
+        if self.norms_outputs:
+            return ops.rms_norm(ops.linear(attention(self.index, q, k, v), self.out), gain, eps, x)
         return ops.linear(attention(self.index, q, k, v), self.out, x, self.spec.residual_scale)
 
     def __call__(self, x: Tensor, attention: Attention) -> Tensor:
         block, spec = self.feed_forward, self.spec
-        if isinstance(block, DenseMLP):
-            return block.normed(self._attend(x, attention), self.feed_forward_gain, spec.eps, spec.residual_scale)
-        return block(*self.attend(x, attention), spec.residual_scale)
+        if not isinstance(block, DenseMLP):
+            return block(*self.attend(x, attention), spec.residual_scale)
+        x = self._attend(x, attention)
+        if self.norms_outputs:
+            return self.ops.rms_norm(block(x, None, 1.0), self.feed_forward_gain, spec.eps, x)
+        return block.normed(x, self.feed_forward_gain, spec.eps, spec.residual_scale)
+
+    def products(self) -> list[Product]:
+        found = [Product(self.qkv, normed=True), Product(self.out, added=True), *self.feed_forward.products()]
+        return [Product(product.matrix) for product in found] if self.norms_outputs else found
 
 
 def head_is_tied(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> bool:
@@ -89,7 +104,7 @@ class Decoder:
     def products(self) -> Iterator[Product]:
         """Each linear layer of a step, other than the experts'."""
         for layer in self.layers:
-            yield from (Product(layer.qkv, normed=True), Product(layer.out, added=True), *layer.feed_forward.products())
+            yield from layer.products()
         yield Product(self.head, normed=True)
 
     def expert_layers(self) -> list[MoELayer]:

@@ -18,6 +18,8 @@ class LayerSpec:
     attention: AttentionSpec
     qk_norm: Literal["head", "layer"] | None = None  # over what width queries and keys are normalized
     selector: Selector | None = None
+    rotates: bool = True  # it applies RoPE
+    norms_outputs: bool = False  # of attention and of the feed-forward, and not their inputs
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class ModelSpec:
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return group_layers([layer.attention for layer in self.layers])
+        return group_layers(
+            [layer.attention for layer in self.layers],
+            frozenset(i for i, layer in enumerate(self.layers) if not layer.rotates),
+        )
 
     @property
     def attention(self) -> AttentionSpec:

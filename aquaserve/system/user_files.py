@@ -1,6 +1,7 @@
 """Reads the files that users hand us, however their editor saved them."""
 
 import codecs
+import contextlib
 import json
 import os
 import re
@@ -129,3 +130,10 @@ def _texts_of_message(message: object, where: str) -> list[str]:
         case {"tool_calls": list(), **rest} if not rest.get("content"):
             return []
     return [_text_of(message, where)]
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raises UserError if a file is the stub that a clone without Git LFS leaves in its place."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise UserError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its folder.")

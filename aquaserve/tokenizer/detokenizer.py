@@ -63,7 +63,7 @@ class Detokenizer:
     """Decodes one sequence's tokens into text incrementally."""
 
     def __init__(self, vocabulary: Vocabulary, verbatim: bool = False) -> None:
-        """`verbatim` keeps a leading space, which output that a grammar constrained must not lose."""
+        """`verbatim` keeps a leading space, which constrained output, or the rest of a message, must not lose."""
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
         self._strip_space = vocabulary.strips_first_space and not verbatim

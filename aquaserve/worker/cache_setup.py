@@ -60,7 +60,8 @@ def disk_namespace(spec: ModelSpec, bundle_identity: str) -> bytes:
     """
     experts = spec.selector and (spec.selector.active, spec.selector.renormalize)
     words = [bundle_identity, spec.dtype, spec.layers[0].qk_norm, experts]
-    for attention, _ in spec.cache_groups:
+    for attention, _, unrotated in spec.cache_groups:
         numbers = attention.heads.scale, spec.eps, spec.embedding_scale, spec.residual_scale, *attention.frequencies
         words += (f"{number:.5g}" for number in numbers)
+        words += sorted(unrotated)
     return hashlib.sha256(" ".join(map(str, words)).encode()).digest()

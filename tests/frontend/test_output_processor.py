@@ -61,3 +61,11 @@ def test_a_stop_string_is_text_within_min_tokens():
     pretrained = tiny_tokenizers.byte_level()
     tokens = pretrained.convert_tokens_to_ids(list("a.b.c.d"))
     assert joined(run(processor(pretrained), tokens, prompt="x", stop=".", min_tokens=2)) == "a.b"
+
+
+def test_the_rest_of_a_message_keeps_its_leading_space(make_pretrained):
+    pretrained = make_pretrained()
+    start, whole = (pretrained.encode(text, add_special_tokens=False) for text in ("the", "the other one"))
+    messages = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "the"}]
+    deltas = run(processor(make_pretrained()), whole[len(start) :], messages=messages, continue_final_message=True)
+    assert joined(deltas) == " other one"

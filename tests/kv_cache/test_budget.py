@@ -38,7 +38,7 @@ def test_what_is_allocated_is_within_the_budget_and_nearly_all_of_it(model, tiny
         )
         held = cache.arena.nbytes
         for group in cache.sealed:  # its scratch begins within the arena, or at its end
-            scratch = group.records.scratch
+            scratch = group.records[0].scratch
             held = max(held, scratch.data_ptr() + scratch.nbytes - cache.arena.data_ptr()) + group.staging.arena.nbytes
         assert budget - layout.block_bytes < held == engine.info.cache_bytes <= budget
         assert longest <= layout.pages

@@ -51,7 +51,7 @@ def load(mixed, kernels="auto"):
 def bundle(mixed):
     """Codes that nothing fitted, of 8 bits. Each group has a chain of its own."""
     codes, hot, rng = {}, {}, torch.Generator().manual_seed(0)
-    for attention, layers in mixed[1].cache_groups:
+    for attention, layers, _ in mixed[1].cache_groups:
         for layer, code in zip(layers, random_codes(len(layers), attention.heads.width, 1, rng), strict=True):
             turn = torch.linalg.qr(torch.randn(2 * [attention.heads.width], generator=rng)).Q.half().contiguous()
             fine = {"analyse": turn, "synthesize": turn.T.contiguous(), "widths": torch.full([len(turn)], 8).int()}

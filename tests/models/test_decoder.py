@@ -1,6 +1,7 @@
 """Each family's logits, through the engine that serves, against transformers'."""
 
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -16,12 +17,20 @@ from aquaserve.models.decoder import Decoder
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_eos_ids, read_spec
+from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
 from aquaserve.worker.request import Request, SamplingParams
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}
 EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 0.6,
+    "attention_multiplier": 0.05,
+}
+GRANITE_4 = GRANITE | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 4}
 MODELS = {
     "llama": ("llama", {}),
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -30,18 +39,17 @@ MODELS = {
     "mistral, sharded": ("mistral", {"shard": "200KB", "num_key_value_heads": 1}),
     "qwen2, yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 256}}),
     "qwen3": ("qwen3", {"head_dim": 128, "num_key_value_heads": 4}),
+    "ministral": ("ministral", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 512}),
+    "phi-4": ("phi3", {}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "olmo 2": ("olmo2", {}),
+    "granite 3": ("granite", GRANITE),
+    "granite 4": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "rope"}),
+    "granite 4, no RoPE": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "nope"}),
     "mixtral": ("mixtral", {"shard": "500KB"}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 44, "norm_topk_prob": True, "mlp_only_layers": [0]}),
     "olmoe": ("olmoe", EXPERTS | {"hidden_size": 256}),
-    "granite-moe": (
-        "granitemoe",
-        {
-            "embedding_multiplier": 12.0,
-            "residual_multiplier": 0.22,
-            "logits_scaling": 0.6,
-            "attention_multiplier": 0.05,
-        },
-    ),
+    "granite-moe": ("granitemoe", GRANITE),
 }
 IDS = torch.randint(301, (300,), generator=torch.Generator().manual_seed(0))
 
@@ -127,6 +135,17 @@ def edit(folder, name="config.json", **fields):
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"clip_qkv": 8.0}, "clip_qkv"),
+        ({"is_causal": False}, "is_causal"),
+        ({"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"kv_lora_rank": 512}, "Latent attention"),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}},
+            "mrope_section",
+        ),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"model_type": "granitemoehybrid", **GRANITE_4, "num_local_experts": 4}, "beside a shared one"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0], "rope_parameters": YARN}, "some layers have no RoPE"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "not supported, such as model.layers.1"),
         ({"vocab_size": 400}, r"embed_tokens.weight has the shape \[301, 96\]"),
@@ -138,6 +157,35 @@ def test_what_we_would_get_wrong_is_refused_by_name(make_model, fields, named):
     edit(folder, **fields)
     with pytest.raises(UserError, match=named):
         Engine.load(ModelConfig(folder), EngineConfig())
+
+
+def test_a_mistral_config_with_layer_types_is_ministrals(make_model):
+    folder, model = make_model(*MODELS["ministral"][:1], **MODELS["ministral"][1])
+    edit(folder, model_type="mistral")
+    assert error(served_logits(folder, IDS[:9]), model(IDS[None, :9]).logits[0]) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["smollm3", "olmo 2", "phi-4", "granite 4"])
+def test_a_family_calibrates_and_answers_through_a_prefix_hit_and_preemptions(make_model, calibrate_tiny, name):
+    folder, peer = make_model(MODELS[name][0], **MODELS[name][1])
+    bundle, model = calibrate_tiny(folder, bits=5.0), load_model(ModelConfig(folder))
+    assert max(loss.kl for loss in bundle.losses.values()) < 0.003
+    prompts = [tuple(IDS[start:end].tolist()) for start, end in ((0, 250), (9, 255), (2, 250), (1, 251))]
+    params = SamplingParams(260, seed=0, logprobs=0, ignore_eos=True)
+    for mode, budget, limit in (("exact", 1_900_000, 1e-4), ("adaptive", 1_900_000, 0.1)):
+        config = EngineConfig(
+            kv_cache=mode, kv_cache_memory_bytes=budget, max_num_batched_tokens=128, max_model_len=512
+        )
+        engine = Engine(model, config, bundle)
+        outputs = list(engine.run(Request(id, prompt, params) for id, prompt in enumerate(prompts)))
+        assert engine.stats().preemptions
+        for id, prompt in enumerate(prompts):
+            own = [output for output in outputs if output.id == id]
+            ids = torch.tensor([*prompt, *(output.token for output in own)])
+            want = peer(ids[None, :-1]).logits[0, -260:].log_softmax(1).gather(1, ids[-260:, None]).flatten()
+            assert (torch.tensor([output.logprob.value for output in own]) - want).abs().mean() < limit
+        hit = list(engine.run([Request(id, (*prompt, 5), replace(params, max_tokens=1)) for id in range(2)]))
+        assert hit[-1].cached_tokens == 128
 
 
 def test_a_sliding_window_limits_the_context(make_model):
@@ -158,6 +206,9 @@ def test_damaged_missing_and_quantized_weights_are_named(make_model):
         Engine.load(ModelConfig(folder), EngineConfig())
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(UserError, match="cut short"):
+        Checkpoint(folder)
+    file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(UserError, match="Git LFS pointer"):
         Checkpoint(folder)
     file.unlink()
     with pytest.raises(UserError, match="missing"):

@@ -4,13 +4,15 @@ import hashlib
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
 
-from aquaserve.models.loading.hub import locate
+from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.hub import locate, locate_config
 from aquaserve.system.errors import UserError
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
@@ -21,7 +23,9 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         parts = urlsplit(self.path).path.removeprefix("/api/models").split("/")
-        _, _, name, route, revision, file = [*parts, *[""] * 6][:6]
+        (_, _, name, route, revision), file = [*parts, *[""] * 5][:5], "/".join(parts[5:])
+        if self.server.hangs and route != "resolve":
+            return self.server.hangs.wait(60)
         files = {"model.gguf": b"x"} if name == "gguf" else dict(self.server.files)
         if name == "mamba":
             files["config.json"] = b'{"model_type": "mamba"}'
@@ -30,7 +34,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         if name not in ("tiny", "gguf", "mamba", "cut"):
             return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
-        if not (commit := COMMITS.get(revision or "main")):
+        if not (commit := (COMMITS | self.server.moved).get(revision or "main")):
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if route == "tree":
             tree = [
@@ -77,7 +81,7 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in tiny[0].iterdir()} | {"merges.txt": b"x"}
-        server.asked = []
+        server.asked, server.moved, server.hangs = [], {}, None
         point_at(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -144,3 +148,35 @@ def test_with_no_network_a_cached_model_is_used_if_it_has_what_we_need(unplug):
     for revision in (None, "v2"):
         with pytest.raises(UserError, match="not wholly cached, and could not be fetched"):
             locate("acme/tiny", revision)
+
+
+def test_a_cached_model_starts_after_the_hub_has_moved_on_and_gone_down(hub, unplug, caplog):
+    folder = locate("acme/tiny")
+    for reference in folder.parents[1].glob("refs/*.*"):  # as if another program had fetched it
+        reference.unlink()
+    hub.moved = {"main": COMMITS["v2"]}
+    assert locate_config("acme/tiny").name == COMMITS["v2"]  # as `doctor` does
+    unplug()
+    assert locate("acme/tiny") == folder
+    assert "cached copy of acme/tiny at aaaaaaaa" in caplog.text
+
+
+def test_a_hub_that_never_answers_is_given_up_on(hub, monkeypatch):
+    folder, hub.hangs = locate("acme/tiny"), threading.Event()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    with ThreadPoolExecutor() as pool:
+        try:
+            assert pool.submit(locate, "acme/tiny").result(20) == folder
+        finally:
+            hub.hangs.set()
+
+
+def test_the_shards_that_the_index_names_and_all_templates_are_fetched_and_no_other_weights(hub):
+    weights = hub.files.pop("model.safetensors")
+    wanted = {"part-a.safetensors": weights, "additional_chat_templates/tool_use.jinja": b"x"}
+    wanted["model.safetensors.index.json"] = json.dumps({"weight_map": {"x": "part-a.safetensors"}}).encode()
+    others = dict.fromkeys(("consolidated.safetensors", "model-fp32.safetensors", "original/params.json"), b"y")
+    hub.files |= wanted | others
+    folder = locate("acme/tiny")
+    assert {name: (folder / name).read_bytes() for name in wanted} == wanted
+    assert len(Checkpoint(folder)) and not others.keys() & set(hub.asked)

@@ -113,7 +113,7 @@ def with_a_fault(gpu, folder, fault):
     engine = start(folder, kv_cache="exact", enforce_eager=True)
     ops, group = engine.decoder.ops, engine.runner.cache.groups[0]
     if fault == "host tensor":
-        group.rope = group.rope.cpu()
+        group.ropes[0] = group.ropes[0].cpu()
     elif fault == "upload in a graph":
         ops.capture([lambda: upload(engine.runner.ids, [1])], None)
     elif fault == "grid":

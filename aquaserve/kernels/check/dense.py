@@ -27,6 +27,7 @@ def check_dense(
             "embed": by.embed(ids, by.pack(weight), 12.0),
             "rms_norm": by.rms_norm(x, gain, 1e-2),
             "rms_norm: by head": by.rms_norm(x, gain[: inputs // 2], 1e-2),
+            "rms_norm: residual": by.rms_norm(x, gain, 1e-2, x),
             "linear": by.linear(x, by.pack(weight)),
             "linear: bias, residual and scale": by.linear(x, by.pack(weight, bias), residual.clone(), 0.3),
             "linear: residual and scale": by.linear(x, by.pack(weight), residual.clone(), 0.3),

@@ -109,9 +109,9 @@ class CpuBackend(Backend):
         self._run(self._kernels.embed(ids, table, scale, out), len(ids))
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         out = self._empty(*x.shape)
-        self._run(self._kernels.rms_norm(x, weight, len(weight), eps, out), len(x))
+        self._run(self._kernels.rms_norm(x, weight, len(weight), eps, residual, out), len(x))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:

@@ -8,8 +8,9 @@ from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import Matrix
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.unflatten(1, (-1, len(weight))), weight.shape, weight, eps).flatten(1)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+    y = F.rms_norm(x.unflatten(1, (-1, len(weight))), weight.shape, weight, eps).flatten(1)
+    return y if residual is None else residual + y
 
 
 def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:

@@ -14,7 +14,7 @@ _TILE = 2048  # elements for a program of four warps: two 16-byte loads a thread
 
 @triton.jit(do_not_specialize=["runs"])
 def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, stride: int, runs: int, eps: float,
+    x: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tensor, stride: int, runs: int, eps: float,
     WIDTH: tl.constexpr, RUNS_A_ROW: tl.constexpr, RUNS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
@@ -22,15 +22,18 @@ def _rms_norm(
     live = (run < runs) & (column < WIDTH)
     y = tl.load(x + run // RUNS_A_ROW * stride + run % RUNS_A_ROW * WIDTH + column, live, 0.0).to(tl.float32)
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + run * WIDTH + column, y * tl.rsqrt(tl.sum(y * y, 1) / WIDTH + eps)[:, None] * gain, live)
+    y *= tl.rsqrt(tl.sum(y * y, 1) / WIDTH + eps)[:, None] * gain
+    if residual is not None:
+        y += tl.load(residual + run * WIDTH + column, live, 0.0).to(tl.float32)
+    tl.store(out + run * WIDTH + column, y, live)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, width = x.new_empty(x.shape), len(weight)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+    out, width, residual = x.new_empty(x.shape), len(weight), None if residual is None else residual.contiguous()
     runs, columns = x.numel() // width, triton.next_power_of_2(width)
     together = max(1, _TILE // columns)
     _rms_norm[(triton.cdiv(runs, together),)](
-        x, weight, out, x.stride(0), runs, eps, width, x.shape[1] // width, together, columns,
+        x, weight, residual, out, x.stride(0), runs, eps, width, x.shape[1] // width, together, columns,
         num_warps=min(16, 4 * together * columns // _TILE),
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""Turns a model's config into a ModelSpec, and refuses by name what the decoder would get wrong."""
+"""Turns a model's config into a ModelSpec."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +9,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from aquaserve.kernels.layout import Heads, Selector
 from aquaserve.kv_cache.spec import AttentionSpec
 from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.families.unsupported import refuse_unsupported
 from aquaserve.models.spec import LayerSpec, ModelSpec
 from aquaserve.system.errors import UserError
 
-HEAD_SIZES = (64, 128)
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_WITH_MULTIPLIERS = ("granitemoe", AoEConfig.model_type)
+_WITH_MULTIPLIERS = ("granite", "granitemoe", "granitemoehybrid", AoEConfig.model_type)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -25,17 +24,30 @@ def _selector(config: Any, *, renormalize: bool, by_norm: bool = False) -> Selec
     return Selector(experts, config.num_experts_per_tok, by_norm, renormalize)
 
 
-# For each model_type, how its LayerSpec differs from Llama's. Biases and dense layers show in the weights.
-FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "llama": lambda c: {},
-    "mistral": lambda c: {},
-    "qwen2": lambda c: {},
-    "qwen3": lambda c: {"qk_norm": "head"},
-    "mixtral": lambda c: {"selector": _selector(c, renormalize=True)},
-    "qwen3_moe": lambda c: {"qk_norm": "head", "selector": _selector(c, renormalize=c.norm_topk_prob)},
-    "olmoe": lambda c: {"qk_norm": "layer", "selector": _selector(c, renormalize=c.norm_topk_prob)},
-    "granitemoe": lambda c: {"selector": _selector(c, renormalize=True)},
-    AoEConfig.model_type: lambda c: {
+def _granite_4(config: Any, layer: int) -> dict[str, Any]:
+    if config.num_local_experts:
+        raise UserError("Routed experts beside a shared one (num_local_experts) are not supported.")
+    return {"rotates": config.position_embedding_type == "rope"}
+
+
+# For each model_type, how a layer's LayerSpec differs from Llama's. Biases, dense layers and fused matrices show in the
+# weights.
+FAMILIES: dict[str, Callable[[Any, int], dict[str, Any]]] = {
+    "llama": lambda c, i: {},
+    "mistral": lambda c, i: {},
+    "ministral": lambda c, i: {},
+    "phi3": lambda c, i: {},
+    "qwen2": lambda c, i: {},
+    "qwen3": lambda c, i: {"qk_norm": "head"},
+    "smollm3": lambda c, i: {"rotates": bool(c.no_rope_layers[i])},
+    "olmo2": lambda c, i: {"qk_norm": "layer", "norms_outputs": True},
+    "granite": lambda c, i: {},
+    "granitemoehybrid": _granite_4,
+    "mixtral": lambda c, i: {"selector": _selector(c, renormalize=True)},
+    "qwen3_moe": lambda c, i: {"qk_norm": "head", "selector": _selector(c, renormalize=c.norm_topk_prob)},
+    "olmoe": lambda c, i: {"qk_norm": "layer", "selector": _selector(c, renormalize=c.norm_topk_prob)},
+    "granitemoe": lambda c, i: {"selector": _selector(c, renormalize=True)},
+    AoEConfig.model_type: lambda c, i: {
         "qk_norm": c.qk_norm,
         "selector": _selector(c, renormalize=c.norm_topk_prob, by_norm=True),
     },
@@ -47,19 +59,8 @@ def make_spec(config: Any, dtype: torch.dtype | None = None) -> ModelSpec:
     queries = config.num_attention_heads
     kv, size = config.num_key_value_heads or queries, getattr(config, "head_dim", None) or config.hidden_size // queries
     rope = config.rope_parameters
+    refuse_unsupported(config, queries, kv, size)
     rope_type = rope.get("rope_type", "default")
-    partial = rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None))
-    for unsupported, feature in (
-        (size not in HEAD_SIZES, f"A head size of {size} (rather than 64 or 128)"),
-        (queries % kv, f"Sharing {kv} KV heads among {queries} query heads"),
-        (config.hidden_act not in ("silu", "swish"), f"The activation {config.hidden_act!r}"),
-        (rope_type not in ROPE_TYPES, f"RoPE scaling of type {rope_type!r}"),
-        (partial not in (None, 1), "RoPE on part of a head (partial_rotary_factor)"),
-        (getattr(config, "clip_qkv", None) is not None, "Clipping queries, keys and values (clip_qkv)"),
-    ):
-        if unsupported:
-            raise UserError(f"{feature} is not supported.")
-
     if rope_type == "default":
         frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
     else:
@@ -74,9 +75,11 @@ def make_spec(config: Any, dtype: torch.dtype | None = None) -> ModelSpec:
     dtype = dtype or (config.dtype if config.dtype in _DTYPES else torch.float32)
     attention = AttentionSpec(Heads(queries, kv, size, scale, dtype), tuple(frequencies.tolist()))
     scaled = config.model_type in _WITH_MULTIPLIERS
-    return ModelSpec(
+    spec = ModelSpec(
         family=config.model_type,
-        layers=(LayerSpec(attention, **FAMILIES[config.model_type](config)),) * config.num_hidden_layers,
+        layers=tuple(
+            LayerSpec(attention, **FAMILIES[config.model_type](config, i)) for i in range(config.num_hidden_layers)
+        ),
         hidden=config.hidden_size,
         vocab=config.vocab_size,
         dtype=dtype,
@@ -88,3 +91,6 @@ def make_spec(config: Any, dtype: torch.dtype | None = None) -> ModelSpec:
         residual_scale=config.residual_multiplier if scaled else 1.0,
         logit_scale=1 / config.logits_scaling if scaled else 1.0,
     )
+    if gain != 1 and spec.cache_groups[0].unrotated:  # the gain is part of every layer's scale
+        raise UserError(f"RoPE scaling of type {rope_type!r} is not supported where some layers have no RoPE.")
+    return spec

@@ -1,5 +1,7 @@
 """Attention with no paged cache, for calibration and training. It is differentiable."""
 
+from itertools import chain
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,8 +20,8 @@ class CachelessAttention:
         """`positions` is [length] or [rows, length], and `past` holds transformers' earlier keys and values."""
         self.spec, self.positions, self.mask, self.past = spec, positions, mask, past
         longest = int(positions.max()) + 1
-        tables = [(group, group.attention.rope(longest, positions.device)) for group in spec.cache_groups]
-        self.ropes = {layer: rope for group, rope in tables for layer in group.layers}
+        tables = [zip(group.layers, group.ropes(longest, positions.device), strict=True) for group in spec.cache_groups]
+        self.ropes = dict(chain(*tables))
 
     def split_heads(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """Applies RoPE to the queries and keys, and returns all three as [rows, heads, length, D]."""

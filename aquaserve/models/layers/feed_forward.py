@@ -28,7 +28,7 @@ class DenseMLP:
     gate_up: Matrix
     down: Matrix
 
-    def __call__(self, x: Tensor, residual: Tensor, scale: float) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, scale: float) -> Tensor:
         return self.ops.linear(self.ops.linear(x, self.gate_up), self.down, residual, scale)
 
     def normed(self, residual: Tensor, gain: Tensor, eps: float, scale: float) -> Tensor:
@@ -123,6 +123,11 @@ def load_feed_forward(
     weights: Weights, layer: str, d: int, selector: Selector | None
 ) -> DenseMLP | RoutedMoE | AutonomousMoE:
     ops, mlp = weights.backend, f"{layer}.mlp"
+    for fused, down in (("mlp.gate_up_proj", "mlp.down_proj"), ("shared_mlp.input_linear", "shared_mlp.output_linear")):
+        if selector is None and f"{layer}.{fused}.weight" in weights:
+            ffn = weights.take(f"{layer}.{down}.weight", (d, None)).shape[1]
+            gate_up = weights.matrix({f"{layer}.{fused}": 2 * ffn}, d, gated=True)
+            return DenseMLP(ops, gate_up, weights.matrix({f"{layer}.{down}": d}, ffn))
     if selector is None or f"{mlp}.gate_proj.weight" in weights:
         ffn = len(weights.take(f"{mlp}.gate_proj.weight", (None, d)))
         gate_up = weights.matrix({f"{mlp}.gate_proj": ffn, f"{mlp}.up_proj": ffn}, d, gated=True)

@@ -10,22 +10,32 @@ from torch import Tensor
 
 from aquaserve.models.loading.configs import read_json
 from aquaserve.system.errors import UserError
+from aquaserve.system.user_files import refuse_lfs_pointer
 
 _SAMPLES = 256  # values of each tensor that go into a fingerprint
 _READ_WHILE_OPEN = 32 << 20  # bytes. Opening a file parses its header, which is long if it has many small experts.
+SINGLE_FILE = "model.safetensors"
+
+
+def weight_files(folder: Path) -> set[str]:
+    """The names of a model's weights: one file, or the shards that its index lists."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / SINGLE_FILE).exists() or not index.exists():
+        return {SINGLE_FILE}
+    places = read_json(index).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise UserError(f"The weight_map in {index} does not map tensors to files.")
+    return set(places.values())
 
 
 class Checkpoint(Mapping[str, Tensor]):
     """A model's tensors by name. A file stays open only for a few small ones, so memory goes when they do."""
 
     def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        single = (folder / "model.safetensors").exists() or not index.exists()
-        files = {"model.safetensors"} if single else set(read_json(index).get("weight_map", {}).values())
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
         self._open: tuple[Path, Any, int] | None = None  # a file, its handle, and the bytes read by that
-        for file in (folder / name for name in sorted(files)):
+        for file in (folder / name for name in sorted(weight_files(folder))):
             if not file.is_file():
                 raise UserError(f"{file} is missing. Weights must be in safetensors files.")
             try:
@@ -33,6 +43,7 @@ class Checkpoint(Mapping[str, Tensor]):
                     self._files.update(dict.fromkeys(names := opened.keys(), file))
                     self.shapes.update((name, opened.get_slice(name).get_shape()) for name in names)
             except (SafetensorError, OSError) as error:
+                refuse_lfs_pointer(file)
                 raise UserError(f"{file} is damaged or cut short: {error}") from None
 
     def __getitem__(self, name: str) -> Tensor:

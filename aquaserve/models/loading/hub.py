@@ -3,15 +3,19 @@
 import difflib
 import logging
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
 
 from aquaserve.config.settings import NO_MODEL, ModelConfig
-from aquaserve.models.loading.checkpoint import Checkpoint
+from aquaserve.models.loading.checkpoint import SINGLE_FILE, Checkpoint, weight_files
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.overrides import with_overrides
 from aquaserve.system.cache_folder import cache_folder
@@ -19,7 +23,8 @@ from aquaserve.system.errors import UserError
 
 log = logging.getLogger("aquaserve")
 
-_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+_SMALL_FILES = re.compile(r"[^/]*\.(json|jinja|txt|model)|additional_chat_templates/[^/]*\.jinja")
+_WHOLE = ".whole"
 
 
 def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
@@ -50,13 +55,57 @@ def locate(name: str, revision: str | None = None, *, check: bool = True) -> Pat
         read_spec(folder)
     try:
         with _hub_errors_as_user_errors(name, revision):
-            return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+            _download(name, folder)
     except UserError:
         # Another program may have cached all that we need, and not all that we ask for.
-        if not _is_usable(folder):
+        if not (cached := next(filter(_is_usable, (folder, *_snapshots(name, revision, _WHOLE))), None)):
             raise
-        log.warning("Using the cached copy of %s, since the hub could not be used to complete it.", name)
-        return folder
+        if not constants.HF_HUB_OFFLINE or cached != folder:
+            log.warning("Using the cached copy of %s at %s, since the hub could not be used.", name, cached.name[:8])
+        return cached
+    _remember_if_whole(name, revision)
+    return folder
+
+
+def _download(name: str, snapshot: Path) -> None:
+    """Completes a snapshot, whose folder is named for its commit. Weights are the shards that its index names."""
+    if constants.HF_HUB_OFFLINE:
+        raise errors.LocalEntryNotFoundError(name)
+    try:
+        siblings = HfApi().model_info(name, revision=snapshot.name, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
+    except errors.HfHubHTTPError:
+        raise
+    except Exception as error:  # the hub can't be reached
+        raise errors.LocalEntryNotFoundError(name) from error
+    files, fetch = {file.rfilename for file in siblings or ()}, partial(hf_hub_download, name, revision=snapshot.name)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(fetch, filter(_SMALL_FILES.fullmatch, files)))
+        list(pool.map(fetch, files & ({SINGLE_FILE} if SINGLE_FILE in files else weight_files(snapshot))))
+
+
+def _reference(name: str, revision: str | None, suffix: str = "") -> Path:
+    """The file in which the hub's cache keeps the commit of a branch or tag."""
+    return Path(
+        constants.HF_HUB_CACHE,
+        repo_folder_name(repo_id=name, repo_type="model"),
+        "refs",
+        f"{revision or 'main'}{suffix}",
+    )
+
+
+def _snapshots(name: str, revision: str | None, suffix: str = "") -> list[Path]:
+    """The snapshot that a reference points to, if there is one."""
+    try:
+        return [_reference(name, None).parents[1] / "snapshots" / _reference(name, revision, suffix).read_text()]
+    except (OSError, ValueError):
+        return []
+
+
+def _remember_if_whole(name: str, revision: str | None) -> None:
+    """Notes a revision's last whole snapshot. Asking for any one file moves its own reference to the newest commit."""
+    for snapshot in filter(_is_usable, _snapshots(name, revision)):
+        with suppress(OSError):  # a cache may be read-only
+            _reference(name, revision, _WHOLE).write_text(snapshot.name)
 
 
 def locate_config(name: str, revision: str | None = None) -> Path:
@@ -69,12 +118,15 @@ def locate_config(name: str, revision: str | None = None) -> Path:
     if os.path.exists(folder):
         raise UserError(f"{name} is a file. Give the model's folder, which holds config.json and safetensors files.")
     with _hub_errors_as_user_errors(name, revision):
+        _remember_if_whole(name, revision)
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent
 
 
 def _is_usable(folder: Path) -> bool:
     try:
-        return (folder / "tokenizer.json").exists() and len(Checkpoint(folder)) > 0
+        return (
+            (folder / "config.json").exists() and (folder / "tokenizer.json").exists() and len(Checkpoint(folder)) > 0
+        )
     except UserError:
         return False
 

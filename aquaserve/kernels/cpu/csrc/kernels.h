@@ -154,7 +154,7 @@ struct Draw {
 struct Kernels {
     void (*embed)(int rows, const int32_t* ids, Matrix table, float scale, Rows out);
     void (*copy)(int rows, Rows x, Rows out);
-    void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows out);
+    void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows residual, Rows out);
     void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
     void (*select)(int rows, Rows x, Selector, TopKOutput out);
     void (*dispatch)(int rows, TopKOutput, int64_t* load, int experts, Dispatch out);

@@ -18,13 +18,14 @@ void copy(int rows, Rows x, Rows out) {
     for_rows(rows, x.width, [&](int row) { std::memcpy(out[row], x[row], sizeof(float) * x.width); });
 }
 
-void rms_norm(int rows, Rows x, const float* gain, int run, float eps, Rows out) {
+void rms_norm(int rows, Rows x, const float* gain, int run, float eps, Rows residual, Rows out) {
     for_rows(rows, x.width, [&](int row) {
         for (int first = 0; first < x.width; first += run) {
             const float* from = x[row] + first;
             const float scale = 1 / sqrtf(sum_of_squares(from, run) / run + eps);
             for_vectors(run, [&](int i, int n) {
-                put(out[row] + first + i, load(from + i, n) * scale * load(gain + i, n), n);
+                const Vec y = load(from + i, n) * scale * load(gain + i, n);
+                put(out[row] + first + i, residual.data ? y + load(residual[row] + first + i, n) : y, n);
             });
         }
     });
