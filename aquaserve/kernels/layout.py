@@ -218,6 +218,9 @@ class Product(NamedTuple):
     matrix: Matrix
     normed: bool = False  # by `normed_linear`
     added: bool = False  # to a residual
+    source: "ExpertInput | None" = None  # if it is by `grouped_linear`
+    active: int = 0  # and then K
+    has_gate: bool = False
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Decoder:
         return self.ops.normed_linear(x, self.final_gain, self.spec.eps, self.head, self.spec.logit_scale)
 
     def products(self) -> Iterator[Product]:
-        """Each linear layer of a step, other than the experts'."""
+        """Each linear layer of a step."""
         for layer in self.layers:
             yield from layer.products()
         yield Product(self.head, normed=True)

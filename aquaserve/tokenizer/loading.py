@@ -16,10 +16,9 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     try:
         own = Tokenizer.from_file(str(file)) if file.exists() else None
         byte_level = bool(own and own.decoder and json.loads(own.decoder.__getstate__())["type"] == "ByteLevel")
-        # Some of Mistral's byte-level tokenizers were published with another's regex. The fix would ruin its others.
-        pretrained = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False, fix_mistral_regex=byte_level
-        )
+        # Some of Mistral's byte-level tokenizers were published with another's regex. The fix would ruin any other.
+        options = {"fix_mistral_regex": byte_level} if _family(folder) in ("mistral", "ministral") else {}
+        pretrained = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False, **options)
     except Exception as error:  # a damaged file raises anything from KeyError to a bare Exception
         cause = " ".join(str(error).split())[:200] if file.exists() else "it needs a tokenizer.json."
         raise UserError(f"Cannot load the tokenizer in {folder}: {cause}") from None
@@ -32,3 +31,8 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
             setattr(pretrained.backend_tokenizer, part, getattr(own, part))
     return pretrained
+
+
+def _family(folder: Path) -> object:
+    config = folder / "config.json"
+    return json.loads(config.read_bytes()).get("model_type") if config.exists() else None

@@ -6,20 +6,21 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 from unittest import mock
 
 import pytest
 import torch
 
 from aquaserve.config.paging import PAGE
-from aquaserve.config.settings import CACHE_MODES, EngineConfig
+from aquaserve.config.settings import CACHE_MODES, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.transfer import upload
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.configs import read_spec
-from aquaserve.models.loading.model import Model
+from aquaserve.models.loading.model import Model, load_model
 from aquaserve.system.cache_folder import cache_folder
 from aquaserve.worker.request import Request, SamplingParams
 from benchmarks.random_model import Shape, random_bundle, random_tensors, write_config
@@ -71,42 +72,41 @@ def launches_of_a_layer(gpu, folder):
     """In the graph of one decode, and in that of the most."""
     found = []
     for layers in (2, 3):
-        graphs = start(folder, replace(SHAPE, layers=layers), max_num_seqs=256).runner.graphs
-        captured = dict(
-            zip(
-                graphs._replays, gpu.graphs[-len(graphs._replays) - graphs._cache.layout.encoding_batch :], strict=False
-            )
-        )
-        found.append([captured[rows, False] for rows in (1, 256)])
+        graphs = start(folder, replace(SHAPE, layers=layers), max_num_seqs=24).runner.graphs
+        first = -len(graphs._replays) - graphs._cache.layout.encoding_batch
+        captured = dict(zip(graphs._replays, gpu.graphs[first:], strict=False))
+        found.append([captured[rows, False] for rows in (1, 24)])
     return [deep - shallow for shallow, deep in zip(*found, strict=True)]
 
 
-def test_a_decodes_layer_is_nine_kernels_with_cublas(rehearse, tmp_path):
-    """Which is all that a pretend GPU's tuning can choose, since it times everything alike."""
-    layer = Counter(_rms_norm=2, linear=2, addmm_=2, _gate=1, _scan_hot=1, _finish_decode=1)
-    assert rehearse.clean(launches_of_a_layer, tmp_path) == [layer, layer]
+def test_a_decodes_layer_is_six_kernels_and_nine_in_a_large_batch(rehearse, tmp_path):
+    attention, cublas = Counter(_scan_hot=1, _finish_decode=1), Counter(_rms_norm=2, linear=2, addmm_=2, _gate=1)
+    assert rehearse.clean(launches_of_a_layer, tmp_path) == [attention + Counter(_few_rows=4), attention + cublas]
 
 
 def tuned_thrice(gpu, folder):
-    """How many candidates each start timed: the first, the next, and one whose file was damaged."""
-    from aquaserve.kernels.triton import tuning
+    """How many candidates each start timed: the first, the next, and one whose file was damaged. The last wins."""
+    from aquaserve.kernels.triton import grouped, tuning
 
-    timed, seconds, shape = [], iter(range(0, -(10**6), -1)), replace(SHAPE, ffn=448, vocab=1001)  # the last is fastest
+    timed, seconds, config = [], count(0, -1), EngineConfig(kv_cache_memory_bytes=2**24, max_num_seqs=1)
     for damaged in (False, False, True):
-        for file in cache_folder().glob("tiles/*") if damaged or not timed else ():
+        for file in cache_folder().glob("tiles/*") if damaged else ():
             file.write_text("[1")
-        with mock.patch.object(tuning, "seconds_on_device", side_effect=lambda step: next(seconds)) as timing:
-            engine = start(folder, shape, max_num_seqs=1, kv_cache="exact")
+        with (
+            mock.patch.object(tuning, "seconds_on_device", side_effect=lambda step: next(seconds)) as timing,
+            mock.patch.object(grouped, "grouped_linear", wraps=grouped.grouped_linear) as launch,
+        ):
+            Engine(load_model(ModelConfig(folder)), config, warm=True)
         timed.append(timing.call_count)
-    for file in cache_folder().glob("tiles/*"):
-        file.unlink()
-    return timed, gpu.graphs[-1], engine.info.summary[-1]
+    tile, _, matrix, *_ = launch.call_args.args  # of a decode
+    return timed, gpu.graphs[-1], tile == grouped.candidates(grouped.LOADS[0], matrix)[-1]
 
 
-def test_tiles_are_tuned_at_the_first_start_alone_and_then_a_layer_is_six_kernels(rehearse, tmp_path):
-    (first, second, third), one_decode, _ = rehearse.clean(tuned_thrice, tmp_path)
+def test_tiles_are_tuned_at_the_first_start_alone_and_then_used(rehearse, make_model):
+    folder, _ = make_model("mixtral", torch.bfloat16, intermediate_size=128)
+    (first, second, third), one_decode, experts_tuned = rehearse.clean(tuned_thrice, folder)
     assert first == third > second == 0
-    assert one_decode == Counter(index_select=2, clamp_=1, _few_rows=2 * 4, _scan_exact=2, _finish_decode=2)
+    assert experts_tuned and (one_decode["_few_rows"], one_decode["linear"]) == (0, 4)
 
 
 def with_a_fault(gpu, folder, fault):

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Step
-from aquaserve.kernels.layout import Dispatch, Heads, HotCode, LayerCode, Matrix, Product, TopKOutput
+from aquaserve.kernels.layout import Dispatch, ExpertInput, Heads, HotCode, LayerCode, Matrix, Product, TopKOutput
 from aquaserve.kernels.triton import (
     bands,
     decode,
@@ -42,7 +42,7 @@ class TritonBackend(Backend):
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton means to stop fusing multiply-adds by default
         self.device = device
         self._rows: Tensor | None = None  # while a step is captured: how many of its rows are not padding
-        self._tiles: tuning.Choices = {}
+        self._tiles = tuning.Tiles()
         self._side: torch.cuda.Stream | None = None
         self.description = f"Triton {triton.__version__}{', interpreted (slow)' if INTERPRETED else ''}"
         if device.type == "cpu" and not INTERPRETED:
@@ -58,7 +58,6 @@ class TritonBackend(Backend):
 
     rms_norm = staticmethod(dense.rms_norm)
     select = staticmethod(routing.select)
-    grouped_linear = staticmethod(grouped.grouped_linear)
     combine = staticmethod(routing.combine)
     rotate_and_store = staticmethod(slabs.rotate_and_store)
     attend_exact = staticmethod(prefill.attend_exact)
@@ -81,21 +80,26 @@ class TritonBackend(Backend):
         return replace(matrix, data=grouped.align(matrix.data) if weight.dim() == 3 else matrix.data.contiguous())
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        product = Product(matrix, added=residual is not None)
-        return tuning.compute(self._tile(x, product), x, None, 0, product, residual, scale)
+        return few_rows.linear(
+            self._tile(x, Product(matrix, added=residual is not None)), x, None, 0, matrix, residual, scale
+        )
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
-        product = Product(matrix, normed=True)
-        return tuning.compute(self._tile(x, product), x, gain, eps, product, None, scale)
+        return few_rows.linear(self._tile(x, Product(matrix, normed=True)), x, gain, eps, matrix, None, scale)
 
     def _tile(self, x: Tensor, product: Product) -> few_rows.Tile | None:
-        if not (rows := next((rows for rows in few_rows.CANDIDATES if len(x) <= rows), 0)):
-            return None
-        return self._tiles.get(tuning.name_of(product, rows), next(iter(few_rows.candidates(rows, x)), None))
+        return next((self._tiles.of(product, rows) for rows in few_rows.CANDIDATES if len(x) <= rows), None)
+
+    def grouped_linear(
+        self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
+    ) -> Tensor:
+        product = Product(matrix, source=source, active=dispatch.pairs.shape[1], has_gate=gate is not None)
+        tile = self._tiles.of(product, grouped.load_of(dispatch.pairs.numel(), matrix))
+        return grouped.grouped_linear(tile, x, matrix, dispatch, source, gate)
 
     def tune(self, products: Iterable[Product]) -> None:
         if self.device.type == "cuda":
-            self._tiles |= tuning.tune(products, self.device)
+            self._tiles.tune(products, self.device)
 
     def warm_attention(self, heads: Heads, tokens: int, context: int, *, hot: bool) -> None:
         prefill.build_plans(

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import Matrix
+from aquaserve.kernels.triton import dense
 from aquaserve.kernels.triton.arithmetic import dot, silu
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin, prefetch
 from aquaserve.kernels.triton.constants import INTERPRETED
@@ -47,15 +48,10 @@ CANDIDATES = {
 }
 
 
-def candidates(rows: int, x: Tensor) -> list[Tile]:
-    """The tiles worth trying on so many rows like x's. Tensor cores take no fp32."""
-    tiles = [tile for tile in CANDIDATES[rows] if tile.rows == 1 or x.itemsize == 2]
+def candidates(rows: int, matrix: Matrix) -> list[Tile]:
+    """The tiles worth trying on so many rows. Tensor cores take no fp32."""
+    tiles = [tile for tile in CANDIDATES[rows] if tile.rows == 1 or matrix.data.itemsize == 2]
     return [tile._replace(columns=64) for tile in tiles] if INTERPRETED else tiles  # it pays for each program
-
-
-def fuses_norm(tile: Tile, x: Tensor) -> bool:
-    """A tensor core's input is rounded before the norm divides it, which could overflow fp16."""
-    return tile.rows == 1 or x.dtype == torch.bfloat16
 
 
 @triton.jit
@@ -112,9 +108,15 @@ def _few_rows(
     tl.store(out + row * OUTPUTS + output, y, live)
 
 
-def few_rows(
-    tile: Tile, x: Tensor, gain: Tensor | None, eps: float, matrix: Matrix, residual: Tensor | None, scale: float
+def linear(
+    tile: Tile | None, x: Tensor, gain: Tensor | None, eps: float, matrix: Matrix, residual: Tensor | None, scale: float
 ) -> Tensor:
+    """The layer on the RMS norm of x if there is a `gain`, and otherwise on x. With no tile it is cuBLAS's."""
+    # A tensor core's input is rounded before the norm divides it, which could overflow fp16.
+    if gain is not None and not (tile and (tile.rows == 1 or x.dtype == torch.bfloat16)):
+        x, gain = dense.rms_norm(x, gain, eps), None
+    if not tile:
+        return dense.linear(x, matrix, residual, scale)
     out, matrices = x.new_empty(len(x), matrix.outputs), 1 + matrix.gated
     _few_rows[(triton.cdiv(matrices * matrix.outputs, tile.columns),)](
         x, gain, matrix.data, matrix.bias, residual, out, x.stride(0), 0 if residual is None else residual.stride(0),

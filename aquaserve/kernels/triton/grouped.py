@@ -70,7 +70,7 @@ def _grouped_linear(
     tl.store(out + pair.to(tl.int64) * OUTPUTS + output, total, written)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """The block sizes and options of a launch."""
 
     pairs: int
@@ -80,14 +80,28 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _tile(pairs_an_expert: float, itemsize: int, *, aligned: bool) -> _Tile:
-    if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
-        return _Tile(16 if pairs_an_expert <= 8 else 64, 64, 32, 4, 3)
-    if pairs_an_expert <= 8:  # reading the weights is all the work: many programs, each with many loads in flight
-        return _Tile(16, 64, 128, 4, 4)
-    if not aligned:  # activations move one number at a time, each with registers for its address
-        return _Tile(64, 128, 64, 8, 3)
-    return _Tile(64, 128, 64, 4, 3) if pairs_an_expert <= 64 else _Tile(128, 128, 64, 8, 3)
+LOADS = (
+    4,
+    32,
+    256,
+)  # pairs an expert, at which tiles are tuned. Each stands for up to twice as many, and the last for all.
+
+
+def load_of(pairs: int, matrix: Matrix) -> int:
+    return next((load for load in LOADS if pairs <= 2 * load * len(matrix.data)), LOADS[-1])
+
+
+def candidates(load: int, matrix: Matrix) -> list[Tile]:
+    """The tiles worth trying. The first serves where nothing has been tuned."""
+    if matrix.data.itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
+        return [Tile(16 if load == LOADS[0] else 64, 64, 32, 4, 3)]
+    if load == LOADS[0]:  # reading the weights is all the work: many programs, each with many loads in flight
+        return [Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 3), Tile(16, 128, 64, 4, 5)]
+    if matrix.inputs % 16 or matrix.outputs % 16:  # activations move one number at a time, each with its own address
+        return [Tile(64, 128, 64, 8, 3)]
+    if load == LOADS[1]:
+        return [Tile(64, 128, 64, 4, 3), Tile(32, 128, 128, 4, 3), Tile(64, 64, 128, 4, 4)]
+    return [Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 4), Tile(64, 256, 64, 4, 4)]
 
 
 def align(weights: Tensor) -> Tensor:
@@ -97,11 +111,10 @@ def align(weights: Tensor) -> Tensor:
 
 
 def grouped_linear(
-    x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
+    tile: Tile, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
 ) -> Tensor:
     experts, pairs, active = len(matrix.data), dispatch.pairs.numel(), dispatch.pairs.shape[1]
     out, matrices = x.new_empty(len(x), active * matrix.outputs), 1 + matrix.gated
-    tile = _tile(pairs / experts, x.itemsize, aligned=matrix.inputs % 16 == matrix.outputs % 16 == 0)
     down = (pairs + min(experts, pairs) * (tile.pairs - 1)) // tile.pairs  # each expert in use may end in a tile of one
     _grouped_linear[(down * triton.cdiv(matrices * matrix.outputs, tile.columns),)](
         x, matrix.data, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),

@@ -1,6 +1,7 @@
-"""Chooses how each linear layer is computed on few rows, by timing the candidates on the GPU at hand.
+"""Chooses the tiles of each linear layer, by timing the candidates on the GPU at hand.
 
-The choices are kept in the cache folder, under a hash of all that they depend on, so only a first start pays for them.
+A dense layer is tuned for few rows, beside cuBLAS, and an expert layer for a few loads. The choices are kept in the
+cache folder, under a hash of all that they depend on, so only a first start pays for them.
 """
 
 import contextlib
@@ -12,18 +13,18 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from aquaserve.kernels.check.result import relative_error, rounding_limit
-from aquaserve.kernels.layout import Product
-from aquaserve.kernels.triton import dense, few_rows
-from aquaserve.kernels.triton.few_rows import CANDIDATES, Tile
+from aquaserve.kernels.layout import ExpertInput, Product, Selector
+from aquaserve.kernels.triton import few_rows, grouped, routing
 from aquaserve.kernels.triton.graphs import seconds_on_device
 from aquaserve.system.atomic import replacing
 from aquaserve.system.cache_folder import cache_folder
@@ -35,79 +36,100 @@ COLD_BYTES = (
     256 << 20
 )  # of weights that a timing passes through, if there are so many, to keep them out of the L2 cache
 
-Choices = dict[str, Tile | None]  # by `name_of`. None is cuBLAS.
+Run = Callable[[Any, Product], Tensor]  # computes a product with a tile, on inputs of its own
 
 
-def name_of(product: Product, rows: int) -> str:
+def _name(product: Product, size: int) -> str:
     matrix = product.matrix
-    traits = matrix.gated, matrix.bias is not None, product.normed, product.added
-    return f"{rows}x{matrix.inputs}x{matrix.outputs} {matrix.data.dtype} {traits}"
-
-
-def compute(
-    tile: Tile | None,
-    x: Tensor,
-    gain: Tensor | None,
-    eps: float,
-    product: Product,
-    residual: Tensor | None,
-    scale: float,
-) -> Tensor:
-    if gain is not None and not (tile and few_rows.fuses_norm(tile, x)):
-        x, gain = dense.rms_norm(x, gain, eps), None
-    if tile:
-        return few_rows.few_rows(tile, x, gain, eps, product.matrix, residual, scale)
-    return dense.linear(x, product.matrix, residual, scale)
-
-
-def _fastest(alike: list[Product], rows: int) -> Tile | None:
-    matrix, normed, added = alike[0]
-    x, gain, residual = (
-        torch.rand(shape, dtype=matrix.data.dtype, device=matrix.data.device) - 0.5
-        for shape in ((rows, matrix.inputs), (matrix.inputs,), (rows, matrix.outputs))
+    return (
+        f"{size} {tuple(matrix.data.shape)} {matrix.data.dtype} {matrix.gated} {matrix.bias is not None} {product[1:]}"
     )
 
-    def run(tile: Tile | None, products: list[Product], into: Tensor) -> Tensor:
-        return [compute(tile, x, gain if normed else None, 1e-5, p, into if added else None, 1.0) for p in products][0]  # noqa: RUF015
 
-    want, times = run(None, alike[:1], residual.clone()), {}
-    for tile in (None, *few_rows.candidates(rows, x)):
+def _candidates(product: Product, size: int) -> Sequence[Any]:
+    """The tiles for so many rows, or for experts so many pairs each. The first serves untuned, and None is cuBLAS."""
+    return (
+        grouped.candidates(size, product.matrix)
+        if product.active
+        else [*few_rows.candidates(size, product.matrix), None]
+    )
+
+
+def _random(product: Product, *shape: int) -> Tensor:
+    return torch.rand(shape, dtype=product.matrix.data.dtype, device=product.matrix.data.device) - 0.5
+
+
+def _dense_run(product: Product, rows: int) -> Run:
+    x, gain = _random(product, rows, product.matrix.inputs), _random(product, product.matrix.inputs)
+    residual = _random(product, rows, product.matrix.outputs) if product.added else None
+    return lambda tile, one: few_rows.linear(tile, x, gain if product.normed else None, 1e-5, one.matrix, residual, 1.0)
+
+
+def _experts_run(product: Product, load: int) -> Run:
+    matrix, active, source = product.matrix, product.active, product.source
+    assert source is not None
+    experts, tokens = len(matrix.data), max(load * len(matrix.data) // active, 1)
+    choice = routing.select(_random(product, tokens, experts), Selector(experts, active, False, True))
+    dispatch = routing.dispatch(choice, choice.experts.new_zeros(experts, dtype=torch.int64), None)
+    runs = {ExpertInput.TOKEN: 1, ExpertInput.PAIR: active, ExpertInput.EXPERT: experts}[source]
+    x = _random(product, tokens, runs * matrix.inputs)
+    gate = _random(product, tokens, active * matrix.outputs) if product.has_gate else None
+    return lambda tile, one: grouped.grouped_linear(tile, x, one.matrix, dispatch, source, gate)
+
+
+def _fastest(alike: list[Product], size: int) -> int:
+    """The index of the fastest candidate for products of one shape. Raises UserError if two disagree."""
+    product, seconds = alike[0], {}
+    run, tiles = (_experts_run if product.active else _dense_run)(product, size), _candidates(product, size)
+    if len(tiles) == 1:
+        return 0
+    cold, want = alike[: math.ceil(COLD_BYTES / product.matrix.data.nbytes)], run(tiles[0], product).clone()
+    for index, tile in enumerate(tiles):  # cuBLAS overwrites its residual, so it has to be the last
         with contextlib.suppress(triton.OutOfResources):  # a smaller GPU lacks the shared memory for it
-            if relative_error(run(tile, alike[:1], residual.clone()), want) > 2 * rounding_limit(x.dtype):
+            if not relative_error(run(tile, product), want) <= 2 * rounding_limit(want.dtype):
                 raise UserError(
-                    f"The linear layers' kernel gives wrong results on this device, with {tile}. Please report it."
+                    f"A linear layer's result on this device differs with {tile or 'cuBLAS'}. Please report it."
                 )
-            cold = alike[: math.ceil(COLD_BYTES / matrix.data.nbytes)]
-            times[tile] = seconds_on_device(partial(run, tile, cold, residual))
-    return min(times, key=times.__getitem__)
+            seconds[index] = seconds_on_device(partial(_run_each, run, tile, cold))
+    return min(seconds, key=seconds.__getitem__)
 
 
-def _path(device: torch.device) -> Path:
-    facts = torch.cuda.get_device_name(device), torch.__version__, triton.__version__, inspect.getsource(few_rows)
-    return cache_folder() / "tiles" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
-
-
-def _load(path: Path) -> Choices:
-    try:
-        return {name: tile and Tile(*tile) for name, tile in json.loads(path.read_bytes()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):
-        return {}
-
-
-def tune(products: Iterable[Product], device: torch.device) -> Choices:
-    path, began = _path(device), time.monotonic()
-    choices, missing = _load(path), defaultdict[tuple[str, int], list[Product]](list)
+def _run_each(run: Run, tile: Any, products: list[Product]) -> Tensor:
     for product in products:
-        for rows in CANDIDATES:
-            if (name := name_of(product, rows)) not in choices:
-                missing[name, rows].append(product)
-    if missing:
-        choices |= {name: _fastest(alike, rows) for (name, rows), alike in missing.items()}
-        log.info("Tuned %d products for this GPU in %.0f s.", len(missing), time.monotonic() - began)
+        result = run(tile, product)
+    return result
+
+
+class Tiles:
+    """The tile to use for each product."""
+
+    def __init__(self) -> None:
+        self._best: dict[str, int] = {}  # by `_name`, an index among the candidates
+
+    def of(self, product: Product, size: int) -> Any:
+        tiles = _candidates(product, size)
+        return tiles[self._best.get(_name(product, size), 0) % len(tiles)]
+
+    def tune(self, products: Iterable[Product], device: torch.device) -> None:
+        sources = inspect.getsource(few_rows), inspect.getsource(grouped)
+        facts = repr((torch.cuda.get_device_name(device), torch.__version__, triton.__version__, sources))
+        path = cache_folder() / "tiles" / f"{hashlib.sha256(facts.encode()).hexdigest()[:16]}.json"
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # then it is made again
+            self._best |= {name: int(index) for name, index in json.loads(path.read_bytes()).items()}
+        missing, began = defaultdict[tuple[str, int], list[Product]](list), time.monotonic()
+        for product in products:
+            for size in grouped.LOADS if product.active else few_rows.CANDIDATES:
+                if (name := _name(product, size)) not in self._best:
+                    missing[name, size].append(product)
+        if missing:
+            self._best |= {name: _fastest(alike, size) for (name, size), alike in missing.items()}
+            log.info("Tuned %d products for this GPU in %.0f s.", len(missing), time.monotonic() - began)
+            self._save(path)
+
+    def _save(self, path: Path) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, draft := path.with_suffix(f".{os.getpid()}")):
-                draft.write_text(json.dumps(choices))
+                draft.write_text(json.dumps(self._best))
         except OSError as error:
             log.warning("The tuned tiles can't be kept in %s, so each start tunes again: %s.", path, error.strerror)
-    return choices

@@ -10,6 +10,7 @@ of the others is never computed. Outputs are mixed by a softmax of the norms.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -64,7 +65,9 @@ class RoutedMoE(MoELayer):
         return ops.combine(ops.grouped_linear(wide, self.down, dispatch, ExpertInput.PAIR), choice, residual, scale)
 
     def products(self) -> list[Product]:
-        return [Product(self.router)]
+        experts = partial(Product, active=self.selector.active)
+        first, second = experts(self.gate_up, source=ExpertInput.TOKEN), experts(self.down, source=ExpertInput.PAIR)
+        return [Product(self.router), first, second]
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,13 @@ class AutonomousMoE(MoELayer):
         return ops.combine(ops.grouped_linear(wide, self.w_o, dispatch, ExpertInput.PAIR), choice, residual, scale)
 
     def products(self) -> list[Product]:
-        return [Product(self.w_down)]
+        experts = partial(Product, active=self.selector.active)
+        return [
+            Product(self.w_down),
+            experts(self.w_up, source=ExpertInput.EXPERT),
+            experts(self.w_p, source=ExpertInput.TOKEN, has_gate=True),
+            experts(self.w_o, source=ExpertInput.PAIR),
+        ]
 
 
 class RoutedWeights(NamedTuple):
