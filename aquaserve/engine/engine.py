@@ -2,8 +2,7 @@
 
 On a GPU each step is launched before the results of the one before it are read, so the host's work overlaps the
 device's. Its inputs are then the tokens that are still on the device, and only its draws wait for the host to have
-seen them. A request that turns out to have ended has cost
-one row of one step.
+seen them. A request that turns out to have ended has cost one row of one step.
 """
 
 import logging

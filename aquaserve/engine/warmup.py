@@ -34,9 +34,8 @@ def warm_up(runner: ModelRunner, seqs: int, enforce_eager: bool) -> str | None:
         slow = layout.page.copy and layout.hot_length < layout.max_length
         for limits in (layout, replace(layout, hot_length=0)) if slow else (layout,):
             _rehearse(runner, limits, [_request(runner, 0, LONG_PROMPT, layout.max_length)])
-        for heads, hot in product(
-            {one.heads for one in runner.cache.groups}, (True, False) if slow else (bool(layout.page.hot),)
-        ):
+        forms = (True, False) if slow else (bool(layout.page.hot),)
+        for heads, hot in product({group.heads for group in runner.cache.groups}, forms):
             ops.warm_attention(heads, len(runner.ids), layout.max_length, hot=hot)
         for group, blocks in enumerate(layout.groups if layout.page.copy and layout.hot_pages else ()):
             record, copy = tuple(range(blocks.record)), tuple(range(blocks.record, blocks.running))

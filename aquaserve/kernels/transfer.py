@@ -33,8 +33,10 @@ def on_device(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(array) for array in arrays]
     starts = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
     sent = _staged(list(arrays), starts, device).to(device, non_blocking=True)
-    parts = (sent[start : start + a.nbytes].view(getattr(torch, a.dtype.name)) for start, a in zip(starts, arrays))  # noqa: B905
-    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+    return [
+        sent[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+        for start, array in zip(starts[:-1], arrays, strict=True)
+    ]
 
 
 class Uploads:

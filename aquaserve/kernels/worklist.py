@@ -118,6 +118,7 @@ class Worklist:
         n, before = len(rows), self._length
         if not (n or before or count):  # as most lists are, in most steps
             return self
+        assert count <= len(self.host)
         if n:
             self.host[:n] = rows
         if n < before:

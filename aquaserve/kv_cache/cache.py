@@ -111,8 +111,7 @@ class KVCache:
         found: list[Bytes] = []
         for page in pages:
             group = self.sealed[page.group]
-            found += (
-                blocks[page.blocks[p]][start:end] for p, (start, end) in zip(group.parts, group.extents, strict=True)
-            )
+            for part, (start, end) in zip(group.parts, group.extents, strict=True):
+                found.append(blocks[page.blocks[part]][start:end])
             found += (blocks[block][: group.layers * group.heads.sink_bytes] for block in page.sinks)
         return found

@@ -82,9 +82,8 @@ class SealedGroup(ExactGroup):
         self.hot_codes = ops.pack_hot_codes(placement.hot)
         self.extents = [(c.keys.offset, c.values.offset + c.values.nbytes) for c in placement.codes]
         self.attends_records = layout.hot_length < layout.max_length
-        self.batch = min(
-            staged, slots - layout.shared_slots or staged
-        )  # pages sealed or rebuilt at once, between steps
+        # The pages that are sealed or rebuilt at once, between steps.
+        self.batch = min(staged, slots - layout.shared_slots or staged)
 
         self.records = [Records(heads, arena, scratch, rope) for rope in self.ropes]  # for each layer
         self.hot = HotPages(heads, arena, self._table(self.entries, self.blocks.hot))
@@ -209,7 +208,7 @@ class SealedGroup(ExactGroup):
         self._has_prompts = bool(tokens)
         if tokens:
             size, pages = min(tokens, HALF_PAGE), min(tokens // PAGE, self.layout.held_pages)
-            count = min(min(tokens // HALF_PAGE, 2 * pages + 2 * SHORT_PROMPTS) + SHORT_PROMPTS, tokens)
+            count = min(tokens // HALF_PAGE + SHORT_PROMPTS, tokens)
             self.passes[0].stores.fill([], uploads, count + min(pages, SHORT_PROMPTS))
             self.passes[0].attends.fill([Segment(0, size, 0, 0, 0)], uploads, count)
             keys = min(pages_for(self.layout.hot_length), 64) * PAGE  # enough for attention to be split

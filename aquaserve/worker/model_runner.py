@@ -102,9 +102,8 @@ class ModelRunner:
         self.cache.finish()
         self._report(step, batch, hidden)
         if step.due:
-            step.logits = self.decoder.logits(
-                hidden.index_select(0, self._last_rows[: len(step.due)]) if some else hidden
-            )
+            last = hidden.index_select(0, self._last_rows[: len(step.due)]) if some else hidden
+            step.logits = self.decoder.logits(last)
 
     def _feed(self, states: list[RequestState], batch: Batch, previous: PendingStep | None, uploads: Uploads) -> None:
         """Says where each row's token is."""

@@ -24,6 +24,7 @@ class Sampler:
     def __init__(self, ops: SamplingOps, vocab: int, rows: int) -> None:
         self.ops, self.vocab = ops, vocab
         self._counts = torch.empty(rows, vocab, dtype=torch.int16, device=ops.device)
+        self._no_masks = torch.empty(1, -(-vocab // 32), dtype=torch.int32, device=ops.device)
         self._slots: dict[RequestState, int] = {}  # each one's row of the counts
         self._free = list(reversed(range(rows)))
 
@@ -42,20 +43,24 @@ class Sampler:
         masks = {row: state.allowed(self.vocab) for row, state in steered if state.matcher}
         biases = {row * self.vocab + token: bias for row, state in steered for token, bias in state.biases().items()}
 
-        arrays = [draws.view(np.int32).reshape(len(states), -1)]
-        if masks or biases or newcomers:
+        arrays = {"draws": draws.view(np.int32).reshape(len(states), -1)}
+        if masks:
             draws["mask"][list(masks)] = range(len(masks))
-            arrays += [np.array(list(masks.values()), np.int32), *self._first_counts(newcomers)]
-            arrays += [np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)]
-        data, *rest = on_device(self.ops.device, *arrays)
-        if newcomers:
-            slots, places, counts = rest[1:4]
-            self._counts.index_fill_(0, slots, 0).view(-1).index_copy_(0, places, counts)
-        if masks or biases or (draws["counts"] >= 0).any():
-            logits = self.ops.adjust_logits(logits, Draws(draws, data), self._counts, rest[0] if masks else data)
+            arrays["masks"] = np.stack(list(masks.values()))
         if biases:
-            logits.view(-1).index_add_(0, *rest[4:])
-        return self.ops.sample(logits, Draws(draws, data), self._counts)
+            arrays |= {"biased": np.array(list(biases)), "biases": np.array(list(biases.values()), np.float32)}
+        if newcomers:
+            arrays |= zip(("slots", "counted", "counts"), self._first_counts(newcomers), strict=True)
+        sent = dict(zip(arrays, on_device(self.ops.device, *arrays.values()), strict=True))
+
+        batch = Draws(draws, sent["draws"])
+        if newcomers:
+            self._counts.index_fill_(0, sent["slots"], 0).view(-1).index_copy_(0, sent["counted"], sent["counts"])
+        if masks or biases or (draws["counts"] >= 0).any():
+            logits = self.ops.adjust_logits(logits, batch, self._counts, sent.get("masks", self._no_masks))
+        if biases:
+            logits.view(-1).index_add_(0, sent["biased"], sent["biases"])
+        return self.ops.sample(logits, batch, self._counts)
 
     def _assign_slots(self, states: Sequence[RequestState]) -> list[RequestState]:
         """Gives counts to those that lack them, and returns those. If none are free, a preempted request's will do."""
@@ -68,7 +73,7 @@ class Sampler:
 
     def _first_counts(self, states: Sequence[RequestState]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """These requests' slots, and the places and values of their counts that are not 0."""
-        places, values = [np.empty(0, np.int64)], [np.empty(0, np.int16)]
+        places, values = [], []
         for state in states:
             tokens, each = np.unique(state.tokens, return_inverse=True)
             counts = 2 * np.bincount(each[len(state.prompt) :], minlength=len(tokens)).clip(max=2**14 - 1)

@@ -80,9 +80,8 @@ class TritonBackend(Backend):
         return replace(matrix, data=grouped.align(matrix.data) if weight.dim() == 3 else matrix.data.contiguous())
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        return few_rows.linear(
-            self._tile(x, Product(matrix, added=residual is not None)), x, None, 0, matrix, residual, scale
-        )
+        tile = self._tile(x, Product(matrix, added=residual is not None))
+        return few_rows.linear(tile, x, None, 0, matrix, residual, scale)
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
         return few_rows.linear(self._tile(x, Product(matrix, normed=True)), x, gain, eps, matrix, None, scale)
@@ -102,9 +101,8 @@ class TritonBackend(Backend):
             self._tiles.tune(products, self.device)
 
     def warm_attention(self, heads: Heads, tokens: int, context: int, *, hot: bool) -> None:
-        prefill.build_plans(
-            heads, torch.float16 if hot and heads.dtype.itemsize == 2 else heads.dtype, tokens, context, self.device
-        )
+        dtype = torch.float16 if hot and heads.dtype.itemsize == 2 else heads.dtype  # hot copies are unpacked to it
+        prefill.build_plans(heads, dtype, tokens, context, self.device)
 
     def splits_at_once(self) -> int:
         return decode.PROGRAMS_AT_ONCE * card().multiprocessors

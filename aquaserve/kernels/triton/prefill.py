@@ -6,6 +6,7 @@ its log-sum-exp. cuDNN builds a plan for every new shape, so there are only a fe
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -151,18 +152,21 @@ def build_plans(heads: Heads, dtype: torch.dtype, tokens: int, context: int, dev
             _torch_attention(q, q.new_zeros(2, heads.kv, pages * paging.PAGE, heads.size), heads.scale)
 
 
+def _later(slabs: Slabs, start: int, first: int, count: int) -> Slabs:
+    return slabs._replace(first=start + first)
+
+
 def attend_slabs(q: Tensor, heads: Heads, segments: Worklist, slabs: Slabs, into: PartialAttention) -> None:
     """As `attention.attend`, with long chunks' distant pages left to torch."""
     for share, _ in chunks(segments, slabs.keys.itemsize, WINDOWS[-1]):
         attend(q, slabs.keys, slabs.values, heads, share, into, slabs.table, slabs.layer)
         if share.done:
             start = int(share.column("start" if slabs.table is None else "entry")[0])
-            attend_far(q, heads, share, lambda first, _: slabs._replace(first=start + first), into)  # noqa: B023
+            attend_far(q, heads, share, partial(_later, slabs, start), into)
 
 
 def attend_exact(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: PartialAttention) -> None:
     if len(segments):
         heads, arena = pages.heads, pages.arena.view(pages.heads.dtype)
-        attend_slabs(
-            q, heads, segments, Slabs(arena, arena[:, heads.size * paging.PAGE :], 0, pages.table, layer), into
-        )
+        slabs = Slabs(arena, arena[:, heads.size * paging.PAGE :], 0, pages.table, layer)
+        attend_slabs(q, heads, segments, slabs, into)

@@ -24,7 +24,8 @@ from aquaserve.system.errors import UserError
 log = logging.getLogger("aquaserve")
 
 _SMALL_FILES = re.compile(r"[^/]*\.(json|jinja|txt|model)|additional_chat_templates/[^/]*\.jinja")
-_WHOLE = ".whole"
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
+_WHOLE = ".whole"  # ends the name of our own reference
 
 
 def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
@@ -85,12 +86,8 @@ def _download(name: str, snapshot: Path) -> None:
 
 def _reference(name: str, revision: str | None, suffix: str = "") -> Path:
     """The file in which the hub's cache keeps the commit of a branch or tag."""
-    return Path(
-        constants.HF_HUB_CACHE,
-        repo_folder_name(repo_id=name, repo_type="model"),
-        "refs",
-        f"{revision or 'main'}{suffix}",
-    )
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    return repository / "refs" / f"{revision or 'main'}{suffix}"
 
 
 def _snapshots(name: str, revision: str | None, suffix: str = "") -> list[Path]:
@@ -123,10 +120,9 @@ def locate_config(name: str, revision: str | None = None) -> Path:
 
 
 def _is_usable(folder: Path) -> bool:
+    has_tokenizer = any((folder / name).exists() for name in _VOCABULARIES)
     try:
-        return (
-            (folder / "config.json").exists() and (folder / "tokenizer.json").exists() and len(Checkpoint(folder)) > 0
-        )
+        return has_tokenizer and (folder / "config.json").exists() and len(Checkpoint(folder)) > 0
     except UserError:
         return False
 
