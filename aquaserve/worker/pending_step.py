@@ -25,9 +25,7 @@ class PendingStep:
     logprobs: tuple[list[int], PendingLogprobs] | None = None  # with the chunks that asked for them
     prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)
     hidden_states: dict[int, Tensor] = field(default_factory=dict)
-    checked: dict[int, slice] = field(
-        default_factory=dict
-    )  # chunks that fail unless these rows' activations are finite
+    checked: dict[int, slice] = field(default_factory=dict)  # chunks that fail unless these rows are finite
     row_sums: Download | None = None
 
     @property

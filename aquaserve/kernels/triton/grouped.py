@@ -80,11 +80,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-LOADS = (
-    4,
-    32,
-    256,
-)  # pairs an expert, at which tiles are tuned. Each stands for up to twice as many, and the last for all.
+# Pairs an expert, at which tiles are tuned. Each stands for up to twice as many, and the last for all.
+LOADS = 4, 32, 256
 
 
 def load_of(pairs: int, matrix: Matrix) -> int:

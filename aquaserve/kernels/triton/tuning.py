@@ -32,27 +32,21 @@ from aquaserve.system.errors import UserError
 
 log = logging.getLogger("aquaserve")
 
-COLD_BYTES = (
-    256 << 20
-)  # of weights that a timing passes through, if there are so many, to keep them out of the L2 cache
+COLD_BYTES = 256 << 20  # of weights that a timing passes through, if there are so many, so that none is in L2
 
 Run = Callable[[Any, Product], Tensor]  # computes a product with a tile, on inputs of its own
 
 
 def _name(product: Product, size: int) -> str:
     matrix = product.matrix
-    return (
-        f"{size} {tuple(matrix.data.shape)} {matrix.data.dtype} {matrix.gated} {matrix.bias is not None} {product[1:]}"
-    )
+    return repr((size, tuple(matrix.data.shape), matrix.data.dtype, matrix.gated, matrix.bias is None, product[1:]))
 
 
 def _candidates(product: Product, size: int) -> Sequence[Any]:
     """The tiles for so many rows, or for experts so many pairs each. The first serves untuned, and None is cuBLAS."""
-    return (
-        grouped.candidates(size, product.matrix)
-        if product.active
-        else [*few_rows.candidates(size, product.matrix), None]
-    )
+    if product.active:
+        return grouped.candidates(size, product.matrix)
+    return [*few_rows.candidates(size, product.matrix), None]
 
 
 def _random(product: Product, *shape: int) -> Tensor:
