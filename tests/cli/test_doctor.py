@@ -186,7 +186,7 @@ def test_with_no_size_given_the_weights_come_off_the_free_memory(table, tmp_path
 
 def test_only_the_config_is_downloaded(table, config_only, monkeypatch):
     asked = []
-    monkeypatch.setattr("aquaserve.models.loading.hub.snapshot_download", None)
+    monkeypatch.setattr("aquaserve.models.loading.hub._download", None)
     monkeypatch.setattr(
         "aquaserve.models.loading.hub.hf_hub_download", lambda *a, **_: asked.append(a) or config_only / a[1]
     )
