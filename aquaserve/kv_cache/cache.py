@@ -48,6 +48,7 @@ class KVCache:
             for group, one in zip(self.groups, placement.groups, strict=True)
             for depth, layer in enumerate(one.group.layers[:: one.slices])
         }
+        self._moves = Worklist(BlockCopy, layout.shared_blocks, ops.device)
         most = (layout.held_pages + 1) * PAGE - 1 if layout.seals else SHORT_TOKENS
         self.short_tokens = min(most, SHORT_TOKENS, tokens) if ops.asynchronous else 0  # of prompts in a short step
 
@@ -94,7 +95,7 @@ class KVCache:
     def move(self, moves: Mapping[int, int]) -> None:
         """Copies blocks to others."""
         self.settle()
-        self.ops.copy_blocks(self.arena, Worklist(BlockCopy, len(moves), self.ops.device).fill(list(moves.items())))
+        self.ops.copy_blocks(self.arena, self._moves.fill(list(moves.items())))
 
     def rebuild(self, pages: Sequence[PageAddress]) -> None:
         """Makes the hot copies of these pages from their records."""
