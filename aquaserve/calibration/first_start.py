@@ -3,11 +3,10 @@
 import logging
 from dataclasses import replace
 
-import torch
-
 from aquaserve.calibration.bundles import cached_path, with_bundle
 from aquaserve.calibration.sizes import AT_ONCE, CONTEXT, HELD_OUT_ROWS, LONG_CONTEXT, PIECE, slices_for, tokens_wanted
 from aquaserve.config.settings import Config, ModelConfig
+from aquaserve.kernels.choose import best_device, gpu_bytes
 from aquaserve.kv_cache.budget import GPU_RESERVE
 from aquaserve.models.loading.model import model_spec, runs_on_cpu, weight_bytes
 from aquaserve.system.machine import available_memory, default_cache_bytes
@@ -37,7 +36,7 @@ def _server_bytes_and_room(config: Config) -> tuple[int, int]:
     """The least memory that the servers on calibration's device need, and how much that device has."""
     weights, cache = weight_bytes(config.model), config.engine.kv_cache_memory_bytes
     if not runs_on_cpu(config.model):
-        total = torch.cuda.get_device_properties(0).total_memory
+        total = gpu_bytes(best_device())
         room = total if cache else int(config.engine.gpu_memory_utilization * total)
         return weights + 4 * GPU_RESERVE + (cache or LEAST_CACHE), room  # with the largest step's activations
     room, replicas = available_memory(), config.server.replicas or 1

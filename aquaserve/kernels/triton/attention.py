@@ -96,7 +96,7 @@ def softmax_step(
 @triton.jit(do_not_specialize=["layer", "origin", "skipped", "count", "spare", "depth", "done", "parts"])
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, origin: int,
-    scale: float,     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
+    scale: float, out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
     H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr,
     J: tl.constexpr, block_stride: int, parts: int, PAIRS: tl.constexpr, KEYS: tl.constexpr,

@@ -17,7 +17,7 @@ from aquaserve.kernels.worklist import Worklist
 def find_hot_slab(
     arena: tl.tensor, block: tl.tensor, start: tl.tensor, D: tl.constexpr, block_stride: int
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a hot slab's fp16 numbers and to its words. block_stride and `start` count bytes."""
+    """Pointers to a hot slab's fp16 numbers and to its words. `block_stride` and `start` count bytes."""
     slab = arena + block.to(tl.int64) * block_stride + start // 128 * 128  # tells the compiler that it is aligned
     return slab.to(tl.pointer_type(tl.float16)), (slab + (2 * D + 4 * PAGE)).to(tl.pointer_type(tl.int32))
 

@@ -16,7 +16,7 @@ _COPIED = 4096  # words, by a program
 def find_slab(
     table: tl.tensor, entry: tl.tensor, slab: tl.tensor, D: tl.constexpr, block_stride: int, parts: int
 ) -> tl.tensor:
-    """A slab's offset in the arena. It and block_stride count numbers, not bytes. A page has parts blocks."""
+    """A slab's offset in the arena. It and `block_stride` count numbers, not bytes. A page has `parts` blocks."""
     SLAB: tl.constexpr = 2 * D * PAGE
     block = tl.load(table + entry.to(tl.int64) * parts + slab // (block_stride // SLAB))
     return block.to(tl.int64) * block_stride + slab % (block_stride // SLAB) * SLAB

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from aquaserve.config.settings import ModelConfig
-from aquaserve.kernels.choose import choose_backend
+from aquaserve.kernels.choose import best_device, choose_backend, gpu_bytes
 from aquaserve.kv_cache.bundle import Bundle, load_bundle
 from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -47,7 +47,7 @@ def check_weights_fit(config: ModelConfig) -> None:
     needed = weight_bytes(config)
     advice = "--dtype bfloat16" if model_spec(config).dtype.itemsize > 2 else "a smaller model"
     if not runs_on_cpu(config):
-        if needed > (total := torch.cuda.get_device_properties(0).total_memory):
+        if needed > (total := gpu_bytes(best_device())):
             raise UserError(
                 f"The model's weights need {needed >> 20:,} MiB, but the GPU has {total >> 20:,}. "
                 f"Use a larger one, or {advice}."
