@@ -56,6 +56,7 @@ def serve(gpu, engine, lengths=(5, PAGE - 3, 300, 56 * PAGE)):
 
 
 def started_and_served(gpu, folder, mode):
+    gpu._pinned_sizes.clear()  # or what an earlier test pinned would serve this one
     tally = serve(gpu, engine := start(folder, kv_cache=mode))
     return engine.info.summary[-1], tally.launches, list(tally.blocking_copies), list(tally.pinned)
 
