@@ -28,7 +28,7 @@ log = logging.getLogger("aquaserve")
 
 Conversation = Sequence[Mapping[str, Any]]
 KEYWORDS = {name: one for part in SECTIONS if part is not ServerConfig for name, one in options_of(part).items()}
-_NOT_OPTIONS = {"model", "prompt", "messages", "stream", "stream_options"}
+_NOT_OPTIONS = {"model", "prompt", "messages", "stream", "stream_options", "prompt_logprobs", "return_token_ids"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +108,7 @@ class LLM:
                 prepared.check_grammar()
             except InvalidRequest as error:
                 raise ValueError(f"Item {index} of the batch: {error}" if len(items) > 1 else str(error)) from None
-            reply = OpenAIReply("", "", body, prepared.prompt_tokens, self._frontend.vocabulary)
+            reply = OpenAIReply("", "", body, prepared, self._frontend.vocabulary)
             replies += [(reply, prepared.prompt_tokens)] * len(prepared.choices)
         try:
             return [

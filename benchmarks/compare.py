@@ -182,7 +182,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, server = parser.add_argument, {"type": labelled, "action": "append", "metavar": "LABEL=URL"}
     add("--server", **server, required=True, help="ours first, and then each peer")
-    add("--aside", **server, default=[], help="shown but left out of the ratio, as a peer with quantized weights is")
+    add("--aside", **server, default=[], help="shown but left out of the ratio, as a peer with other weights is")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="(default: all)")
     add("--rounds", type=number(int, 1, 100), default=3, help="(default: %(default)s)")
     add("--seed", type=int, help="(default: a new one, so that no server has the prompts cached)")

@@ -18,7 +18,6 @@ from workload import make_parser, prompt, timed, verdict
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Matrix
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.hub import locate
 
@@ -39,17 +38,14 @@ def generate_rate(model: PreTrainedModel, ids: list[int]) -> float:
 
 
 def bytes_per_token(decoder: Decoder, context: int) -> float:
-    """The weights that a token reads, as they are packed, and the cache."""
-    spec = decoder.spec
-    total = float(
-        decoder.head.data.nbytes + 2 * len(spec.layers) * spec.heads.width * context * spec.heads.dtype.itemsize
-    )
-    for layer in decoder.layers:
-        for name, matrix in (*vars(layer).items(), *vars(layer.feed_forward).items()):
-            if isinstance(matrix, Matrix):
-                chosen = spec.selector is not None and name in ("gate_up", "down", "w_up", "w_p", "w_o")
-                total += matrix.data.nbytes * (spec.selector.active / spec.selector.experts if chosen else 1)
-    return total
+    """The weights that a token reads, as they are packed, and the cache. A recurrent state counts once."""
+    spec, total = decoder.spec, 0.0
+    for product in decoder.products():
+        total += product.matrix.data.nbytes * (product.active / spec.selector.experts if product.active else 1)
+    for group in spec.cache_groups:
+        total += group.values_per_token * min(context, group.attention.heads.window or context) * spec.dtype.itemsize
+    recurrent = spec.place("exact", None).recurrent
+    return total + (recurrent.state_bytes if recurrent else 0)
 
 
 def bandwidth(ops: Backend) -> float:

@@ -37,7 +37,7 @@ BAD = (
     {"prompt": "🙂" * 20_000},
     {"logit_bias": {"-1": 1}},
     {"guided_regex": "a("},
-    {"guided_json": {"type": "array", "uniqueItems": True}},
+    {"guided_json": {"type": "word"}},
 )
 
 Body = dict[str, Any]

@@ -32,7 +32,8 @@ def _flag_rows(name: str) -> Rows:
     for flag in _flags(name):
         meaning, _, default = ((flag.help or "") % vars(flag)).partition(" (default: ")
         choices = ", ".join(f"`{choice}`" for choice in flag.choices or ())
-        spelling = f"--[no-]{flag.option_strings[0][2:]}" if len(flag.option_strings) > 1 else flag.option_strings[0]
+        switch = isinstance(flag, argparse.BooleanOptionalAction)
+        spelling = f"--[no-]{flag.option_strings[0][2:]}" if switch else "`, `".join(flag.option_strings)
         rows.append((f"`{spelling}`", default.removesuffix(")"), _code(meaning) + (f" ({choices})" if choices else "")))
     return rows
 

@@ -23,6 +23,9 @@ TINY = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 96}
+VISION = {"gemma3": _TOWER, "mistral3": _TOWER | {"head_dim": 16}, "qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER}
 
 
 @pytest.fixture(scope="session")
@@ -34,19 +37,26 @@ def smollm():
 def make_model(tmp_path_factory):
     """Saves a tiny random transformers model, and returns its folder and the model in fp32."""
 
-    def make(family="llama", dtype=torch.float32, shard="1GB", seed=0, **fields):
+    def make(family="llama", dtype=torch.float32, shard="1GB", seed=0, wrapper=None, **fields):
         config = transformers.AutoConfig.for_model(family, **{**TINY, **fields})
-        model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-        rng = torch.Generator().manual_seed(seed)
-        for name, weight in model.named_parameters():  # large enough that every one of them moves the logits
+        auto = transformers.AutoModelForCausalLM
+        if wrapper:
+            outer = {"text_config": config.to_dict(), "vision_config": VISION[wrapper]}
+            config = transformers.AutoConfig.for_model(wrapper, tie_word_embeddings=config.tie_word_embeddings, **outer)
+            auto = transformers.AutoModelForImageTextToText
+        model, rng = auto.from_config(config).eval().requires_grad_(False), torch.Generator().manual_seed(seed)
+        offset = family.startswith(("gemma", "qwen3_next", "qwen3_5"))  # their norms add 1
+        routing = [(name, bias) for name, bias in model.named_buffers() if "correction_bias" in name]
+        for name, weight in (*model.named_parameters(), *routing):  # large enough that each moves the logits
             noise = torch.randn(weight.shape, generator=rng)
-            scaled = noise / weight.shape[-1] ** 0.5 if weight.dim() > 1 else 0.3 * noise + ("norm" in name)
-            weight.copy_(scaled.to(dtype))
+            scaled = (
+                noise / weight.shape[-1] ** 0.5 if weight.dim() > 1 else 0.3 * noise + ("norm" in name and not offset)
+            )
+            weight.copy_((scaled - 4 * name.endswith("A_log")).to(dtype))  # so that a state has a long memory
         folder = tmp_path_factory.mktemp(family)
         model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-        return folder, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
-            False
-        )
+        eager = {"attn_implementation": "eager"} if family == "gemma2" else {}  # the default doesn't cap scores
+        return folder, auto.from_pretrained(folder, dtype=torch.float32, **eager).requires_grad_(False)
 
     return make
 

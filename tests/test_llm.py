@@ -212,3 +212,12 @@ print(llm.generate("x" * 300, max_tokens=5, ignore_eos=True)[0].completion_token
     heavy, tokens, pid = done.stdout.split()
     assert (heavy, tokens) == ("False", "5") and is_gone(pid)
     assert "KV cache: adaptive" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_speculation_is_a_keyword_and_changes_no_text(llm, tiny):
+    options = {"max_tokens": 60, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+    speculation = {"model": str(tiny[0]), "num_speculative_tokens": 3}
+    with aquaserve.LLM(tiny[0], kv_cache="exact", kv_cache_memory_bytes="16M", speculative_config=speculation) as other:
+        (got,), (want,) = (one.generate("Hello", **options) for one in (other, llm))
+        assert other._frontend.engine.stats.speculation.drafts
+    assert (got.text, got.completion_tokens, got.logprobs["tokens"]) == (want.text, 60, want.logprobs["tokens"])

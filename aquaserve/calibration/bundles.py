@@ -6,14 +6,17 @@ from pathlib import Path
 
 from aquaserve.calibration.guard import paths_over_limit
 from aquaserve.calibration.job import CalibrationJob
+from aquaserve.calibration.quantization.store import LOSS, quantized_folder, store_path
 from aquaserve.config.settings import CalibrationConfig, Config, ModelConfig
+from aquaserve.models.families.rope import short_context_overrides
 from aquaserve.models.loading.checkpoint import Checkpoint
-from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.configs import read_config, read_spec
 from aquaserve.models.loading.hub import locate_model
 from aquaserve.models.loading.model import check_weights_fit, open_bundle
 from aquaserve.models.loading.overrides import overrides_digest
 from aquaserve.system.cache_folder import cache_folder
 from aquaserve.system.errors import UserError
+from aquaserve.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger("aquaserve")
 
@@ -21,10 +24,49 @@ log = logging.getLogger("aquaserve")
 def locate_files(config: Config, *, runs_here: bool = True) -> Config:
     """Downloads the model if need be, and refuses what can't work before anything slower is begun."""
     model = locate_model(config.model)
+    if short := short_context_overrides(read_config(model.path), config.engine.max_model_len):
+        model = locate_model(replace(config.model, hf_overrides=(config.model.hf_overrides or {}) | short))
     read_spec(model.path).longest_sequence(config.engine.max_model_len)
+    model = with_quantization(model)
     if runs_here:
         check_weights_fit(model)
-    return replace(config, model=model)
+    engine = config.engine
+    if (speculation := engine.speculative_config) and speculation.model:
+        draft = locate_model(
+            replace(
+                config.model,
+                model=speculation.model,
+                revision=speculation.revision,
+                hf_overrides=None,
+                quantization=None,
+                folder=None,
+            )
+        )
+        _check_draft(draft, model)
+        if runs_here:
+            check_weights_fit(draft)
+        engine = replace(engine, speculative_config=replace(speculation, folder=draft.path))
+    return replace(config, model=model, engine=engine)
+
+
+def with_quantization(model: ModelConfig) -> ModelConfig:
+    """Applies --quantization to a 16-bit model. The first time, a child process works, so that the GPU is freed."""
+    if not model.quantization or read_spec(model.path).quantization:
+        return model
+    if not ((store := store_path(model.path, model.quantization)) / LOSS).exists():
+        log.info("Quantizing the weights to %s and measuring the loss, once.", model.quantization)
+        with CalibrationJob(Config(model), store, background=False, weights=True) as job:
+            if not job.wait():
+                raise UserError(job.error)
+    return replace(model, folder=quantized_folder(model.path, model.quantization, store))
+
+
+def _check_draft(draft: ModelConfig, target: ModelConfig) -> None:
+    if read_spec(draft.path).recurrence:
+        raise UserError(f"{draft.model} can't draft, since its recurrent layers can't take a wrong guess back.")
+    ours, theirs = (load_tokenizer(model.path).get_vocab() for model in (target, draft))
+    if len(ours.items() & theirs.items()) < 0.95 * len(ours):  # a base model and its chat model differ in a few
+        raise UserError(f"{draft.model} can't draft for {target.model}, since it has another tokenizer.")
 
 
 def cached_path(model: ModelConfig, settings: CalibrationConfig) -> Path:

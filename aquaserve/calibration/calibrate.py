@@ -49,9 +49,9 @@ def _fit_bundle(
     fit, spec = fit_paper if method == "paper" else fit_fisher, read_spec(model.path)
     codes = narrower.codes if narrower and narrower.bits == widths.record else tuple(fit(captured(), widths.record))
     statistics = narrower.statistics if narrower else tuple(head_statistics(captured(), i) for i in range(len(codes)))
-    slices = len(codes) // len(spec.layers)
-    unrotated = {index for index in range(len(codes)) if not spec.layers[index // slices].rotates}
-    hot = fit_hot(codes, statistics, spec.attention.frequencies, widths.hot, unrotated)
+    slices = len(codes) // len(spec.cached_layers)
+    ropes = [spec.attention_of(i).frequencies if spec.layers[i].rotates else None for i in spec.cached_layers]
+    hot = fit_hot(codes, statistics, [rope for rope in ropes for _ in range(slices)], widths.hot)
     named = str(model.model), Checkpoint(model.path).fingerprint(), method, widths.record
     return Bundle(*named, codes, hot, statistics, slices=slices)
 

@@ -10,9 +10,8 @@ its input, the gradients go into running sums, and the keys and values go to a t
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -26,6 +25,7 @@ from aquaserve.config.paging import HALF_PAGE, PAGE, SINKS
 from aquaserve.kernels.choose import best_device, fastest_dtype
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.reference.backend import ReferenceBackend
+from aquaserve.kernels.reference.dense import rotate
 from aquaserve.models.decoder import Decoder, Layer
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -41,10 +41,14 @@ INPUTS_SHARE = 1 / 8  # of the weights' size, that the layers' inputs may take. 
 class Capture:
     """Keys (before RoPE) and values at every position but the sinks, their Fisher matrices, and each one's ‖g‖².
 
-    If the model's layers are sliced, these layers and heads are the slices'.
+    Its layers are those that attend, group after group. If they are sliced, its layers and heads are the slices'.
     """
 
-    def __init__(self, file: IO[bytes], heads: Heads, layers: int, rows: Tensor, device: torch.device) -> None:
+    def __init__(
+        self, file: IO[bytes], heads: Heads, chains: Sequence[int], rows: Tensor, device: torch.device
+    ) -> None:
+        """`chains` are the numbers of layers in the groups."""
+        self.depths, layers = [depth for count in chains for depth in range(count)], sum(chains)
         self.heads, self.layers, self.device = heads, layers, device
         self.dtype = fastest_dtype(device)
         self.fisher = torch.zeros(layers, 2, heads.width, heads.width, device=device)
@@ -80,9 +84,10 @@ class Capture:
 class _TappedAttention(CachelessAttention):
     """Attention in which earlier pages are read through `taps`, whose gradients are then those of the cache."""
 
-    taps: tuple[Tensor, Tensor]
+    taps: tuple[Tensor, ...] = ()
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sink_bias: Tensor | None = None) -> Tensor:
+        heads = self.spec.attention_of(layer).heads
         self.taps = torch.zeros_like(k, requires_grad=True), torch.zeros_like(v, requires_grad=True)
         queries, *exact = self.split_heads(layer, q, k, v)
         _, *cached = self.split_heads(layer, q, k + self.taps[0], v + self.taps[1])
@@ -91,12 +96,32 @@ class _TappedAttention(CachelessAttention):
         for i, page in enumerate(queries.split(PAGE, 2)):
             # The half page before this page comes in both forms, and each query sees one of them.
             recent, start = max(2 * i - 1, 0), i * PAGE
-            keys, values = (torch.cat([*old[: 2 * i], *new[recent : 2 * i + 2]], 2) for old, new in pieces)
+            oldest = heads.first_seen(start) // HALF_PAGE
+            keys, values = (torch.cat([*old[oldest : 2 * i], *new[recent : 2 * i + 2]], 2) for old, new in pieces)
             at = self.positions[start : start + PAGE, None]
             first, later = (at // HALF_PAGE - 1) * HALF_PAGE, self.positions[recent * HALF_PAGE : start + PAGE]
-            mask = torch.cat([self.positions[:start] < first, (first <= later) & (later <= at)], 1)
-            out.append(self.attend(layer, page, keys, values, mask))
+            earlier = self.positions[oldest * HALF_PAGE : start]
+            sealed = (earlier < first) & (at - earlier < heads.window) if heads.window else earlier < first
+            mask = torch.cat([sealed, (first <= later) & (later <= at)], 1)
+            out.append(self.attend(layer, page, keys, values, mask, sink_bias))
         return torch.cat(out)
+
+
+class _RecordedAttention(CachelessAttention):
+    """Attention that first writes its keys and values to one row of a Capture."""
+
+    found: Capture
+    row: int
+
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sink_bias: Tensor | None = None) -> Tensor:
+        # The encoder reads keys that were rounded after RoPE, so a channel of next to nothing has its partner's
+        # rounding in it. OLMo 2 has many. A fit that never saw that noise would magnify it.
+        rope, at = self.ropes[layer], self.positions
+        stored = rotate(rotate(k.float(), at, rope).to(self.spec.dtype).float(), at, rope, inverse=True).to(k.dtype)
+        slices = list(zip(*(x.split(self.found.heads.width, 1) for x in (stored, v)), strict=True))
+        for index, both in enumerate(slices, self.spec.cached_layers.index(layer) * len(slices)):
+            self.found.write(index, self.row, *both)
+        return super().attention(layer, q, k, v, sink_bias)
 
 
 def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
@@ -114,17 +139,13 @@ def _loss_gradient(decoder: Decoder, x: Tensor, rng: torch.Generator) -> Tensor:
 
 def _forward(found: Capture, model: StreamedDecoder, first_row: int, streams: list[Tensor]) -> Iterator[list[Tensor]]:
     """Stores the keys and values of some embedded rows. Yields each layer's inputs, and the last one's outputs."""
-    attention = CachelessAttention(model.spec, torch.arange(len(streams[0]), device=found.device))
-
-    def keep(row: int, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        slices = list(zip(k.split(found.heads.width, 1), v.split(found.heads.width, 1), strict=True))
-        for index, both in enumerate(slices, layer * len(slices)):
-            found.write(index, row, *both)
-        return attention(layer, q, k, v)
-
+    context = _RecordedAttention(model.spec, torch.arange(len(streams[0]), device=found.device))
+    context.found = found
     for layer in map(model.layer, range(len(model.spec.layers))):
         yield streams
-        streams = [layer(x, partial(keep, row)) for row, x in enumerate(streams, first_row)]
+        inputs, streams = streams, []
+        for context.row, x in enumerate(inputs, first_row):
+            streams.append(layer(x, context))
     yield streams
 
 
@@ -146,7 +167,7 @@ def _backward(
         gradient, *taps = torch.autograd.grad(y, (x, *tapped.taps), gradient, materialize_grads=True)
         for half, tap in enumerate(taps):
             slices = tap[SINKS:].float().split(found.heads.width, 1)
-            for index, g in enumerate(slices, layer.index * len(slices)):
+            for index, g in enumerate(slices, layer.spec.cached_layers.index(layer.index) * len(slices)):
                 found.fisher[index, half].addmm_(g.T, g, alpha=1 / found.tokens)
                 found.importance[index, half, row] = g.square().sum(1)
         yield gradient
@@ -183,7 +204,7 @@ def _fill(found: Capture, model: StreamedDecoder, rows: Tensor, workspace: Works
 
 def check_room(spec: ModelSpec, tokens: int) -> None:
     """Raises UserError unless the temporary folder has room for the keys and values of so many tokens."""
-    size = tokens * len(spec.layers) * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
+    size = tokens * len(spec.cached_layers) * 2 * spec.heads.width * fastest_dtype(best_device()).itemsize
     folder = tempfile.gettempdir()
     if size > (free := shutil.disk_usage(folder).free):
         raise UserError(f"Calibration needs {size >> 20} MiB in {folder}, which has {free >> 20}. TMPDIR can move it.")
@@ -197,7 +218,8 @@ def capture(folder: Path, rows: Tensor, workspace: Workspace = NO_WORKSPACE) -> 
     spec = read_spec(folder, "bfloat16" if dtype == torch.bfloat16 else "auto")
     with tempfile.TemporaryFile() as file:
         slices = slices_for(spec.heads.kv, spec.heads.size)
-        found = Capture(file, spec.heads.sliced(slices), len(spec.layers) * slices, rows, device)
+        chains = [len(group.layers) * slices for group in spec.cache_groups]
+        found = Capture(file, spec.heads.sliced(slices), chains, rows, device)
         ops = ReferenceBackend(device, dtype)
         _fill(found, StreamedDecoder(spec, Checkpoint(folder), ops), rows.to(device), workspace)
         yield found

@@ -21,10 +21,12 @@ LEAST_CACHE = 256 << 20  # that is worth serving from
 def calibration_bytes(model: ModelConfig) -> int:
     """An upper estimate of the memory that calibration takes on its device."""
     spec = model_spec(model)
-    layers, width = len(spec.layers), spec.heads.width
+    layers, width = len(spec.cached_layers), spec.heads.width
     slices = slices_for(spec.heads.kv, spec.heads.size)
     tokens = min(tokens_wanted(width // slices) + HELD_OUT_ROWS * CONTEXT, AT_ONCE * PIECE)
     writing = tokens * layers * 2 * width * spec.dtype.itemsize * 5 // 4  # an exact cache, and its spare pages
+    if recurrent := spec.place("exact", None).recurrent:
+        writing += tokens // PIECE * recurrent.state_bytes * 5 // 4
     # Only writing holds the whole model. Later come the Fisher matrices, three copies of the codes, and a long text.
     fitting = layers * ((8 + 3 * 16) * width**2 // slices + 2 * LONG_CONTEXT * width) + 64 * LONG_CONTEXT * spec.hidden
     weights = weight_bytes(model)
@@ -35,6 +37,8 @@ def calibration_bytes(model: ModelConfig) -> int:
 def _server_bytes_and_room(config: Config) -> tuple[int, int]:
     """The least memory that the servers on calibration's device need, and how much that device has."""
     weights, cache = weight_bytes(config.model), config.engine.kv_cache_memory_bytes
+    if (speculation := config.engine.speculative_config) and speculation.folder:
+        weights += weight_bytes(replace(config.model, folder=speculation.folder))
     if not runs_on_cpu(config.model):
         total = gpu_bytes(best_device())
         room = total if cache else int(config.engine.gpu_memory_utilization * total)

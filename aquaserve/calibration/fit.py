@@ -5,7 +5,7 @@ regression, so layers are fitted in order, each on what the ones before it reall
 from the last layer's values as well as its keys. What is left is coded:
 
 - `paper`: as there. A random Hadamard rotation, then a 2-dimensional Gaussian-optimal grid (HIGGS) of one size
-  throughout, but 4 bits a value in layer 0.
+  throughout, but 4 bits a value in a group's first layer.
 - `fisher`: ours. With G the Fisher matrix and Σ the residual's covariance, the eigenvectors of G^½ Σ G^½ are
   uncorrelated components, and an eigenvalue is what leaving its component out would cost the model. Components are
   whitened, and each of the budget's bits goes where, in any layer, it saves most: eigenvalue × the fall in a
@@ -91,7 +91,7 @@ def _chain(
     offset = 0
     for layer in range(found.layers):
         for half, x in enumerate(found.read(layer)):
-            mean, inputs = x.mean(0), state[:, : min(2 * layer + half, 2) * width]
+            mean, inputs = x.mean(0), state[:, : min(2 * found.depths[layer] + half, 2) * width]
             x = x - mean
             weight = x.new_ones(1, 1) if weights is None else weights[layer, half, :, None]
             weighted = inputs * weight
@@ -116,6 +116,7 @@ def components(covariance: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor, Tens
     root = (values.clamp(min=0) + FISHER_DAMPING * values.mean() + 1e-100).sqrt()
     forth, back = vectors * root / size[:, None], vectors.T / root[:, None] * size
     costs, basis = torch.linalg.eigh(forth.T @ covariance @ forth)
+    forth = forth * (size.square() > 2e-12 * size.square().mean())[:, None]  # a head's padding would overflow fp16
     costs, basis = costs.flip(0).clamp(min=1e-12 * float(costs[-1])), basis.flip(1)
     return costs, forth @ basis / costs.sqrt(), costs.sqrt()[:, None] * basis.T @ back
 
@@ -180,7 +181,9 @@ def fit_paper(found: Capture, bits: float, *, predict: bool = True) -> list[Laye
 
     def coder(part: int, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rotation = random_rotation(width, rng).to(found.device)
-        widths = torch.full((width // 2,), MAX_WIDTH if part < 2 else usual, dtype=torch.int32, device=found.device)
+        widths = torch.full(
+            (width // 2,), usual if found.depths[part // 2] else MAX_WIDTH, dtype=torch.int32, device=found.device
+        )
         return rotation, rotation.T, widths
 
     with stage("fit", found.layers) as advance:

@@ -6,7 +6,7 @@ of ε then costs ε · (the mean of √cᵢ)² a component. A head's components 
 band is mixed on its own, and each gets the width that its cost earns it.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -74,18 +74,17 @@ def allocate_widths(costs: Tensor, mean_width: float) -> Tensor:
 def fit_hot(
     codes: Sequence[LayerCode],
     statistics: Sequence[tuple[HeadStatistics, HeadStatistics]],
-    frequencies: Sequence[float],
+    frequencies: Sequence[Sequence[float] | None],
     bits: float,
-    unrotated: Container[int] = (),
 ) -> tuple[HotCode, ...]:
     """Fits each layer's hot code, at a mean of `bits` per value with the steps and page means. Some have no RoPE."""
-    size = 2 * len(frequencies)
+    size = statistics[0][0].covariance.shape[-1]
     mix, parts = (
         torch.block_diag(*[random_rotation(BAND, torch.Generator().manual_seed(0)).double()] * (size // BAND)),
         [],
     )
-    for code, (keys, values) in zip(codes, statistics, strict=True):
-        cached = keys if code.layer in unrotated else _after_rope(keys, code.keys.mean, torch.tensor(frequencies))
+    for code, (keys, values), rope in zip(codes, statistics, frequencies, strict=True):
+        cached = keys if rope is None else _after_rope(keys, code.keys.mean, torch.tensor(rope))
         parts += [_bands(cached, mix), _bands(values, mix)]
     widths = allocate_widths(torch.stack([costs for costs, _, _ in parts]), code_width(bits, size))
     bases = [_basis(own, forth, back) for own, (_, forth, back) in zip(widths, parts, strict=True)]

@@ -15,7 +15,7 @@ from aquaserve.kernels.layout import BAND, Code, HotBasis, LayerCode
 from aquaserve.kv_cache.budget import GPU_RESERVE, CacheRequirements, find_budget, plan_memory
 from aquaserve.kv_cache.bundle import Bundle, unplaced_hot_code
 from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.kv_cache.placement import Placement, place
+from aquaserve.kv_cache.placement import Placement
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
 
@@ -27,11 +27,12 @@ def _shape(*sizes: int) -> Tensor:
 def shape_only_bundle(spec: ModelSpec, widths: Widths) -> Bundle:
     """A bundle of shapes alone: about as large as calibration's at these widths, with its bits spread evenly."""
     slices = slices_for(spec.heads.kv, spec.heads.size)
-    heads, parts = spec.heads.sliced(slices), 2 * len(spec.layers) * slices
+    heads, parts = spec.heads.sliced(slices), 2 * len(spec.cached_layers) * slices
+    depths = [depth for group in spec.cache_groups for depth in range(2 * len(group.layers) * slices)]
     width, (even, extra) = heads.width, divmod(token_bits(widths.record, parts, heads.width), parts)
 
     def code(part: int) -> Code:
-        predict, basis = _shape(min(part, 2) * width, width), _shape(width, width)
+        predict, basis = _shape(min(depths[part], 2) * width, width), _shape(width, width)
         return Code(_shape(width), predict, basis, basis, torch.tensor([even + (part < extra)]), _shape(0), 0)
 
     turn, costs = _shape(heads.kv, heads.size, heads.size), torch.ones(heads.size // BAND, parts, heads.kv)
@@ -70,7 +71,7 @@ def forecast(
     ops: Backend, spec: ModelSpec, config: EngineConfig, bundle: Bundle, weight_bytes: int, gpu: int | None = None
 ) -> CacheLayout:
     """The layout that the engine would plan for `forecast_budget`. Scratch takes as much on every back end."""
-    placement = place(config.cache_mode, spec.cache_groups, bundle)
+    placement = spec.place(config.cache_mode, bundle)
     needs = _requirements(spec, config, gpu or gpu_bytes(ops.device))
     return plan_memory(ops, placement, needs, forecast_budget(ops, spec, config, placement, weight_bytes, gpu))
 
@@ -78,18 +79,22 @@ def forecast(
 def _blocks(layout: CacheLayout, context: int) -> tuple[int, int]:
     """The blocks that a sequence keeps, and those that it adds while it runs."""
     pages, page = pages_for(context), layout.page
-    return pages * page.kept + page.sinks, page.tail + (pages * page.copy if context <= layout.hot_length else 0)
+    kept, copies = (layout.blocks_for(pages, part, prefilling=False) for part in ("kept", "copy"))
+    holds_snapshot = pages * page.running >= layout.state  # as scheduler/snapshots.py has it
+    running = page.tail + layout.state * holds_snapshot + (copies if context <= layout.hot_length else 0)
+    return kept + page.sinks + layout.state, running
 
 
 def running_users(layout: CacheLayout, context: int, has_host: bool = False) -> int:
     """How many requests of this length, prompt and output, with no prefix in common, run together."""
     each = sum(_blocks(layout, context))
     # With a host tier only the last to be admitted holds all its records. The others hold that of their open page.
-    spare = (pages_for(context) - 1) * layout.page.record if has_host and context <= layout.hot_length else 0
+    records = layout.blocks_for(pages_for(context), "record", prefilling=False)
+    spare = records - layout.page.record if has_host and context <= layout.hot_length else 0
     return max(1, (layout.blocks - spare) // (each - spare)) if context <= layout.max_length else 0
 
 
 def idle_users(layout: CacheLayout, context: int) -> int:
     """How many conversations of this length stay cached, if they take their turns one at a time."""
     kept, added = _blocks(layout, context)
-    return (layout.blocks - added) // kept if context <= layout.max_length else 0
+    return max(1, (layout.blocks - added) // kept) if context <= layout.max_length else 0

@@ -39,15 +39,18 @@ class _Order:
     config: Config
     path: Path
     background: bool
+    weights: bool
 
 
 class CalibrationJob:
     """Writes a bundle to `path`. Leaving its `with` kills it, and a later job resumes from its last stage.
 
     In the `background` it has a low priority and reports a status. Otherwise it draws progress bars.
+    With `weights` it fills the store of quantized weights at `path` instead.
     """
 
-    def __init__(self, config: Config, path: Path, *, background: bool) -> None:
+    def __init__(self, config: Config, path: Path, *, background: bool, weights: bool = False) -> None:
+        self._title = "Quantization" if weights else "Calibration"
         self.status = self._reported = CalibrationStatus()
         self.error: str | None = None  # why it failed
         self._pipe, theirs = Pipe()
@@ -59,7 +62,7 @@ class CalibrationJob:
                 stdout=subprocess.DEVNULL,
                 process_group=0 if background else None,  # Ctrl-C is for the server, which drains
             )
-        self._pipe.send(_Order(config, path, background))
+        self._pipe.send(_Order(config, path, background, weights))
 
     def __enter__(self) -> Self:
         return self
@@ -102,14 +105,16 @@ class CalibrationJob:
                 if isinstance(message := self._pipe.recv(), CalibrationStatus):
                     self._reported = message
                 else:
-                    self.error = f"Calibration failed: {message}"
+                    self.error = f"{self._title} failed: {message}"
         left = self._reported.seconds_left
         self.status = replace(self._reported, seconds_left=left and left * slowdown)
         if code == 0:
             self.status = replace(self.status, state="done", progress=1, seconds_left=0)
         elif code is not None:
-            killed = "Calibration was killed, probably for want of memory."
-            self.error = self.error or (killed if code == -signal.SIGKILL else f"Calibration ended with status {code}.")
+            killed = f"{self._title} was killed, probably for want of memory."
+            self.error = self.error or (
+                killed if code == -signal.SIGKILL else f"{self._title} ended with status {code}."
+            )
             self.status = replace(self.status, state="failed", seconds_left=None)
 
 
@@ -139,9 +144,13 @@ def main() -> int:
         meter.set(ProgressMeter(parent.send))
     try:
         from aquaserve.calibration.calibrate import write_bundle  # loads torch, which reads the environment once
+        from aquaserve.calibration.quantization.fill import fill_store
 
         config = order.config
-        write_bundle(config.model, config.calibration, order.path, if_absent=True, engine=config.engine)
+        if order.weights:
+            fill_store(config.model, order.path)
+        else:
+            write_bundle(config.model, config.calibration, order.path, if_absent=True, engine=config.engine)
     except UserError as error:
         parent.send(str(error))
     except KeyboardInterrupt:

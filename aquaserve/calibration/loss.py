@@ -11,7 +11,6 @@ from torch import Tensor
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.config.settings import EngineConfig
 from aquaserve.kv_cache.bundle import Bundle, Loss
-from aquaserve.kv_cache.placement import place
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.spec import ModelSpec
 
@@ -56,7 +55,7 @@ def path_config(path: str, context: int, step_tokens: int, sequences: int = 1) -
 
 def path_bits(spec: ModelSpec, bundle: Bundle | None, path: str) -> float:
     """Blocks are padded most where records and hot copies share them, so that is what is reported."""
-    shared = place("exact" if path == "exact" else "adaptive", spec.cache_groups, bundle)
+    shared = spec.place("exact" if path == "exact" else "adaptive", bundle)
     return shared.bits_per_value("hot" if path == "rebuilt" else path)
 
 
@@ -92,7 +91,7 @@ def score(readers: Mapping[str, Reader], rows: Rows, advance: Callable[[], objec
                 exact = decoder.logits(states["exact"][part]).float().log_softmax(1)
                 probs = exact.exp()
                 for name, x in states.items():
-                    found = exact if name == "exact" else decoder.logits(x[part]).float().log_softmax(1)
+                    found = exact if name == "exact" else readers[name].head.logits(x[part]).float().log_softmax(1)
                     nll[name].append(-float(found.gather(1, targets[part]).sum()))
                     divergence[name] += 0 if found is exact else float(found.sub_(exact).mul_(probs).sum().neg())
 

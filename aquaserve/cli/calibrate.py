@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from aquaserve.calibration.bundles import cached_path
+    from aquaserve.calibration.bundles import cached_path, with_quantization
     from aquaserve.calibration.calibrate import write_bundle
     from aquaserve.models.loading.hub import locate_model
     from aquaserve.models.loading.model import check_weights_fit
 
     settings = read_section(CalibrationConfig, vars(args))
-    model = locate_model(read_section(ModelConfig, vars(args)))
+    model = with_quantization(locate_model(read_section(ModelConfig, vars(args))))
     if not args.data:  # to write text takes the whole model, and the rest only a layer at a time
         check_weights_fit(model)
     path = args.out or cached_path(model, settings)

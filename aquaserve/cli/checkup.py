@@ -6,7 +6,7 @@ import torch
 
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.suite import kernel_checks
-from aquaserve.kernels.layout import Heads, Selector
+from aquaserve.kernels.layout import Heads, Recurrence, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.system.machine import available_memory, usable_cores
 from aquaserve.system.version import __version__
@@ -25,13 +25,20 @@ def print_machine() -> None:
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:,.1f} GiB{used}")
 
 
-def usual_shapes(dtype: str) -> tuple[Heads, Selector]:
+def usual_shapes(dtype: str) -> tuple[Heads, Selector, Recurrence]:
     """The shapes to check the kernels at when no model is named."""
     heads = Heads(4, 2, 128, 128**-0.5, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype))
-    return heads, Selector(8, 2, by_norm=True, renormalize=True)
+    return heads, Selector(8, 2, by_norm=True, renormalize=True), Recurrence(True, 1, 2, 128, 128)
 
 
-def print_checks(ops: Backend, kernels_flag: str, heads: Heads, selector: Selector | None) -> bool:
+def print_checks(
+    ops: Backend,
+    kernels_flag: str,
+    heads: Heads,
+    selector: Selector | None,
+    recurrence: Recurrence | None,
+    quantized: bool = True,
+) -> bool:
     """Prints how each kind of kernel compares with the reference, and returns whether all agree."""
     print(f"Kernels: {ops.description}", flush=True)
     if type(ops) is ReferenceBackend:
@@ -39,7 +46,7 @@ def print_checks(ops: Backend, kernels_flag: str, heads: Heads, selector: Select
         print("  They are the reference, so there is nothing to check." if wanted else "  FAILED: no fast ones load.")
         return wanted
     sound = True
-    for name, check in kernel_checks(ops, heads, selector).items():
+    for name, check in kernel_checks(ops, heads, selector, recurrence, quantized=quantized).items():
         try:
             findings = check()
         except Exception as error:  # such as Triton's, when it finds no C compiler

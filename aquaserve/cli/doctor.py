@@ -1,6 +1,7 @@
 """Check this machine's kernels, and say how much of a model's cache would fit."""
 
 import argparse
+from dataclasses import replace
 
 from aquaserve.calibration.guard import first_widths
 from aquaserve.cli.parser import add_settings
@@ -28,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from aquaserve.models.loading.configs import read_config
     from aquaserve.models.loading.hub import locate_model
     from aquaserve.models.loading.model import model_spec
+    from aquaserve.models.quantization.scheme import scheme_for
 
     if not args.model:
         checkup.print_machine()
@@ -37,12 +39,13 @@ def run(args: argparse.Namespace) -> int:
 
     model = locate_model(read_section(ModelConfig, vars(args)), weights=False)
     spec, engine = model_spec(model, on_gpu=True if args.gpu else None), read_section(EngineConfig, vars(args))
+    spec = replace(spec, quantization=scheme_for(spec.quantization, model.quantization))
     longest = spec.longest_sequence(engine.max_model_len)
     if args.context and args.context > longest:
         raise UserError(f"--context is {args.context:,}, but a sequence may have only {longest:,} tokens.")
     checkup.print_machine()
     ops = choose_backend(args.kernels)
-    sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector)
+    sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector, spec.recurrence, bool(spec.quantization))
     print()
     widths, context = first_widths("fisher", args.kv_bits), args.context or min(DEFAULT_CONTEXT, longest)
     sizing.print_sizes(ops, read_config(model.path), spec, engine, widths, context, args.gpu)

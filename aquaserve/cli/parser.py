@@ -31,7 +31,8 @@ def add_settings(parser: argparse.ArgumentParser, section: type, *only: str) -> 
         elif option.repeated:
             add(flag, type=option.parse, nargs="+", action="extend", default=[], help=text)
         else:
-            add(flag, type=option.parse, choices=option.choices, default=option.default, help=text)
+            names = filter(None, (flag, option.short))
+            add(*names, type=option.parse, choices=option.choices, default=option.default, help=text)
 
 
 class CommandParser(argparse.ArgumentParser):

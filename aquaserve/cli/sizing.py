@@ -11,17 +11,21 @@ from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.config.settings import CACHE_MODES, EngineConfig
 from aquaserve.kernels.backend import Backend
 from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.kv_cache.placement import Placement, place
+from aquaserve.kv_cache.placement import Placement
 from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.quantization.roles import expected_bits
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
 
 
-def _parameters(model: PreTrainedConfig) -> int:
+def _weight_bytes(model: PreTrainedConfig, spec: ModelSpec) -> int:
     if isinstance(model, AoEConfig):
         import aquaserve.moe  # noqa: F401 (it teaches transformers the model)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(model).num_parameters()
+        weights = AutoModelForCausalLM.from_config(model).named_parameters()
+    return int(
+        sum(w.numel() * (expected_bits(spec.quantization, n) or 8 * spec.dtype.itemsize) for n, w in weights) / 8
+    )
 
 
 def _bytes(count: int) -> str:
@@ -36,7 +40,7 @@ def _mode_row(layout: CacheLayout, placement: Placement, context: int, host: int
     bits, idle = placement.bits_per_value("kept"), idle_users(layout, context)
     counts = [layout.pages * PAGE, running_users(layout, context, bool(host)), idle]
     if host:  # it holds a copy of each record, and one more page's worth for a sequence's sinks
-        each = (pages_for(context) + 1) * PAGE * placement.values_per_token * bits / 8
+        each = ((pages_for(context) + 1) * layout.page.kept + layout.state) * layout.block_bytes
         counts.append(max(idle, int(host / each)) if layout.page.record and idle else idle)
     row = _row(layout.mode, bits, *counts)
     if context > layout.max_length:
@@ -46,10 +50,12 @@ def _mode_row(layout: CacheLayout, placement: Placement, context: int, host: int
     return row
 
 
-def _fp8_row(budget: int, values_per_token: int, context: int, host: int) -> str:
+def _fp8_row(budget: int, placement: Placement, context: int, host: int) -> str:
     """An 8-bit cache at its best: no scales, pages or scratch, and the same host memory to offload to."""
-    tokens = max(budget, 0) // values_per_token
-    users, offloaded = tokens // context, host // values_per_token // context
+    groups = [one.group for one in placement.groups]
+    each = sum(group.values_per_token * min(context, group.attention.heads.window or context) for group in groups)
+    each += placement.recurrent.state_bytes if placement.recurrent else 0
+    tokens, users, offloaded = max(budget, 0) // placement.values_per_token, max(budget, 0) // each, host // each
     return _row("(FP8)", 8, tokens, users, users, *[max(users, offloaded) if users else 0] * bool(host))
 
 
@@ -64,9 +70,10 @@ def print_sizes(
 ) -> None:
     """Prints the table for this machine, or for a `gpu` of so many bytes."""
     bundle, host = shape_only_bundle(spec, widths), engine.kv_host_memory_bytes or 0
-    weights = _parameters(model) * spec.dtype.itemsize
-    placements = {mode: place(mode, spec.cache_groups, bundle) for mode in CACHE_MODES}
-    kind = f"{_bytes(weights)} of {str(spec.dtype).removeprefix('torch.')} weights"
+    weights = _weight_bytes(model, spec)
+    placements = {mode: spec.place(mode, bundle) for mode in CACHE_MODES}
+    form = spec.quantization.grid.name.lower() if spec.quantization else str(spec.dtype).removeprefix("torch.")
+    kind = f"{_bytes(weights)} of {form} weights"
     print(f"Model: {spec.family}, {len(spec.layers)} layers, {kind}")
     if (memory := forecast_budget(ops, spec, engine, placements["exact"], weights, gpu)) <= 0:
         advice = "Name a larger --gpu." if gpu else "--gpu or --kv-cache-memory-bytes sizes one for elsewhere."
@@ -78,7 +85,7 @@ def print_sizes(
             rows.append(_mode_row(layout, placement, context, host))
         except UserError as error:
             rows.append(f"{mode:<10}{error}")
-    rows.append(_fp8_row(memory, placements["exact"].values_per_token, context, host))
+    rows.append(_fp8_row(memory, placements["exact"], context, host))
 
     codes = _bytes(placements["adaptive"].code_bytes)
     if engine.kv_cache_memory_bytes:
@@ -89,7 +96,12 @@ def print_sizes(
         print(f"KV cache: {_bytes(memory)}, as `serve` would take {where}{step}")
         print(f"          The compressed modes first make room for up to {codes} of the bundle's codes")
     titles = ["tokens", "running users", "idle users", *["with the host"] * bool(host)]
-    print(f"Users: {context:,} tokens each\n")
+    print(f"Users: {context:,} tokens each")
+    if windowed := [n for group in spec.cache_groups if group.attention.heads.window for n in group.layers]:
+        print(f"       {len(windowed)} layers keep only the last {spec.window:,}. The column of tokens ignores that.")
+    if recurrent := placements["exact"].recurrent:
+        print(f"       Each also has a recurrent state of {_bytes(recurrent.state_bytes)}, which is never compressed.")
+    print()
     print(f"{'--kv-cache':<10}{'bits a value':>13}" + "".join(f"{title:>15}" for title in titles), *rows, sep="\n")
     print(
         f"\nThis assumes records of {widths.record:g} bits and hot copies of {widths.hot:g}, and no shared prefixes. "

@@ -29,11 +29,11 @@ IGNORED_VALUES = (
 
 _ONE_DEVICE = "a model runs on one device; --replicas runs several copies of it"
 _LORA = "LoRA is not supported; merge the adapter into the weights"
-_SPECULATION = "speculative decoding is not supported"
+_SPECULATION = "put it in --speculative-config"
 _PROXY = "the server speaks plain HTTP over TCP, at the root; put a proxy in front of it"
 _ONLY_GENERATION = "only text generation is supported"
 _OWN_TOKENIZER = "only the model's own tokenizer is supported"
-_OWN_DEFAULTS = "defaults for sampling always come from the model's generation_config.json"
+_OWN_DEFAULTS = "defaults for sampling come from the model's generation_config.json, and --override-generation-config"
 
 REFUSED_SWITCHES = {"--enable-lora": _LORA, "--enable-expert-parallel": _ONE_DEVICE}
 # The reason, then the values that ask for nothing and so are accepted.
@@ -42,13 +42,11 @@ REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "--pipeline-parallel-size": (_ONE_DEVICE, "1"),
     "--data-parallel-size": (_ONE_DEVICE, "1"),
     "--cpu-offload-gb": ("offloading weights is not supported", "0"),
-    "--quantization": ("quantized weights are not supported", "None"),
     "--load-format": ("weights must be in safetensors files", "auto", "safetensors"),
     "--kv-cache-dtype": ("the cache's form is set by --kv-cache and --kv-bits", "auto"),
     "--lora-modules": (_LORA,),
     "--max-loras": (_LORA,),
     "--max-lora-rank": (_LORA,),
-    "--speculative-config": (_SPECULATION,),
     "--speculative-model": (_SPECULATION,),
     "--num-speculative-tokens": (_SPECULATION,),
     "--ssl-keyfile": (_PROXY,),
@@ -61,7 +59,6 @@ REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "--tokenizer-mode": (_OWN_TOKENIZER, "auto", "hf"),
     "--chat-template-content-format": ("a template always gets a message's content as a string", "auto", "string"),
     "--generation-config": (_OWN_DEFAULTS, "auto"),
-    "--override-generation-config": (_OWN_DEFAULTS,),
     "--seed": ("only a request can have a seed", "0"),
     "--max-logprobs": ("the limit is fixed", "20"),
     "--scheduling-policy": ("requests are served in the order of their arrival", "fcfs"),
@@ -74,7 +71,6 @@ _SHORT = {
     "--tensor-parallel-size": "-tp",
     "--pipeline-parallel-size": "-pp",
     "--data-parallel-size": "-dp",
-    "--quantization": "-q",
 }
 
 

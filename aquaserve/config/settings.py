@@ -7,11 +7,27 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from aquaserve.config.option import flag_of, option, options_of
-from aquaserve.config.values import api_key, dtype_name, json_object, number, share, size, size_or_auto, string_list
+from aquaserve.config.speculation import SpeculativeConfig, speculative_config
+from aquaserve.config.values import (
+    api_key,
+    dtype_name,
+    json_object,
+    number,
+    quantization_name,
+    share,
+    size,
+    size_or_auto,
+    string_list,
+)
 from aquaserve.system.errors import UserError
 from aquaserve.system.user_files import read_chat_template
 
 CACHE_MODES = ("adaptive", "aqua", "direct", "exact")
+TOOL_PARSERS = (
+    *("hermes", "llama3_json", "granite", "mistral", "qwen3_coder", "qwen3_xml"),
+    *("glm45", "pythonic", "olmo3", "openai"),
+)
+REASONING_PARSERS = ("qwen3", "deepseek_r1", "glm45", "openai_gptoss")
 LARGE_GPU = 70 * 10**9  # bytes
 DISK_CACHE_BYTES = 16 << 30
 NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
@@ -39,7 +55,7 @@ class ModelConfig:
     model: str | Path = option("", "the same as MODEL")
     dtype: str = option(
         "auto",
-        "of the weights and the exact cache",
+        "of the exact cache, and of weights that are not quantized",
         dtype_name,
         choices=("auto", "bfloat16", "float16", "float32"),
         unset="the checkpoint's, but on a GPU bfloat16 for float32",
@@ -54,7 +70,13 @@ class ModelConfig:
     hf_overrides: dict[str, Any] | None = option(
         None, "a JSON object of fields to replace in config.json; each such set is calibrated apart", json_object
     )
-    folder: Path | None = None  # where `locate_model` found its files, with the overrides applied
+    quantization: str | None = option(
+        None,
+        "fp8, int8 or int4 quantizes 16-bit weights; a quantized checkpoint needs no flag",
+        quantization_name,
+        short="-q",
+    )
+    folder: Path | None = None  # where its files are, with the overrides and the quantization applied
     keeps_fp32: bool = False  # on a GPU too, since pages on disk are found by the dtype that they were made in
 
     @property
@@ -119,6 +141,11 @@ class EngineConfig:
     kv_cache_dir_bytes: int | None = option(None, "the most that it may hold", size, unset="16 GiB")
     kv_bundle: Path | None = option(None, "a file that calibrate wrote", Path, unset="made once, and cached")
     enable_prefix_caching: bool = option(True, "reuse the pages of prompts that begin alike")
+    speculative_config: SpeculativeConfig | None = option(
+        None,
+        "a JSON object that has tokens drafted, by ngram or by a draft model, and checked several at a time",
+        speculative_config,
+    )
     reserved_bytes: int = 0  # of the device, which the cache's default size leaves to a calibration beside it
     via_records: bool = False  # makes every hot copy a rebuilt one, to measure that path
 
@@ -134,15 +161,24 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class ChatConfig:
-    """How chats are rendered, and replies parsed."""
+    """How chats are rendered, and replies limited and parsed."""
 
     chat_template: str | None = option(
         None, "Jinja, a file of it, or a JSON file with a chat_template", unset="the model's"
     )
-    tool_call_parser: str | None = option(
-        None, "the format of tool calls", choices=("hermes", "llama3_json", "granite"), unset="the template suggests it"
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "a JSON object of the template's variables, which a request's override", json_object
     )
-    reasoning_parser: str | None = option(None, "gives thinking a field of its own", choices=("qwen3", "deepseek_r1"))
+    tool_call_parser: str | None = option(
+        None, "the format of tool calls", choices=TOOL_PARSERS, unset="the template suggests it"
+    )
+    reasoning_parser: str | None = option(
+        None, "gives thinking a field of its own", choices=REASONING_PARSERS, unset="by the API and the family"
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, "a JSON object of defaults for sampling; its max_new_tokens limits every reply", json_object
+    )
+    fit_max_tokens: bool = option(False, "lower a max_tokens that the context has no room for, rather than refuse it")
 
 
 @dataclass(frozen=True, kw_only=True)

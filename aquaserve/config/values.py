@@ -66,3 +66,18 @@ def api_key(text: str) -> str:
     if not re.fullmatch("[!-~]+", key):
         raise ArgumentTypeError("a key must be printable ASCII, with no spaces, and not empty")
     return key
+
+
+QUANTIZE_AT_LOAD = ("fp8", "int8", "int4")
+_CHECKPOINT_FORMATS = ("awq", "gptq", "compressed-tensors", "fbgemm_fp8", "mxfp4", "moe_wna16")
+
+
+def quantization_name(text: str) -> str | None:
+    """One of ours, or vLLM's name for the format of a quantized checkpoint, less the kernel that it names."""
+    name = text.lower().removesuffix("_marlin")
+    if name not in ("none", *QUANTIZE_AT_LOAD, *_CHECKPOINT_FORMATS):
+        raise ArgumentTypeError(
+            f"{text!r} is not supported. Choose from {', '.join(QUANTIZE_AT_LOAD)}, "
+            f"or for a checkpoint that is quantized already {', '.join(_CHECKPOINT_FORMATS)}"
+        )
+    return None if name == "none" else name

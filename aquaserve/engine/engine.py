@@ -2,18 +2,21 @@
 
 On a GPU each step is launched before the results of the one before it are read, so the host's work overlaps the
 device's. Its inputs are then the tokens that are still on the device, and only its draws wait for the host to have
-seen them. A request that turns out to have ended has cost one row of one step.
+seen them. A request that turns out to have ended has cost one row of one step. A step with drafts needs the tokens
+before it, so it overlaps no other.
 """
 
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Self
 
 import torch
 
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.info import CacheUsage, EngineStats, validate
+from aquaserve.engine.speculation import Speculator, make_drafter
 from aquaserve.engine.startup import check_kernels, describe
 from aquaserve.engine.warmup import warm_up
 from aquaserve.kernels.choose import gpu_bytes
@@ -53,13 +56,20 @@ class Engine:
         self.overlap = self.on_gpu if overlap is None else overlap
         self._pending: PendingStep | None = None
         self._loads: Download | None = None
+        self._began, self._batch = 0.0, 0  # of the latest step: when, and with how many running
         tokens = config.step_tokens(gpu_bytes(self.decoder.ops.device))
         self._step_limits = tokens, min(config.max_num_seqs, tokens)
+        self.speculator, self._draft_bytes = None, 0
+        if config.speculative_config:
+            drafter, self._draft_bytes = make_drafter(self.decoder, config, *self._step_limits)
+            self.speculator = Speculator(config.speculative_config, drafter)
         self.scheduler = Scheduler(self._allocate(config, bundle, warm), *self._step_limits)
 
     def _allocate(self, config: EngineConfig, bundle: Bundle | None, warm: bool) -> KVCacheManager:
         """Makes the cache and the runner that uses it, and returns the cache's manager."""
         tokens, seqs = self._step_limits
+        if config.kv_cache_memory_bytes:
+            config = replace(config, kv_cache_memory_bytes=config.kv_cache_memory_bytes - self._draft_bytes)
         takes_the_rest = config.kv_cache_memory_bytes is None and self.decoder.ops.device.type == "cuda"
         if warm and not config.enforce_eager:  # it times graphs
             self.decoder.ops.tune(self.decoder.products())
@@ -121,11 +131,19 @@ class Engine:
             yield from outputs
 
     def _schedule(self) -> SchedulerOutput:
-        return self.scheduler.schedule(self.runner.tiers.finished_fetches() if self.runner.tiers else {})
+        self._began, self._batch, drafts = time.perf_counter(), len(self.scheduler.running), {}
+        if self.speculator and not self._pending:
+            try:
+                with torch.no_grad(), self.decoder.ops.exclusive():
+                    drafts = self.speculator.propose(self.scheduler)
+            except Exception:
+                log.exception("Drafting failed, so the engine goes on without speculation.")
+                self.speculator = None
+        return self.scheduler.schedule(self.runner.tiers.finished_fetches() if self.runner.tiers else {}, drafts)
 
     def _execute(self, plan: SchedulerOutput, outputs: list[EngineOutput]) -> None:
         """Launches a plan, and adds to `outputs` as results are read, so that a failure loses none."""
-        scheduler, tiers = self.scheduler, self.runner.tiers
+        scheduler, tiers, speculator = self.scheduler, self.runner.tiers, self.speculator
         start, previous, self._pending = time.perf_counter(), self._pending, None
         with torch.no_grad(), self.decoder.ops.exclusive():
             step = self.runner.launch(plan, previous)
@@ -135,13 +153,19 @@ class Engine:
             self.runner.sample(step)
             if previous:
                 outputs += scheduler.update(previous.plan, results)
-            if self.overlap and step.allows_overlap:
+            if self.overlap and step.allows_overlap and not (speculator and speculator.wants_next_step):
                 self._pending = step
+            elif speculator and step.drafted:
+                speculator.count(scheduler, plan, results := self.runner.verify(step, step.results()))
+                outputs += scheduler.update(plan, results)
             else:
                 outputs += scheduler.update(plan, step.results())
         if tiers and not (previous or plan.chunks or plan.cache_operations.rebuilds or plan.cache_operations.installs):
             tiers.wait(IDLE_SECONDS)
         scheduler.charge(plan, time.perf_counter() - start)
+        if speculator:
+            timed = bool(previous) == bool(self._pending)  # or it waited for two steps, or for none
+            speculator.time(plan, self._batch, time.perf_counter() - self._began if timed else None)
 
     def stats(self) -> EngineStats:
         scheduler, manager = self.scheduler, self.scheduler.cache
@@ -156,6 +180,7 @@ class Engine:
             prefix_hits=scheduler.prefix_hits,
             rebuilds=manager.num_rebuilds,
             expert_load=self._expert_load(),
+            speculation=self.speculator.counts if self.speculator else None,
         )
 
     def _holdings(self) -> tuple[CacheUsage, ...]:
@@ -164,8 +189,12 @@ class Engine:
         tails, found = [len(self.scheduler.running)] * len(layout.groups), []
         for form, part, counts in ((kept, "kept", pool.pages), ("hot", "copy", pool.copies), ("exact", "tail", tails)):
             if getattr(layout.page, part):
+                counts = counts[: len(layout.groups)]
                 blocks = sum(count * getattr(group, part) for count, group in zip(counts, layout.groups, strict=True))
                 found.append(CacheUsage(form, "device", max(counts), blocks * layout.block_bytes))
+        if layout.state:
+            states = pool.pages[-1] + len(self.scheduler.running)
+            found.append(CacheUsage("state", "device", states, states * layout.state * layout.block_bytes))
         stores = {"host": tiers.host, "disk": tiers.disk} if tiers else {}
         return (*found, *(CacheUsage("record", tier, *store.usage()) for tier, store in stores.items() if store))
 

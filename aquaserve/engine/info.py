@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from aquaserve.system.errors import InvalidRequest, context_overflow
@@ -50,10 +51,19 @@ class CalibrationStatus:
 class CacheUsage:
     """How much of one form is in one tier, whether in use or only cached."""
 
-    form: str  # "exact", "hot" or "record"
+    form: str  # "exact", "hot" or "record"; or "state", for recurrent states and their snapshots
     tier: str  # "device", "host" or "disk"
     pages: int
     bytes: int
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    """What speculation has done since start-up."""
+
+    drafts: int
+    tokens: int  # in those
+    accepted: tuple[int, ...]  # of those, by position in the draft
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class EngineStats:
     prefix_hits: int = 0  # those that were cached
     rebuilds: int = 0  # pages whose hot copy was made from their record
     expert_load: tuple[tuple[int, ...], ...] = ()  # for each expert layer and expert, its tokens
+    speculation: DraftCounts | None = None
 
 
 def validate(prompt: tuple[int, ...], params: SamplingParams, info: EngineInfo) -> None:
@@ -80,7 +91,8 @@ def validate(prompt: tuple[int, ...], params: SamplingParams, info: EngineInfo) 
         needs = f"{len(prompt) + params.max_tokens}: {len(prompt)} in the prompt and {params.max_tokens} to generate"
         param = "prompt" if len(prompt) >= info.max_model_len else "max_tokens"
         raise context_overflow(info.max_model_len, f"the request needs {needs}", param)
-    for name, ids in (("prompt", prompt), ("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
+    listed = {name: getattr(params, name) for name in ("stop_token_ids", "logit_bias", "allowed_token_ids")}
+    for name, ids in {"prompt": prompt, **listed, "bad_words": [*chain(*params.bad_sequences)]}.items():
         if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
             raise InvalidRequest(f"{name} has a token id outside the vocabulary, 0 to {info.vocab_size - 1}.", name)
     ranges: dict[str, tuple[float, float]] = {
@@ -103,7 +115,8 @@ def validate(prompt: tuple[int, ...], params: SamplingParams, info: EngineInfo) 
             raise InvalidRequest(f"{name} must be a finite number, {bound}.", name)
     if not all(-100 <= bias <= 100 for bias in params.logit_bias.values()):
         raise InvalidRequest("Each logit_bias must be from -100 to 100.", "logit_bias")
-    if params.min_tokens and len(params.stop_token_ids | info.eos_token_ids) >= info.vocab_size:
+    ends, allowed = params.stop_token_ids | info.eos_token_ids, params.allowed_token_ids
+    if params.min_tokens and (len(ends) >= info.vocab_size or (allowed and allowed <= ends)):
         raise InvalidRequest("min_tokens leaves no token to draw, since every token is a stop token.", "min_tokens")
     if params.grammar and not params.stop_token_ids | info.eos_token_ids:
         raise InvalidRequest("With no EOS token, constrained output needs stop_token_ids.", "stop_token_ids")

@@ -5,6 +5,7 @@ from aquaserve.config.settings import PATHS, EngineConfig
 from aquaserve.engine.info import EngineInfo, PathLoss
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import LONG_SPANS, CacheCase
+from aquaserve.kernels.check.quantized import QuantizedCase, check_quantized
 from aquaserve.kernels.check.suite import kernel_checks
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.kv_cache.layout import CacheLayout
@@ -18,11 +19,19 @@ def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
     """Holds the kernels to the reference, on this device and at this model's shapes."""
     group = bundle.codes[0].keys.grids.shape[1] if bundle else 1
     findings = []
-    for attention, *_ in spec.cache_groups:
-        heads = attention.heads.sliced(bundle.slices if bundle else 1)
-        case = CacheCase(heads, LONG_SPANS, group=group)
-        checks = kernel_checks(ops, heads, spec.selector, sealed=bool(bundle), vocab=spec.vocab, cache_case=case)
+    sinks = any(layer.learned_sinks for layer in spec.layers)
+    for heads in {one.attention.heads.sliced(bundle.slices if bundle else 1): None for one in spec.cache_groups}:
+        case = CacheCase(heads, LONG_SPANS, group=group, learned_sinks=sinks)
+        checks = kernel_checks(
+            ops, heads, spec.selector, spec.recurrence, sealed=bool(bundle), vocab=spec.vocab, cache_case=case
+        )
         findings += [finding for check in checks.values() for finding in check()]
+    if scheme := spec.quantization:
+        experts, tokens = 3 * bool(spec.selector), (1, 7, 70, 300)
+        own = QuantizedCase(
+            scheme.grid, scheme.group, scheme.zeros, False, scheme.fp8_inputs, tokens=tokens, experts=experts
+        )
+        findings += check_quantized(ops, spec.dtype, own)
     if failed := [str(finding) for finding in findings if not finding.passed]:
         raise UserError(
             f"These kernels give wrong results on this device: {'; '.join(failed)}. "
@@ -37,13 +46,19 @@ def _memory(layout: CacheLayout, placement: Placement, has_host: bool) -> list[s
     if layout.seals:
         lines[0] += f" (8 bits would hold {size // values:,}, and 4 bits {2 * size // values:,})"
         if layout.page.copy:
-            pages = (layout.blocks - layout.page.fixed) // layout.page.copy if has_host else layout.hot_pages
+            pages = (layout.blocks - layout.reserved) // layout.page.copy if has_host else layout.hot_pages
             hot = f"hot copies of {bits('hot'):.2f} bits, with which {pages * PAGE:,} tokens fit"
             lines.append(f"Running requests {'need only' if has_host else 'add'} {hot}")
         lines.append(
             f"Scratch takes {layout.side_bytes / 2**20:,.1f} MiB, and each running request's unfinished page "
             f"{layout.page.tail * layout.block_bytes / 2**20:,.1f} MiB"
         )
+    for window in set(layout.windows) - {0}:
+        layers = {n for one in placement.groups if one.group.attention.heads.window for n in one.group.layers}
+        lines.append(f"{len(layers)} layers keep only a request's last {window:,} tokens, so more fit in long requests")
+    if layout.state:
+        state = layout.state * layout.block_bytes
+        lines.append(f"Each running request's recurrent state, and each snapshot, takes {state / 2**20:,.1f} MiB")
     return lines
 
 
@@ -51,19 +66,23 @@ def _context(spec: ModelSpec, layout: CacheLayout, wanted: int) -> str:
     line = f"Context: up to {layout.max_length:,} tokens"
     if layout.max_length < wanted:
         line += f", since {wanted:,} don't fit. Raise --kv-cache-memory-bytes for more"
-    elif layout.max_length == spec.window and spec.window < spec.max_positions:
-        line += ", the model's sliding window, past which attention is not supported"
+    elif layout.max_length == spec.max_length < spec.max_positions:
+        line += f", the model's sliding window. {spec.window_limit}"
     if layout.page.copy and layout.hot_length < layout.max_length:
         line += f". Past {layout.hot_length:,}, a request attends to records, which is slow"
     return line
 
 
 def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, decoding: str | None) -> EngineInfo:
-    spec, layout, placement, tiers = runner.decoder.spec, runner.cache.layout, runner.cache.placement, runner.tiers
+    layout, placement, tiers = runner.cache.layout, runner.cache.placement, runner.tiers
+    spec = runner.decoder.spec.for_bundle(bundle, layout.mode)
     kind = f"{spec.family}, {len(spec.layers)} layers, {str(spec.dtype).removeprefix('torch.')}"
     if experts := spec.selector:
         kind += f", {experts.active} of {experts.experts} experts {'self-selected' if experts.by_norm else 'routed'}"
-    lines = [f"Model: {kind}", f"Kernels: {runner.decoder.ops.description}"]
+    lines = [f"Model: {kind}"]
+    if scheme := spec.quantization:
+        lines += [f"Weights: {scheme}", *[f"Measured loss, weights: {scheme.loss}"] * bool(scheme.loss)]
+    lines.append(f"Kernels: {runner.decoder.ops.description}")
     if spec.dtype.itemsize > 2 and runner.decoder.ops.device.type == "cuda":
         lines[-1] += ". They are slow in float32, which tensor cores don't take: consider --dtype bfloat16"
     lines += _memory(layout, placement, bool(tiers and tiers.host))
@@ -74,6 +93,8 @@ def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, d
     losses = {path: bundle.losses[path] for path in PATHS[layout.mode] if path in bundle.losses} if bundle else {}
     lines += [f"Measured loss, {path}: {loss}" for path, loss in losses.items()]
     lines.append(_context(spec, layout, spec.longest_sequence(config.max_model_len)))
+    if config.speculative_config:
+        lines.append(f"Speculation: {config.speculative_config}")
     if decoding:
         lines.append(f"Decode steps: {decoding}")
     return EngineInfo(

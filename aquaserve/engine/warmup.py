@@ -29,6 +29,7 @@ def warm_up(runner: ModelRunner, seqs: int, enforce_eager: bool) -> str | None:
     layout, ops = runner.cache.layout, runner.decoder.ops
     if ops.device.type == "cuda":
         tables = 4 * seqs * pages_for(layout.max_length) * (layout.page.hot or layout.page.exact)
+        tables += 4 * 3 * seqs * layout.state
         inputs = tables + 16 * len(runner.ids)  # each row's token and source, and as much again for work lists
         reserve_pinned(max(inputs, seqs * runner.decoder.spec.vocab // 8))  # the latter for grammars' masks
     with runner.decoder.uncounted(), ops.exclusive():

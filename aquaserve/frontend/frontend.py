@@ -13,7 +13,8 @@ from typing import Self
 
 from aquaserve.config.settings import ChatConfig
 from aquaserve.engine.client import EngineClient, EngineConnection
-from aquaserve.frontend.input_processor import InputProcessor, PreparedRequest, read_sampling_defaults
+from aquaserve.frontend.defaults import read_family, read_sampling_defaults
+from aquaserve.frontend.input_processor import InputProcessor, PreparedRequest
 from aquaserve.frontend.output_processor import OutputProcessor, join_outputs
 from aquaserve.frontend.request import ChoiceOutput
 from aquaserve.system.errors import InvalidRequest
@@ -95,10 +96,10 @@ class Frontend:
     @classmethod
     async def start(cls, engine: EngineClient, folder: Path, chat: ChatConfig) -> Self:
         """Loads the tokenizer in a model's folder while the engine loads, and waits for that. Raises UserError."""
-        tokenizer = Tokenizer.load(folder, chat.chat_template, chat.tool_call_parser)
-        defaults = read_sampling_defaults(folder)
+        tokenizer = Tokenizer.load(folder, chat.chat_template, chat.tool_call_parser, chat.default_chat_template_kwargs)
+        defaults = read_sampling_defaults(folder, chat.override_generation_config)
         await engine.connect()
-        return cls(engine, InputProcessor(engine, tokenizer, defaults, chat.reasoning_parser))
+        return cls(engine, InputProcessor(engine, tokenizer, defaults, chat, read_family(folder)))
 
     def generate(self, *requests: PreparedRequest) -> Generation:
         """Submits requests together. Their choices are numbered in order, from the first one's to the last one's."""

@@ -4,22 +4,29 @@ A few kilobytes of schema can overflow llguidance's stack or keep it compiling f
 interrupted. The trial has less stack than the engine, so a grammar that survives here survives there.
 """
 
+import contextlib
 import resource
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from multiprocessing.connection import Connection
 
 from aquaserve.system.children import start_child
+from aquaserve.system.errors import InvalidRequest
 
 CPU_SECONDS = 2
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20
 _KEPT_VERDICTS = 256
+_FROM_OUTSIDE = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+_KILLED, _TOO_COMPLEX = "the process that compiles it was killed, so try again", "it is too complex to compile"
+
+Locate = Callable[[str, Callable[[str], str]], str]  # from a fault, and a way to try other grammars, to a better one
 
 
 class GrammarTrial:
@@ -28,7 +35,8 @@ class GrammarTrial:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # the child lives no longer than the thread that starts it
         self._child: subprocess.Popen[bytes] | None = None
-        self.fault = lru_cache(_KEPT_VERDICTS)(self._submit)
+        self._verdicts: dict[str, Future[str]] = {}  # by source, the oldest first
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -36,9 +44,33 @@ class GrammarTrial:
             child.kill()
             child.wait()
 
-    def _submit(self, source: str) -> Future[str]:
-        """What is wrong with the grammar, or an empty string."""
-        return self._thread.submit(self._try, source)
+    def fault(self, source: str, locate: Locate | None = None) -> Future[str]:
+        """What is wrong with the grammar, or an empty string. `locate` may try parts of it, to say where."""
+        with self._lock:
+            known = source in self._verdicts
+            self._verdicts[source] = (
+                self._verdicts.pop(source) if known else self._thread.submit(self._judge, source, locate)
+            )
+            if len(self._verdicts) > _KEPT_VERDICTS:
+                del self._verdicts[next(iter(self._verdicts))]
+            return self._verdicts[source]
+
+    def _judge(self, source: str, locate: Locate | None) -> str:
+        if (fault := self._try(source)) == _KILLED and (fault := self._try(source)) == _KILLED:
+            with self._lock:  # which says nothing of the grammar
+                self._verdicts.pop(source, None)
+        if not (fault and locate) or fault in (_KILLED, _TOO_COMPLEX):
+            return fault
+        deadline = time.monotonic() + CPU_SECONDS
+
+        def fault_of(part: str) -> str:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            return self._try(part)
+
+        with contextlib.suppress(TimeoutError, InvalidRequest):
+            return locate(fault, fault_of)
+        return fault
 
     def _try(self, source: str) -> str:
         if not self._child or self._child.poll() is not None:
@@ -51,8 +83,7 @@ class GrammarTrial:
             self._connection.send_bytes(source.encode())
             return self._connection.recv_bytes().decode()
         except (EOFError, OSError):
-            self._child.wait()
-            return "it is too complex to compile"
+            return _KILLED if -self._child.wait() in _FROM_OUTSIDE else _TOO_COMPLEX
 
 
 def _serve(connection: Connection) -> None:

@@ -4,30 +4,45 @@ import hashlib
 import sys
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
-
+from aquaserve.config.settings import ChatConfig
 from aquaserve.engine.client import EngineConnection
 from aquaserve.engine.info import validate
+from aquaserve.frontend.constraints import calling_of, constraint_of
+from aquaserve.frontend.defaults import read_reply_limit
 from aquaserve.frontend.grammar_trial import GrammarTrial
-from aquaserve.frontend.grammars import AllowedCalls, Constraint
+from aquaserve.frontend.grammars import Constraint
 from aquaserve.frontend.json_limits import excess
 from aquaserve.frontend.request import MAX_CHOICES, Chat, GenerationRequest
-from aquaserve.models.loading.configs import read_json
+from aquaserve.frontend.stop_strings import marks_for
 from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.chat_template import ChatOptions
 from aquaserve.tokenizer.reasoning import CLOSE, OPEN, Thinking, thinking_after, thinking_within
-from aquaserve.tokenizer.tokenizer import Prompt, Tokenizer
-from aquaserve.tokenizer.tool_calls import ToolCallOptions
+from aquaserve.tokenizer.tokenizer import Prompt, Tokenizer, check_bytes
+from aquaserve.tokenizer.tools.calls import ToolCallOptions
+from aquaserve.tokenizer.tools.formats import CALL, CHANNEL, MESSAGE
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
 from aquaserve.worker.request import SamplingParams
 
 MAX_ECHOED = 1 << 22  # prompt tokens × n × (1 + logprobs), all of which the reply holds in memory at once
+MAX_TEXT_BYTES = 1 << 20
+_NO_SETTINGS = ChatConfig()
+# Programs rely on these families' reasoning being in the text of a chat completion, unless a flag says otherwise.
+_KEEP_REASONING_IN_TEXT = {
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "qwen3_moe",
+    "olmoe",
+    "granitemoe",
+    "aquaserve_aoe",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,7 @@ class PreparedRequest:
     calling: ToolCallOptions | None = None
     constraint: Constraint | None = None
     trial: Future[str] | None = None  # of its grammar. It runs apart, so that a slow one holds up no other kind.
+    stop_marks: dict[int, tuple[str, str]] = field(default_factory=dict)  # as `marks_for` gives them
 
     def check_grammar(self) -> None:
         """Waits for the grammar's trial, and raises InvalidRequest if it failed. Call it before generating."""
@@ -49,24 +65,9 @@ class PreparedRequest:
             raise self.constraint.refusal(fault)
 
 
-class _ModelDefaults(BaseModel):
-    """The fields of generation_config.json that affect sampling."""
-
-    temperature: float | None = None
-    top_k: int | None = Field(None, ge=-1)
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-
-
-def read_sampling_defaults(folder: Path) -> SamplingParams:
-    path = folder / "generation_config.json"
-    try:
-        defaults = _ModelDefaults.model_validate(read_json(path) if path.exists() else {})
-    except ValidationError as faults:
-        fault = faults.errors()[0]
-        raise UserError(f"Cannot use {path}: Invalid {fault['loc'][0]}: {fault['msg']}.") from None
-    return SamplingParams(**defaults.model_dump(exclude_none=True))
+def most_text_bytes(context: int) -> int:
+    """The longest text that is tokenized whatever its tokens. Tokenizing takes up to 350 times its size in memory."""
+    return max(MAX_TEXT_BYTES, 8 * context)
 
 
 def encode_chat(
@@ -96,17 +97,32 @@ class InputProcessor:
         engine: EngineConnection,
         tokenizer: Tokenizer,
         defaults: SamplingParams,
-        reasoning_parser: str | None = None,
+        config: ChatConfig = _NO_SETTINGS,
+        family: str = "llama",
     ) -> None:
         """`defaults` are the model's, on which an API's dialect sets what its client sent."""
         self.tokenizer, self.defaults, self.trial = tokenizer, defaults, GrammarTrial()
-        self._engine, self._reasoning_parser = engine, reasoning_parser
-        if reasoning_parser and not {OPEN, CLOSE} <= tokenizer.vocabulary.added.keys():
-            raise UserError(f"--reasoning-parser needs the tokens {OPEN} and {CLOSE}, which this model lacks.")
+        self._engine, self._config = engine, config
+        self._longest_reply = read_reply_limit(config.override_generation_config)
+        added, template, parser = tokenizer.vocabulary.added, tokenizer.template, config.reasoning_parser
+        self._in_channels = parser == "openai_gptoss" or template.tool_format.syntax == "channels"
+        needed = (CHANNEL, MESSAGE) if self._in_channels else (OPEN, CLOSE)
+        has_tags = all(tag in added for tag in needed)
+        if (parser or self._in_channels) and not has_tags:
+            asker = "--reasoning-parser" if parser else "The format of gpt-oss"
+            raise UserError(f"{asker} needs the tokens {' and '.join(needed)}, which this model lacks.")
+        self._can_split = bool(parser) or any(tag in template.source for tag in (OPEN, CLOSE, "[THINK]"))
+        self._always_splits = bool(parser) or family not in _KEEP_REASONING_IN_TEXT
+        self._special = {text: token for text, token in added.items() if token in tokenizer.vocabulary.special}
         try:
             self.prepare(GenerationRequest([(0,)], replace(defaults, max_tokens=0)))
         except InvalidRequest as error:
-            raise UserError(f"Cannot use the model's generation_config.json: {error}") from None
+            source = (
+                "--override-generation-config"
+                if config.override_generation_config
+                else "the model's generation_config.json"
+            )
+            raise UserError(f"Cannot use {source}: {error}") from None
 
     @cached_property
     def grammar_vocabulary(self) -> GrammarVocabulary | None:
@@ -121,74 +137,94 @@ class InputProcessor:
             return self._prepare_chat(request, request.prompts)
         if len(request.prompts) * request.n > MAX_CHOICES:
             raise InvalidRequest(f"A request makes at most {MAX_CHOICES} choices: its prompts times n.", "n")
+        longest, most = self._text_limits(request)
+
+        def encode(text: str) -> Prompt:
+            check_bytes(text.encode(), most, "prompt")
+            return self.tokenizer.encode(text, longest, add_bos=request.add_bos)
+
+        # Lazily, so that the first bad one spares tokenizing the rest.
+        prompts = (encode(one) if isinstance(one, str) else Prompt(tuple(one)) for one in request.prompts)
+        return self._constrained(self._with_choices(request, prompts), constraint_of(request.output_format))
+
+    def _text_limits(self, request: GenerationRequest) -> tuple[int, int]:
+        """The most tokens and bytes of a prompt. One that is to be truncated may pass the context."""
         longest = self._engine.info.max_model_len
-        prompts = (  # lazily, so that the first bad one spares tokenizing the rest
-            self.tokenizer.encode(one, longest, add_bos=request.add_bos) if isinstance(one, str) else Prompt(tuple(one))
-            for one in request.prompts
-        )
-        prepared = self._with_choices(request, prompts)
-        if request.echo and prepared.prompt_tokens * request.n * (1 + (request.params.logprobs or 0)) > MAX_ECHOED:
-            raise InvalidRequest(f"With echo, prompt tokens × n × (1 + logprobs) must be at most {MAX_ECHOED}.", "echo")
-        answer = request.output_format
-        return self._constrained(prepared, Constraint(answer.param, answer)) if answer else prepared
+        return (longest, sys.maxsize) if request.truncate_to is None else (sys.maxsize, most_text_bytes(longest))
 
     def _prepare_chat(self, request: GenerationRequest, chat: Chat) -> PreparedRequest:
-        calls, answer = self._allowed_calls(chat), request.output_format
-        prompt = encode_chat(self.tokenizer, chat, self._engine.info.max_model_len)
+        calling = calling_of(chat, self.tokenizer.template)
+        prompt = encode_chat(self.tokenizer, chat, *self._text_limits(request))
+        ends = {self.tokenizer.vocabulary.added.get(CALL)} if self._in_channels else set()
         try:
-            prepared = self._with_choices(request, [prompt])
+            prepared = self._with_choices(request, [prompt], frozenset(filter(None, ends)))
         except InvalidRequest as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
-        prepared = replace(prepared, thinking=self._thinking(chat, prompt), include_reasoning=chat.include_reasoning)
-        if calls:
-            names = frozenset(function.name for function in calls.functions)
-            prepared = replace(prepared, calling=ToolCallOptions(calls.format, names, calls.required, calls.parallel))
-        enforced = calls and (calls.required or any(function.strict for function in calls.functions))
-        if not (answer or enforced):
-            return prepared
-        param = answer.param if answer and not (calls and calls.required) else "tools"
-        return self._constrained(prepared, Constraint(param, answer, calls, prepared.thinking))
-
-    def _allowed_calls(self, chat: Chat) -> AllowedCalls | None:
-        choice, template = chat.tool_choice, self.tokenizer.template
-        if choice == "none" or (choice == "auto" and not chat.tools):
-            return None
-        if not (functions := [tool for tool in chat.tools if chat.only_tool in (None, tool.name)]):
-            raise InvalidRequest("tool_choice asks for a function that tools doesn't have.", "tool_choice")
-        if choice == "auto" and not template.knows_format:
-            raise InvalidRequest(
-                "tool_choice cannot be auto, since this model's format for tool calls is not known. Send required or "
-                "name a function, or start the server with --tool-call-parser.",
-                "tool_choice",
-            )
-        parallel = chat.parallel_tool_calls and not chat.only_tool
-        return AllowedCalls(template.tool_format, functions, required=choice == "required", parallel=parallel)
+        thinking = self._thinking(chat, prompt)
+        prepared = replace(prepared, thinking=thinking, include_reasoning=chat.include_reasoning, calling=calling)
+        return self._constrained(prepared, constraint_of(request.output_format, chat, calling, thinking))
 
     def _thinking(self, chat: Chat, prompt: Prompt) -> Thinking:
-        if not self._reasoning_parser:
+        if self._in_channels:
+            return Thinking.NO if chat.continue_final_message else Thinking.CHANNELS
+        if not (self._can_split and (self._always_splits or chat.splits_reasoning)):
             return Thinking.NO
         if chat.continue_final_message:
             return thinking_within(chat.messages[-1]["content"])
-        return thinking_after(prompt.tokens, self.tokenizer.vocabulary, self._reasoning_parser)
+        return thinking_after(prompt.tokens, self.tokenizer.vocabulary, self._config.reasoning_parser or "")
 
-    def _constrained(self, prepared: PreparedRequest, constraint: Constraint) -> PreparedRequest:
+    def _constrained(self, prepared: PreparedRequest, constraint: Constraint | None) -> PreparedRequest:
+        if not constraint:
+            return prepared
         if not self.grammar_vocabulary:
             raise constraint.refusal("the server lacks the package llguidance")
+        if prepared.request.params.allowed_token_ids:
+            raise InvalidRequest(f"allowed_token_ids can't be combined with {constraint.param}.", "allowed_token_ids")
         grammar = Grammar(constraint.source(self.tokenizer.vocabulary.added), self.grammar_vocabulary)
         choices = tuple((prompt, replace(params, grammar=grammar)) for prompt, params in prepared.choices)
-        trial = self.trial.fault(replace(constraint, thinking=Thinking.NO).source({}))  # it knows bytes, and no tags
-        return replace(prepared, choices=choices, constraint=constraint, trial=trial)
+        in_bytes = replace(constraint, thinking=Thinking.NO).source({})  # the trial knows no tags
+        return replace(
+            prepared, choices=choices, constraint=constraint, trial=self.trial.fault(in_bytes, constraint.locate)
+        )
 
-    def _with_choices(self, request: GenerationRequest, prompts: Iterable[Prompt]) -> PreparedRequest:
+    def _with_choices(
+        self, request: GenerationRequest, prompts: Iterable[Prompt], ends: frozenset[int] = frozenset()
+    ) -> PreparedRequest:
+        """`ends` are tokens that stop it, beyond those that were asked for."""
         info, asked, choices = self._engine.info, request.params, []
-        top_k = 0 if asked.top_k == -1 else min(asked.top_k, info.vocab_size)  # −1 is how vLLM's clients switch it off
+        asked = replace(
+            asked,
+            top_k=0 if asked.top_k == -1 else min(asked.top_k, info.vocab_size),  # vLLM's clients switch it off by −1
+            max_tokens=min(asked.max_tokens, self._longest_reply),
+            stop_token_ids=asked.stop_token_ids | ends,
+            bad_sequences=self._spellings(request.bad_words),
+        )
+        fits = request.fit_max_tokens or self._config.fit_max_tokens
+        kept = (
+            max(info.max_model_len - (1 if fits else asked.max_tokens), 1)
+            if request.truncate_to == -1
+            else request.truncate_to
+        )
         for prompt in prompts:
-            room = max(1, info.max_model_len - len(prompt.tokens)) if request.fit_max_tokens else asked.max_tokens
-            params = replace(asked, top_k=top_k, max_tokens=min(asked.max_tokens, room))
+            prompt = Prompt(prompt.tokens[-kept:]) if kept and len(prompt.tokens) > kept else prompt
+            room = max(1, info.max_model_len - len(prompt.tokens)) if fits else asked.max_tokens
+            params = replace(asked, max_tokens=min(asked.max_tokens, room))
             validate(prompt.tokens, params, info)
             choices += [(prompt, replace(params, seed=_seed(asked.seed, number))) for number in range(request.n)]
-        return PreparedRequest(request, tuple(choices), sum(len(prompt.tokens) for prompt, _ in choices[:: request.n]))
+        count, scored = sum(len(prompt.tokens) for prompt, _ in choices[:: request.n]), asked.prompt_logprobs
+        if (request.echo or scored is not None) and count * request.n * (1 + (scored or 0)) > MAX_ECHOED:
+            name = "echo" if request.echo else "prompt_logprobs"
+            raise InvalidRequest(f"With {name}, prompt tokens × n × (1 + logprobs) must be at most {MAX_ECHOED}.", name)
+        marks = marks_for(request.stop, self._special) if request.skip_special_tokens else {}
+        return PreparedRequest(request, tuple(choices), count, stop_marks=marks)
+
+    def _spellings(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens, alone and after a space."""
+        texts = {space + word.lstrip() for word in words for space in ("", " ")}
+        return tuple(
+            filter(None, (self.tokenizer.encode(text, sys.maxsize, add_bos=False).tokens for text in sorted(texts)))
+        )
 
 
 def _seed(seed: int | None, number: int) -> int | None:

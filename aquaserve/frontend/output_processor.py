@@ -1,14 +1,16 @@
 """One choice of a reply: the engine's outputs become text, scores and a reason to finish."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from aquaserve.frontend.input_processor import PreparedRequest
 from aquaserve.frontend.request import Chat, ChoiceOutput, TokenScore
 from aquaserve.frontend.stop_strings import StopStrings
 from aquaserve.tokenizer.detokenizer import Detokenizer, Vocabulary
-from aquaserve.tokenizer.reasoning import CLOSE, GAP, OPEN, Thinking
-from aquaserve.tokenizer.tool_calls import CallDelta, ToolCallParser, join_calls
+from aquaserve.tokenizer.reasoning import CLOSE, ChannelSplitter, SpelledSplitter, Splitter, Thinking, ThoughtSplitter
+from aquaserve.tokenizer.tools.calls import CallDelta, join_calls
+from aquaserve.tokenizer.tools.parsers import make_parser
 from aquaserve.worker.request import EngineOutput
 
 _UTF8_TAIL = 4  # tokens that cover any character left open at a prompt's end
@@ -24,6 +26,9 @@ def join_outputs(outputs: Sequence[ChoiceOutput]) -> ChoiceOutput:
         reasoning="".join(output.reasoning for output in outputs),
         calls=join_calls([call for output in outputs for call in output.calls]),
         hidden_states=[part for output in outputs for part in output.hidden_states],
+        token_ids=[token for output in outputs for token in output.token_ids],
+        num_reasoning_tokens=sum(output.num_reasoning_tokens for output in outputs),
+        prompt_logprobs=outputs[0].prompt_logprobs,
     )
 
 
@@ -39,16 +44,18 @@ class OutputProcessor:
         self._hidden = vocabulary.special if self._request.skip_special_tokens else frozenset()
         continues = isinstance(chat := self._request.prompts, Chat) and chat.continue_final_message
         self._detokenizer = Detokenizer(vocabulary, verbatim=bool(prepared.constraint) or continues)
-        self._stops = StopStrings(self._request.stop)
+        self._stops = StopStrings(self._request.stop, self._request.include_stop, dict(prepared.stop_marks.values()))
         self._offset = 0
-        self._thinking = prepared.thinking
-        self._gap = 0  # how many newlines may yet be dropped, after a tag
-        self._blank = True  # the text so far is only white space
-        self._calls = ToolCallParser(prepared.calling) if prepared.calling else None
-        self._tags = {} if prepared.thinking is Thinking.NO else {vocabulary.added[tag]: tag for tag in (OPEN, CLOSE)}
-        if prepared.calling:  # the reader needs them, special or not
-            format = prepared.calling.format
-            self._hidden -= {vocabulary.added.get(tag) for tag in (*format.openers, format.closer)}
+        self._splitter: Splitter = ThoughtSplitter(Thinking.NO, vocabulary)
+        if prepared.thinking is Thinking.CHANNELS:
+            self._splitter = ChannelSplitter(vocabulary, bool(prepared.calling))
+        elif prepared.thinking is not Thinking.NO:
+            has_tags = CLOSE in vocabulary.added
+            self._splitter = ThoughtSplitter(prepared.thinking, vocabulary) if has_tags else SpelledSplitter()
+        self._calls = make_parser(prepared.calling) if prepared.calling else None
+        self._called = False
+        if prepared.calling and self._calls:  # the parser needs them, special or not
+            self._hidden -= {vocabulary.added.get(tag) for tag in prepared.calling.format.tags}
 
     @property
     def num_cached_tokens(self) -> int:
@@ -57,67 +64,75 @@ class OutputProcessor:
 
     def push(self, output: EngineOutput, arrival: float = 0) -> ChoiceOutput:
         """Takes each of the request's outputs in turn, until `finish` is set."""
-        first = self.tokens == 0
+        first, token, thought = self.tokens == 0, output.token, self._splitter.in_thought
         echo, scores = self._begin(output) if first else ("", [])
-        piece = ""
-        tag = "" if output.finish == "stop" else self._tag(output.token)
-        if output.token is not None:
+        if token is not None:
             self.tokens += 1
-            scores.append(TokenScore(output.token, output.logprob, self._offset))
-            # The engine finishes with "stop" on an EOS or stop token, which is counted and scored but not shown.
-            if output.finish != "stop" and (tag or output.token not in self._hidden):
-                piece = self._detokenizer.push(output.token)
-        if output.finish:
-            piece += self._detokenizer.flush()
+            scores.append(TokenScore(token, output.logprob, self._offset))
+        tag = "" if token is None or output.finish == "stop" else self._splitter.tag(token)
+        reasoning, text, in_channel = self._splitter.split(self._decode(output, tag), tag, bool(output.finish))
+        text, reason = self._stop(output, text, tag)
+        text, calls = self._read_calls(text, in_channel)
+        ids = () if token is None else (token,)
+        return ChoiceOutput(
+            self._index, first, len(ids), echo + text, None if self._params.logprobs is None else scores, self.finish,
+            reasoning if self.prepared.include_reasoning else "", calls, output.hidden_states, arrival, ids,
+            len(ids) * (thought or self._splitter.in_thought), reason, output.prompt_logprobs,
+        )  # fmt: skip
+
+    def _decode(self, output: EngineOutput, tag: str) -> str:
+        """The text that a token completes, less the tag that it is. An EOS or stop token is scored, but not shown."""
+        token, piece = output.token, ""
+        shown = output.finish != "stop" or (self._request.include_stop and token in self._params.stop_token_ids)
+        if token is not None and shown and (tag or token not in self._hidden):
+            piece = self._detokenizer.push(token)
         self._offset += len(piece)
-        text = self._stops.push(piece, armed=self.tokens > self._params.min_tokens)
-        self.finish = "stop" if self._stops.found else output.finish
-        if self.finish or tag:
-            text += self._stops.flush()
-        reasoning, text = self._split(text if self._stops.found else text.removesuffix(tag), tag)
-        text, calls = self._read_calls(self._calls, text) if self._calls else (text, [])
-        scored = None if self._params.logprobs is None else scores
-        generated = int(output.token is not None)
-        text, hidden = echo + text, output.hidden_states
-        return ChoiceOutput(self._index, first, generated, text, scored, self.finish, reasoning, calls, hidden, arrival)
+        rest = self._detokenizer.flush() if output.finish else ""
+        return ("" if tag else piece) + rest
 
-    def _tag(self, token: int | None) -> str:
-        """The tag that this token is, if it opens or closes the thought here."""
-        tag = "" if token is None or self._thinking is Thinking.NO else self._tags.get(token, "")
-        return tag if (self._blank if tag == OPEN else self._thinking is Thinking.YES) else ""
+    def _stop(self, output: EngineOutput, text: str, tag: str) -> tuple[str, str | int | None]:
+        """Sets `finish`, and returns the answer's text that is safe to send. Of reasoning only its tags can stop it."""
+        marks, armed = self.prepared.stop_marks, self.tokens > self._params.min_tokens
+        if output.token in marks and output.token in self._hidden and not (tag or self._splitter.in_thought):
+            text += marks[output.token][1] * (output.finish != "stop")
+        text = self._stops.push(text, armed)
+        reason: str | int | None = self._stops.found or (tag if armed and tag in self._request.stop else None)
+        self.finish = "stop" if reason else output.finish
+        if not reason and output.finish == "stop" and output.token in self._request.params.stop_token_ids:
+            reason = output.token
+        return text + self._stops.flush() if self.finish else text, reason
 
-    def _split(self, text: str, tag: str) -> tuple[str, str]:
-        """Divides text into reasoning and content. The tag, if there is one, came after it."""
-        while self._gap and text:
-            text, self._gap = (text[1:], self._gap - 1) if text[0] == "\n" else (text, 0)
-        self._blank = self._blank and not text.strip()
-        thought = self._thinking is Thinking.YES
-        if tag:
-            self._thinking, self._gap = (Thinking.YES, 1) if tag == OPEN else (Thinking.NO, len(GAP))
-        return (text if self.prepared.include_reasoning else "", "") if thought else ("", text)
-
-    def _read_calls(self, reader: ToolCallParser, text: str) -> tuple[str, list[CallDelta]]:
+    def _read_calls(self, text: str, in_channel: Sequence[CallDelta]) -> tuple[str, Sequence[CallDelta]]:
+        if not (reader := self._calls):
+            self._called |= bool(in_channel)
+            self.finish = "tool_calls" if self._called and self.finish == "stop" else self.finish
+            return text, in_channel
         content, calls = reader.push(text)
         if self.finish or reader.done:
-            content += reader.flush()
+            rest, last = reader.flush()
+            content, calls = content + rest, join_calls(calls + last)
             cut = reader.cut_short or (self.finish == "length" and not reader.done)
             self.finish = "length" if cut else "tool_calls" if reader.calls else self.finish
         return content, calls
 
     def _begin(self, output: EngineOutput) -> tuple[str, list[TokenScore]]:
-        """The prompt's echo and its scores. A completion's text goes on from its prompt's, and a chat's starts anew."""
+        """The prompt's echo and its scores. A completion's text goes on from its prompt's, and a chat's starts anew.
+
+        So does a constrained one, since its grammar knows nothing of a character that the prompt left open.
+        """
         prompt = self.prompt
         if not self._request.echo:
-            if not isinstance(self._request.prompts, Chat):
+            if not (isinstance(self._request.prompts, Chat) or self.prepared.constraint):
                 for token in prompt.tokens[-_UTF8_TAIL:]:
                     self._detokenizer.push(token)
             return "", []
         pieces = [""] * prompt.added + [self._detokenizer.push(token) for token in prompt.tokens[prompt.added :]]
+        pieces[-1] += self._detokenizer.flush() if self.prepared.constraint else ""
         text = "".join(pieces) if prompt.text is None else prompt.text
         self._offset = len(text)
-        if self._params.prompt_logprobs is None:
+        if (count := self._params.logprobs) is None:
             return text, []
-        logprobs = (None, *(output.prompt_logprobs or ()))
+        logprobs = (None, *(replace(one, top=one.top[:count]) for one in output.prompt_logprobs or ()))
         offsets = accumulate(map(len, pieces[:-1]), initial=0)
         return text, [
             TokenScore(token, logprob, min(offset, len(text)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from aquaserve.tokenizer.tool_calls import CallDelta
+from aquaserve.tokenizer.tools.calls import CallDelta
 from aquaserve.worker.request import Logprob, SamplingParams
 
 MAX_CHOICES = 1024  # prompts × n
@@ -38,9 +38,10 @@ class Chat:
     continue_final_message: bool = False
     tools: Sequence[ToolSpec] = ()
     tool_choice: Literal["none", "auto", "required"] = "auto"
-    only_tool: str | None = None  # the one that must be called
+    allowed_tools: frozenset[str] | None = None  # the names of those that may be called, if not all
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    splits_reasoning: bool = False  # even for a family whose replies otherwise keep it in their text
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class GenerationRequest:
     echo: bool = False
     add_bos: bool = True  # to a text prompt
     skip_special_tokens: bool = True
+    include_stop: bool = False  # the stop string, or stop token, stays in the text
+    bad_words: tuple[str, ...] = ()
+    truncate_to: int | None = None  # keeps only so many of a prompt's last tokens; −1 is as many as fit
 
 
 class TokenScore(NamedTuple):
@@ -79,3 +83,7 @@ class ChoiceOutput(NamedTuple):
     calls: Sequence[CallDelta] = ()
     hidden_states: Sequence[Any] = ()
     arrival: float = 0  # when it came from the engine, by the monotonic clock
+    token_ids: Sequence[int] = ()
+    num_reasoning_tokens: int = 0
+    stop_reason: str | int | None = None  # the stop string or stop token that ended it
+    prompt_logprobs: Sequence[Logprob] | None = None  # in the first, from the prompt's second token

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import (
     QKV,
+    Activation,
     Dispatch,
     Draws,
     ExactPages,
@@ -26,9 +27,12 @@ from aquaserve.kernels.layout import (
     PartialAttention,
     Product,
     Records,
+    RecurrentWeights,
     Selector,
+    States,
     TopKOutput,
 )
+from aquaserve.kernels.quantized import QuantizedMatrix, QuantizedWeight, Weight, pack_rows
 from aquaserve.kernels.worklist import Worklist
 
 RecordedStep = Callable[[int], Tensor]  # a recorded step: from a number of tokens to its result
@@ -50,18 +54,26 @@ class DenseOps(DeviceOps):
         """The dtype of the activations of a model whose weights have this one."""
         return weights
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Moves `weight`, [outputs, inputs] or [E, outputs, inputs], to the device. Experts have no bias."""
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Moves `weight`, [outputs, inputs] or [E, outputs, inputs], to the device. `bias` has no inputs."""
         bias = None if bias is None else bias.to(self.device)
+        if isinstance(weight, QuantizedWeight):
+            return pack_rows(weight, bias, gated, self.device)
         return Matrix(weight.to(self.device), bias, weight.shape[-2] // (1 + gated), weight.shape[-1], gated)
 
-    def pack_briefly(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack_briefly(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """As `pack`, for weights that are used once: it is quick, and their memory is freed with the Matrix."""
         return self.pack(weight, bias, gated=gated)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        """`scale` times the rows `ids` (int32 [T]) of the weight that `table` was packed from."""
-        rows = table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype))
+        """`scale` times the rows `ids` (int32 [T]) of the weight that `table` was packed from.
+
+        A quantized table is of int8, with its columns in their own order.
+        """
+        if isinstance(table, QuantizedMatrix):
+            rows = table.unpacked(ids).dense(self.activation_dtype(table.dtype))
+        else:
+            rows = table.data.index_select(0, ids).to(self.activation_dtype(table.data.dtype))
         return rows if scale == 1 else rows.mul_(scale)
 
     @abstractmethod
@@ -71,6 +83,10 @@ class DenseOps(DeviceOps):
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """`residual` plus `scale` times the layer's output. The result may overwrite `residual`."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None) -> Tensor:
+        """Has each of `gates`, plus its fp32 `bias`, act on its equal run of x's columns."""
 
     def tune(self, products: Iterable[Product]) -> None:
         """Finds the fastest way to compute each of these. It must not be called while a step is captured."""
@@ -85,8 +101,11 @@ class ExpertOps(DenseOps):
     """What a mixture-of-experts layer needs beyond its dense router. No operation waits for the device."""
 
     @abstractmethod
-    def select(self, x: Tensor, selector: Selector) -> TopKOutput:
-        """Chooses each token's K experts, distinct even for NaN, by fp32 scores of x's E equal runs of columns."""
+    def select(self, x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
+        """Chooses each token's K experts, distinct even for NaN, by fp32 scores of x's E equal runs of columns.
+
+        A selector by sigmoid has a `bias`, fp32 [E], which is added to the sigmoids for the choice alone.
+        """
 
     @abstractmethod
     def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
@@ -186,6 +205,20 @@ class HotCopyOps(DeviceOps):
         """Merges attention over hot copies and sinks into each SealedSegment's rows of `into`."""
 
 
+class RecurrentOps(DeviceOps):
+    """The two halves of a recurrent layer, which `layout.Recurrence` describes. Each writes its part of the states."""
+
+    @abstractmethod
+    def convolve(self, x: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int) -> Tensor:
+        """The convolution, and SiLU, of each StateSegment's rows of x, [T, channels]."""
+
+    @abstractmethod
+    def scan(
+        self, x: Tensor, gates: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int
+    ) -> Tensor:
+        """Each StateSegment's y, from what `convolve` gave. `gates` are each head's a, and for the delta rule its b."""
+
+
 class DecodeOps(DeviceOps):
     """The whole attention of one new token for each sequence, in as few launches as can be. Only if `asynchronous`."""
 
@@ -195,9 +228,12 @@ class DecodeOps(DeviceOps):
 
     def attend_decodes(
         self, qkv: QKV, rope: Tensor, pages: ExactPages, decodes: Worklist, splits: Worklist, layer: int,
-        hot: tuple[HotPages, HotCode] | None, out: Tensor,
+        hot: tuple[HotPages, HotCode] | None, out: Tensor, sink_bias: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """Applies RoPE, stores each Decode's key and value, and writes its attention to its row of `out`."""
+        """Applies RoPE, stores each Decode's key and value, and writes its attention to its row of `out`.
+
+        With learned sinks, a head's output is multiplied by the sigmoid of its log-sum-exp plus its `sink_bias`.
+        """
         raise NotImplementedError
 
 
@@ -270,7 +306,7 @@ class StepOps(DeviceOps):
         return nullcontext()
 
 
-class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, DecodeOps, SamplingOps, StepOps):
+class Backend(ExpertOps, ExactPageOps, RecordOps, HotCopyOps, RecurrentOps, DecodeOps, SamplingOps, StepOps):
     """A whole set of kernels for one device. Code that needs only one job's asks for that interface."""
 
 

@@ -21,6 +21,12 @@ MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
 BAND = 16  # the components of a head that have one width in a hot copy
 HOT_STEPS = {2: 0.9957, 4: 0.3352, 8: 0.0308}  # the best uniform step for a standard normal variable, by width
+# The score of a key outside a query's window. It is finite, since some of the queries of a segment may see none of a
+# form's keys, and a power of two, so that scaling it rounds nothing.
+UNSEEN = -(2.0**100)
+CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
+TAPS = 4  # of a recurrent layer's convolution
+STATE_COLUMNS = 32  # of a tile of a recurrent state
 
 QKV = tuple[Tensor, Tensor, Tensor]  # queries [T, H·D], keys [T, C] and values [T, C]
 
@@ -34,10 +40,16 @@ class Heads:
     size: int  # D
     scale: float  # multiplies the scores before the softmax
     dtype: torch.dtype  # of exact keys and values
+    window: int = 0  # if not 0, a query sees only so many keys, its own included. It is at least PAGE.
+    softcap: float = 0.0  # if not 0, a score s becomes softcap · tanh(s / softcap)
 
     @property
     def width(self) -> int:
         return self.kv * self.size
+
+    def first_seen(self, position: int) -> int:
+        """The first key that a query at this position sees."""
+        return max(position - self.window + 1, 0) if self.window else 0
 
     def sliced(self, slices: int) -> "Heads":
         """One of so many equal shares of the heads."""
@@ -194,11 +206,95 @@ class HotPages:
     table: Tensor  # int32 [entries, blocks in a hot copy]
 
 
+@dataclass(frozen=True)
+class Recurrence:
+    """The shape of a recurrent layer: Mamba-2, or the gated delta rule.
+
+    A token's queries, keys and values first pass a causal convolution, channel by channel, and SiLU. Each head has a
+    state S, fp32 [key_size, value_size]. With `RecurrentWeights`, and the token's two gates a and b for that head:
+
+        Δ = softplus(a + step_bias)      S ← exp(−rate · Δ) · S      S ← S + k uᵀ      y = Sᵀq + skip · v
+
+    In Mamba-2, u = Δ · v. In the delta rule u = sigmoid(b) · (v − Sᵀk), k has a norm of 1, and q of 1 / √key_size.
+    """
+
+    delta_rule: bool
+    key_heads: int  # each serves as many consecutive heads
+    heads: int
+    key_size: int  # a power of two
+    value_size: int  # a multiple of STATE_COLUMNS
+
+    @property
+    def widths(self) -> list[int]:
+        """Of a token's queries, keys and values."""
+        return [self.key_heads * self.key_size] * 2 + [self.heads * self.value_size]
+
+    @property
+    def channels(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def tile_bytes(self) -> int:
+        return 4 * self.key_size * STATE_COLUMNS
+
+    @property
+    def tile_channels(self) -> int:
+        """How many channels' last inputs one tile holds."""
+        return self.key_size * STATE_COLUMNS // TAPS
+
+    @property
+    def state_tiles(self) -> int:
+        """The tiles of all heads' S."""
+        return self.heads * self.value_size // STATE_COLUMNS
+
+    @property
+    def tiles(self) -> int:
+        """The tiles of one layer's whole state."""
+        return self.state_tiles + -(-self.channels // self.tile_channels)
+
+
+class RecurrentWeights(NamedTuple):
+    """What a recurrent layer has between its two projections. All are fp32, and all but the first two are [heads]."""
+
+    taps: Tensor  # [TAPS, channels]; the last multiplies the token's own input
+    bias: Tensor  # [channels]
+    rate: Tensor
+    step_bias: Tensor
+    skip: Tensor
+
+
+@dataclass(frozen=True)
+class States:
+    """Sequences' recurrent states, and their block table.
+
+    A state is cut into *tiles* of one size, so that it fills blocks of any size. For each layer there are the tiles of
+    each head's S, fp32 [key_size, STATE_COLUMNS], and then those of the convolution, fp32 [TAPS, tile_channels], whose
+    first TAPS − 1 rows are the last inputs. Tiles lie in blocks as the slabs of ExactPages do.
+    """
+
+    shape: Recurrence
+    arena: Tensor  # as in ExactPages
+    table: Tensor  # int32 [entries, blocks in a state]
+
+    @property
+    def tiles_per_block(self) -> int:
+        return self.arena.shape[1] // self.shape.tile_bytes
+
+
 class PartialAttention(NamedTuple):
     """The output of attention over some of the keys, with the log-sum-exp by which two such outputs merge."""
 
     out: Tensor  # fp32 [T, H·D], already normalized
     lse: Tensor  # fp32 [T, H], natural logarithm
+
+
+class Activation(IntEnum):
+    """How a gate g acts on a number x."""
+
+    SILU = 0  # SiLU(g) · x
+    GELU = 1  # GELU(g) · x, in the approximation by tanh
+    CLAMPED = 2  # g · sigmoid(CLAMPED_SLOPE · g) · (x + 1), with g at most CLAMPED_LIMIT and x within it
+    SIGMOID = 3  # sigmoid(g) · x
 
 
 @dataclass(frozen=True)
@@ -209,7 +305,13 @@ class Matrix:
     bias: Tensor | None
     outputs: int  # if gated, after gating
     inputs: int
-    gated: bool  # the weight's rows are a gate's and then as many others', and the result is SiLU(gate) ⊙ others
+    gated: bool  # the weight's rows are a gate's and then as many others', and the gate acts on the others
+    activation: Activation = Activation.SILU  # in this way
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's, even if the weights are held in fewer bits."""
+        return self.data.dtype
 
 
 class Product(NamedTuple):
@@ -231,6 +333,7 @@ class Selector:
     active: int  # K
     by_norm: bool  # an expert's score is the L2 norm of its run of columns; otherwise it has one column, its score
     renormalize: bool  # the shares are a softmax over the K chosen scores; otherwise over all E
+    sigmoid: bool = False  # a share is instead its score's sigmoid, over the sum of the K chosen if `renormalize`
 
 
 class TopKOutput(NamedTuple):

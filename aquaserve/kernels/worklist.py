@@ -23,13 +23,28 @@ class Segment(NamedTuple):
 
 
 class SealedSegment(NamedTuple):
-    """Queries that attend to their sequence's first `keys` positions: its sinks, and rebuilt records or hot copies."""
+    """Queries that attend to their sequence's first `keys` positions: its sinks, and rebuilt records or hot copies.
+
+    With a window, nothing is read of the pages that lie wholly before the first query's, or of sinks that do.
+    """
 
     row: int
     size: int  # at most PAGE
     keys: int  # a multiple of HALF_PAGE, and not 0
     start: int  # page p is in scratch slot `start + p`, or is that row of the hot copies' block table
     sinks: int  # the block that holds the sequence's sinks
+    position: int = 0  # the first query's, which only a window needs
+
+
+class StateSegment(NamedTuple):
+    """A sequence's next tokens in a recurrent layer. States are rows of their block table, or −1 for none."""
+
+    row: int
+    size: int
+    source: int  # the state before them. With none it is all zeros.
+    target: int  # where the state after them goes. It may be the source.
+    snapshot: int  # where the state also goes
+    snapshot_after: int  # after so many of them
 
 
 class BlockCopy(NamedTuple):

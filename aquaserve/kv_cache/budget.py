@@ -63,25 +63,29 @@ def find_budget(device: torch.device, placement: Placement, needs: CacheRequirem
 def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, total: int) -> CacheLayout:
     """Divides `total` bytes. If no sequence of the length wanted fits, the result has the longest that does."""
     budget, longest, block = needs.budget, pages_for(needs.max_length), placement.block_bytes
-    shape = CacheLayout(
-        placement.mode, block, 0, 0, tuple(one.blocks for one in placement.groups), recent=placement.recent
-    )
-    page, shapes = shape.page, [one.group.attention.heads for one in placement.groups]
+    page_blocks, shapes = zip(*((one.blocks, one.group.attention.heads) for one in placement.groups), strict=True)
+    windows = tuple(heads.window if heads.window < needs.max_length else 0 for heads in shapes)
+    shape = CacheLayout(placement.mode, block, 0, 0, page_blocks, recent=placement.recent, state=placement.state_blocks)
+    if any(windows):  # a step may be planned while the one before it runs
+        shape = replace(shape, windows=windows, lookahead=2 * pages_for(needs.step_tokens))
+    page = shape.page
     staging = max(1, min(needs.step_tokens // PAGE, longest * (needs.sequences or 1 << 20))) if shape.seals else 0
     slot = sum(ops.scratch(1, heads, torch.device("meta")).nbytes for heads in shapes) if page.record else 0
     kept, staging_bytes = page.kept * block, staging * sum(heads.kv * heads.slab_bytes for heads in shapes)
-    spare = total - staging_bytes - page.fixed * block
-    if needs.holds_pages and page.hot and len(shapes) == 1:
+    spare = total - staging_bytes - shape.reserved * block
+    if needs.holds_pages and page.hot:
         most = min(MOST_HELD, 2 * (needs.sequences or MOST_HELD))
         shape = replace(shape, held_pages=min(most, int(HELD_SHARE * max(total, 0)) // (page.tail * block)))
     holding = shape.held_pages * page.tail * block + shape.encoding_batch * slot
 
-    if page.copy and staging * slot + holding + longest * page.running * block <= spare:
+    if page.copy and staging * slot + holding + shape.blocks_for(longest, "running") * block <= spare:
         scratch = own = staging  # every sequence can be hot, so none ever attends to records
     else:
-        longest = min(longest, spare // (kept + slot))
+        longest = shape.longest_within(longest, spare, "kept", slot)
         own = min(staging, longest) if slot else 0
-        longest = min(longest, (spare - holding - own * slot) // kept)
+        longest = shape.longest_within(longest, spare - holding - own * slot, "kept")
+        if len(shapes) > 1:  # whose scratch can't lie over the held pages
+            longest = shape.longest_within(longest, spare - holding, "kept", slot)
         if longest < 1:
             on_cpu = ops.device.type == "cpu"
             advice = "Free some memory." if on_cpu else "Raise --gpu-memory-utilization, or free some memory."
@@ -89,22 +93,26 @@ def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, to
                 f"The KV cache needs at least {total - spare + holding + kept + slot:,} bytes, and has "
                 f"{max(total, 0):,}. " + (advice if budget is None else "Raise --kv-cache-memory-bytes.")
             )
-        ample = min(AMPLE_SCRATCH, spare // 8 // slot, (spare - longest * kept) // slot) if slot and not page.hot else 0
+        left = spare - shape.blocks_for(longest, "kept") * block
+        ample = min(AMPLE_SCRATCH, spare // 8 // slot, left // slot) if slot and not page.hot else 0
         scratch = max(longest, ample) if slot else 0
     scratch = max(scratch, own + shape.encoding_batch)
     if budget is None and needs.sequences:  # no more than could ever be used
         scratch = min(scratch, needs.sequences * longest + shape.encoding_batch)
     if not page.copy or len(shapes) > 1:
-        own = scratch
+        own = scratch - shape.encoding_batch
     beyond = max(scratch * slot - holding - own * slot, 0)  # what attending to records needs, and no other step does
     side = own * slot + holding + beyond % block
-    blocks = page.fixed + (spare - side) // block
+    blocks = shape.reserved + (spare - side) // block
     if budget is None and needs.sequences:
-        blocks = min(blocks, needs.sequences * (page.fixed + (longest + 1) * page.running) + beyond // block)
-    sized = replace(shape, blocks=blocks, max_length=min(needs.max_length, longest * PAGE))
+        each = page.fixed + shape.state + shape.blocks_for(longest, "running") + page.running
+        blocks = min(blocks, needs.sequences * each + shape.state + beyond // block)
+    hot_pages = shape.longest_within(longest, (blocks - shape.reserved) * block, "running") if page.hot else 0
     return replace(
-        sized,
-        hot_length=min(sized.max_length, sized.hot_pages * PAGE),
+        shape,
+        blocks=blocks,
+        max_length=min(needs.max_length, longest * PAGE),
+        hot_length=min(needs.max_length, hot_pages * PAGE),
         scratch_pages=scratch,
         staging_pages=staging,
         side_bytes=side + staging_bytes,

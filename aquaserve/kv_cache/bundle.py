@@ -4,7 +4,9 @@ import hashlib
 import json
 import math
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from aquaserve.kernels.layout import BAND, HOT_STEPS, MAX_WIDTH, Code, Heads, Ho
 from aquaserve.system.atomic import replacing
 from aquaserve.system.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HALVES = ("keys", "values")
 _KEY = "aquaserve_bundle"
 _NAMED = ("model", "fingerprint", "method", "bits", "slices", "recent")
@@ -66,12 +68,18 @@ class Bundle:
     fingerprint: str
     method: str
     bits: float  # of a record, as asked for
-    codes: tuple[LayerCode, ...]
+    codes: tuple[LayerCode, ...]  # group after group, for the layers that attend
     hot: tuple[HotCode, ...]  # their places are not set
     statistics: tuple[tuple[HeadStatistics, HeadStatistics], ...]  # for each layer, of its keys and of its values
     losses: dict[str, Loss] = field(default_factory=dict)  # by path: record, hot and rebuilt
     slices: int = 1  # that each of the model's layers is cut into by head. Each is coded as a layer of its own.
     recent: int = HALF_PAGE  # how far back from its own half page a query sees exactly, even into the page before
+
+    @property
+    def chains(self) -> list[int]:
+        """How many layers each of its groups has. A group's first keys are predicted from nothing."""
+        starts = [index for index, code in enumerate(self.codes) if not len(code.keys.predict)]
+        return [(end - start) // self.slices for start, end in pairwise([*starts, len(self.codes)])]
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
@@ -148,7 +156,7 @@ def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
     return Bundle(**named, codes=tuple(codes), hot=tuple(hot), statistics=tuple(statistics), losses=losses)
 
 
-def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
+def _well_formed(bundle: Bundle, chains: Sequence[int], heads: Heads) -> bool:
     """Whether the tensors have the shapes and dtypes that this model needs. The kernels don't check them."""
     if bundle.slices not in range(1, heads.kv + 1) or heads.kv % bundle.slices or bundle.recent not in (0, HALF_PAGE):
         return False
@@ -161,7 +169,10 @@ def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
         if (basis.widths.shape, basis.widths.dtype) != bands or set(basis.widths.flatten().tolist()) - set(HOT_STEPS):
             return False
     parts = [part for code in bundle.codes for part in (code.keys, code.values)]
-    for index, part in enumerate(parts):
+    depths = [index for layers in bundle.chains for index in range(2 * layers * bundle.slices)]
+    if len(depths) != len(parts) or bundle.chains not in (list(chains), [sum(chains)]):
+        return False
+    for index, part in zip(depths, parts, strict=True):
         n = len(part.widths) * part.grids.shape[1]
         keys_alone = index > 1 and index % 2 == 0 and len(part.predict) == width
         inputs = width if keys_alone else min(index, 2) * width
@@ -172,11 +183,14 @@ def _well_formed(bundle: Bundle, layers: int, heads: Heads) -> bool:
             return False
         if len(part.grids) != 2 ** (MAX_WIDTH + 1) or not ((part.widths >= 1) & (part.widths <= MAX_WIDTH)).all():
             return False
-    return len(bundle.codes) == layers * bundle.slices
+    return True
 
 
-def load_bundle(path: Path, fingerprint: str, layers: int, heads: Heads) -> Bundle:
-    """Reads a bundle, and raises UserError unless it is for the model that the other arguments describe."""
+def load_bundle(path: Path, fingerprint: str, chains: Sequence[int], heads: Heads) -> Bundle:
+    """Reads a bundle, and raises UserError unless it is for the model that the other arguments describe.
+
+    `chains` are the numbers of layers in the model's groups. Before version 3, a bundle has one for all of them.
+    """
     again = "Make a new one with `aquaserve calibrate`."
     damaged = f"The bundle {path} is damaged or cut short. {again}"
     if not path.is_file():
@@ -201,7 +215,7 @@ def load_bundle(path: Path, fingerprint: str, layers: int, heads: Heads) -> Bund
         bundle = _assemble(fields, tensors)
         if bundle.fingerprint != fingerprint:
             raise UserError(f"The bundle {path} was made for another model's weights ({bundle.model}). {again}")
-        if not _well_formed(bundle, layers, heads):
+        if not _well_formed(bundle, chains, heads):
             raise UserError(f"The bundle {path} does not fit this model's shapes. {again}")
     except OSError as error:
         raise UserError(f"Can't read the bundle {path}: {error.strerror or error}.") from None

@@ -1,23 +1,21 @@
-"""The cache's memory, and attention to it. A step is `prepare`, the decoder's calls of `attention`, and `finish`."""
+"""The cache's memory, and attention to it. A step is `prepare`, the decoder's call for each layer, and `finish`."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
+from aquaserve.kernels.layout import RecurrentWeights
 from aquaserve.kernels.transfer import Uploads
 from aquaserve.kernels.worklist import BlockCopy, Worklist
 from aquaserve.kv_cache.group import SHORT_PROMPTS, Batch, ExactGroup
 from aquaserve.kv_cache.layout import CacheLayout, PageAddress, Span
 from aquaserve.kv_cache.placement import Placement
 from aquaserve.kv_cache.sealed import SealedGroup
-
-Bytes = TypeVar("Bytes", Tensor, np.ndarray)
+from aquaserve.kv_cache.states import Bytes, RecurrentStates
 
 SHORT_TOKENS = 1024  # of prompts in a step. More keep the device busy for longer than their launches take.
 SHORT_SCORES = 1 << 22  # their queries times their past. So do more, and an eager step attends to them faster.
@@ -37,17 +35,19 @@ class KVCache:
         blocks = layout.blocks + layout.held_pages * layout.page.tail
         self.arena = memory[: blocks * layout.block_bytes].view(blocks, -1)
         parts = [(ops, self.arena, layout, one, tokens, seqs) for one in placement.groups]
-        self.sealed = []
+        self.sealed: list[SealedGroup] = []
         for part, one in zip(parts, heads, strict=True) if layout.seals else ():  # scratch ends the memory
             shape = ops.scratch(layout.scratch_pages, one, meta)
             memory, scratch = memory.split([len(memory) - shape.nbytes, shape.nbytes])
-            self.sealed.append(SealedGroup(*part, scratch.view(shape.dtype).view(shape.shape), via_records))
+            scratch = scratch.view(shape.dtype).view(shape.shape)
+            self.sealed.append(SealedGroup(*part, scratch, len(self.sealed), via_records))
         self.groups: Sequence[ExactGroup] = self.sealed or [ExactGroup(*part) for part in parts]
         self._places = {
             layer: (group, depth * one.slices, one.slices)
             for group, one in zip(self.groups, placement.groups, strict=True)
             for depth, layer in enumerate(one.group.layers[:: one.slices])
         }
+        self.states = RecurrentStates(ops, self.arena, placement.recurrent, seqs) if placement.recurrent else None
         self._moves = Worklist(BlockCopy, layout.shared_blocks, ops.device)
         most = (layout.held_pages + 1) * PAGE - 1 if layout.seals else SHORT_TOKENS
         self.short_tokens = min(most, SHORT_TOKENS, tokens) if ops.asynchronous else 0  # of prompts in a short step
@@ -64,14 +64,28 @@ class KVCache:
         batch = Batch(spans, [*accumulate(sizes, initial=0)], decodes, prompts, short)
         for index, group in enumerate(self.groups):
             group.prepare(batch, [span.tables[index] for span in spans], uploads)
+        if self.states:
+            self.states.prepare(batch, uploads)
         return batch
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def prepare_largest(self, decodes: int, tokens: int, uploads: Uploads) -> None:
+        """Prepares made-up work, at least as large as a short step's with so many decodes and tokens of prompts."""
+        for group in self.groups:
+            group.prepare_largest(decodes, tokens, uploads)
+        if self.states:
+            self.states.prepare_largest(decodes, tokens, uploads)
+
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sink_bias: Tensor | None = None) -> Tensor:
         group, depth, slices = self._places[layer]
         if slices == 1:
-            return group.attention(depth, q, k, v)
-        parts = zip(*(x.chunk(slices, 1) for x in (q, k, v)), strict=True)
+            return group.attention(depth, q, k, v, sink_bias)
+        biases = [None] * slices if sink_bias is None else sink_bias.chunk(slices)
+        parts = zip(*(x.chunk(slices, 1) for x in (q, k, v)), biases, strict=True)
         return self.ops.concatenate([group.attention(depth + i, *part) for i, part in enumerate(parts)])
+
+    def recurrence(self, layer: int, x: Tensor, gates: Tensor, weights: RecurrentWeights) -> Tensor:
+        assert self.states
+        return self.states.recurrence(layer, x, gates, weights)
 
     def finish(self) -> None:
         for group in self.groups:
@@ -108,7 +122,9 @@ class KVCache:
         return record, sum(group.layers * group.heads.sink_bytes for group in self.sealed)
 
     def stored_parts(self, pages: Sequence[PageAddress], blocks: Mapping[int, Bytes]) -> list[Bytes]:
-        """Views of `blocks` that, joined, are one page of every group as the lower tiers store it."""
+        """Views of `blocks` that, joined, are one page of every group, or a state, as the lower tiers store it."""
+        if self.states and pages[0].group == len(self.groups):
+            return self.states.stored_parts(pages[0], blocks)
         found: list[Bytes] = []
         for page in pages:
             group = self.sealed[page.group]

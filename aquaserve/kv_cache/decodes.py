@@ -14,9 +14,9 @@ PAGES_A_WAVE = 16  # which so many pages repay
 class DecodeWork:
     """The work lists of `attend_decodes`. Contexts are split by their lengths, so as to fill the device."""
 
-    def __init__(self, seqs: int, wave: int, device: torch.device) -> None:
+    def __init__(self, seqs: int, wave: int, window: int, device: torch.device) -> None:
         """A `wave` is as many splits as run at once."""
-        self._wave = wave
+        self._wave, self._window = wave, window
         self.decodes = Worklist(Decode, seqs, device)
         self.splits = Worklist(Split, self._most_splits(seqs), device)
 
@@ -34,7 +34,11 @@ class DecodeWork:
     def fill(self, columns: np.ndarray, uploads: Uploads) -> None:
         """`columns` are each Decode's row, position, first, entry and sinks, and its Splits' start."""
         row, position, first, entry, sinks, start = columns
-        pages = -(-first // PAGE)
+        pages, begin = -(-first // PAGE), 0 * first
+        if self._window:
+            seen = np.maximum(position - self._window + 1, 0)
+            begin = seen // PAGE
+            pages = np.where(seen < first, pages - begin, 0)
         total = max(int(pages.sum()), 1)
         wanted = self._wave * min(max(total // (self._wave * PAGES_A_WAVE), 1), self._waves(len(row)))
         counts = np.minimum(np.maximum(pages * wanted // total, 1), pages)
@@ -42,6 +46,8 @@ class DecodeWork:
         decodes = np.array([row, np.ones_like(row), position, first, entry, sinks, before, counts])
         self.decodes.fill(decodes.T, uploads)
 
-        *own, pages, counts, before = np.array([row, position, first, start, pages, counts, before]).repeat(counts, 1)
+        fields = np.array([row, position, first, start, begin, pages, counts, before])
+        *own, begin, pages, counts, before = fields.repeat(counts, 1)
         share = np.arange(len(pages)) - before
-        self.splits.fill(np.array([*own, share * pages // counts, (share + 1) * pages // counts]).T, uploads)
+        ends = begin + share * pages // counts, begin + (share + 1) * pages // counts
+        self.splits.fill(np.array([*own, *ends]).T, uploads)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import ExactPages, HotCode, HotPages, PartialAttention
+from aquaserve.kernels.layout import Activation, ExactPages, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.transfer import Uploads
 from aquaserve.kernels.worklist import Segment, Worklist
 from aquaserve.kv_cache.decodes import DecodeWork
@@ -66,7 +66,7 @@ class ExactGroup:
         self.exact = ExactPages(self.heads, arena, table)
         segments = Worklist(Segment, tokens + SHORT_PROMPTS, ops.device)
         self.passes = [ExactPass(self.exact, segments, segments)]
-        self.decoding = DecodeWork(seqs, max(ops.splits_at_once() // self.heads.kv, 1), ops.device)
+        self.decoding = DecodeWork(seqs, max(ops.splits_at_once() // self.heads.kv, 1), self.heads.window, ops.device)
         self._has_prompts = True
 
     def _table(self, rows: int, blocks: int) -> Tensor:
@@ -77,8 +77,12 @@ class ExactGroup:
         kept = [table.kept for table in tables]
         entries = first_entries(kept, self.blocks.exact)
         uploads.add(self.exact.table, b"".join(kept))
-        pieces = ((i, piece) for i in batch.prompts for piece in split_at(PAGE, batch.spans[i], batch.rows[i]))
-        self.passes[0].stores.fill([Segment(*piece, 0, entries[i]) for i, piece in pieces], uploads)
+        segments = []
+        for i in batch.prompts:
+            for row, size, position in split_at(PAGE, batch.spans[i], batch.rows[i]):
+                first = self.heads.first_seen(position) // PAGE
+                segments.append(Segment(row, size, position, first * PAGE, entries[i] + first))
+        self.passes[0].stores.fill(segments, uploads)
         self._has_prompts = bool(batch.prompts)
         if batch.decodes:
             columns = np.array([batch.rows[:-1], [span.start for span in batch.spans], entries[:-1]])
@@ -97,7 +101,7 @@ class ExactGroup:
         count = tokens // PAGE + 2 * SHORT_PROMPTS  # a prompt may begin and end inside a page
         self.passes[0].stores.fill(largest, uploads, min(count, tokens))
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sink_bias: Tensor | None = None) -> Tensor:
         """Stores the step's keys and values, and attends to them and to all earlier ones."""
         ops, out = self.ops, self.ops.empty_like(q)
         if self._has_prompts:
@@ -107,11 +111,11 @@ class ExactGroup:
                 ops.rotate_and_store((q, k, v), self.ropes[layer], pages, stores, depth, rotated)
                 ops.attend_exact(rotated, pages, attends, depth, into)
             self._attend_sealed(layer, rotated, into)
-            out = into.out.to(q.dtype)
+            out = into.out if sink_bias is None else ops.gate(*into, Activation.SIGMOID, sink_bias)
+            out = out.to(q.dtype)
         if len(work := self.decoding.decodes):
-            ops.attend_decodes(
-                (q, k, v), self.ropes[layer], self.exact, work, self.decoding.splits, layer, self._hot(layer), out
-            )
+            splits, hot = self.decoding.splits, self._hot(layer)
+            ops.attend_decodes((q, k, v), self.ropes[layer], self.exact, work, splits, layer, hot, out, sink_bias)
         return out
 
     def finish(self) -> None:

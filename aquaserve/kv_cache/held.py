@@ -42,14 +42,16 @@ class HeldPages:
         records: Sequence[Records],
         codes: Sequence[LayerCode],
         parts: Sequence[int],
+        group: int,
     ) -> None:
         """`parts` says which of a record's blocks holds each layer."""
         self._ops, self._records, self._codes, self._parts = ops, records, codes, parts
         self._batch, self._first_slot = layout.encoding_batch, layout.shared_slots - layout.encoding_batch
-        shape = layout.held_pages, layout.page.tail
-        self.blocks = layout.blocks + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)  # of each held page
+        shape = layout.held_pages, layout.groups[group].tail
+        first = layout.blocks + layout.held_pages * sum(sizes.tail for sizes in layout.groups[:group])
+        self.blocks = first + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)  # of each held page
         self._pages = ExactPages(records[0].heads, records[0].arena, torch.from_numpy(self.blocks).to(ops.device))
-        self._work = [Worklist(EncodeItem, self._batch, ops.device) for _ in range(layout.page.record)]
+        self._work = [Worklist(EncodeItem, self._batch, ops.device) for _ in range(layout.groups[group].record)]
         self.replays: list[Step] = []  # for each size of batch, if captured
         self._queued: list[HeldPage] = []
         self._running: list[HeldPage] = []

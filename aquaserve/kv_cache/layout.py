@@ -1,5 +1,6 @@
 """How the cache's bytes are divided, and where a page lies in them. Plain data, with no torch."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -59,6 +60,9 @@ class CacheLayout:
     # arena's last blocks. Pages use those until a sequence is too long to be hot.
     shared_slots: int = 0
     shared_blocks: int = 0
+    windows: tuple[int, ...] = ()  # each group's, or 0. Empty if no sequence could pass any.
+    lookahead: int = 0  # pages of a prompt that a group with a window holds for the steps to come
+    state: int = 0  # the blocks of a sequence's recurrent state, or of a snapshot of it
 
     @cached_property
     def page(self) -> PageBlocks:
@@ -70,14 +74,39 @@ class CacheLayout:
         return self.mode != "exact"
 
     @property
+    def reserved(self) -> int:
+        """The blocks that one sequence needs beside its pages, with a snapshot to start from."""
+        return self.page.fixed + 2 * self.state
+
+    @property
     def pages(self) -> int:
-        """How many pages each group can keep, beside one tail."""
-        return (self.blocks - self.page.fixed) // self.page.kept
+        """How many pages each group can keep, beside the `reserved` blocks."""
+        return (self.blocks - self.reserved) // self.page.kept
 
     @property
     def hot_pages(self) -> int:
         """How many of those pages can have hot copies at once."""
-        return (self.blocks - self.page.fixed) // self.page.running if self.page.hot else 0
+        return (self.blocks - self.reserved) // self.page.running if self.page.hot else 0
+
+    def first_needed(self, group: int, pages: int) -> int:
+        """The first of a group's pages that is read in going on from so many whole ones."""
+        window = self.windows and self.windows[group]
+        return max(pages * PAGE - self.recent - window + 1, 0) // PAGE if window else 0
+
+    def most_held(self, group: int, pages: int, *, prefilling: bool = True) -> int:
+        """How many of its pages a sequence holds at once in a group."""
+        window = self.windows and self.windows[group]
+        return min(pages, pages_for(window - 1 + self.recent) + 1 + prefilling * self.lookahead) if window else pages
+
+    def blocks_for(self, pages: int, part: str, *, prefilling: bool = True) -> int:
+        """The most blocks that a sequence of so many pages holds of a `part`, which is an attribute of PageBlocks."""
+        held = (self.most_held(group, pages, prefilling=prefilling) for group in range(len(self.groups)))
+        return sum(count * getattr(sizes, part) for count, sizes in zip(held, self.groups, strict=True))
+
+    def longest_within(self, pages: int, nbytes: int, part: str, each: int = 0) -> int:
+        """The most pages, up to so many, of a sequence whose `part` fits in `nbytes`, with `each` more for a page."""
+        lengths = range(1, pages + 1)
+        return bisect_right(lengths, nbytes, key=lambda n: self.blocks_for(n, part) * self.block_bytes + n * each)
 
     @property
     def encoding_batch(self) -> int:
@@ -104,6 +133,15 @@ class BlockTable(NamedTuple):
     sinks: int  # 0 if the mode has none
 
 
+class StateTable(NamedTuple):
+    """The blocks, as int32, of the recurrent states that one span reads and writes."""
+
+    own: bytes
+    source: bytes = b""  # a snapshot to start from, in place of its own
+    snapshot: bytes = b""  # to be written with the state
+    snapshot_at: int = 0  # before this position
+
+
 class Span(NamedTuple):
     """Positions `start` to `end` of a sequence, to be computed in one step.
 
@@ -115,6 +153,8 @@ class Span(NamedTuple):
     end: int
     tables: tuple[BlockTable, ...]  # one for each group
     exact_from: int = 0  # earlier positions came from a cache, so the tail never had them
+    state: StateTable | None = None
+    drafts: tuple[int, ...] = ()  # the guessed tokens at its last positions. With any, it fills no page.
 
     @property
     def filled(self) -> range:
@@ -123,7 +163,7 @@ class Span(NamedTuple):
 
 
 class PageAddress(NamedTuple):
-    """The blocks of the arena that one sealed page occupies."""
+    """The blocks of the arena that one sealed page occupies. Past the last group, it is a recurrent state."""
 
     group: int
     number: int  # its place in its sequence

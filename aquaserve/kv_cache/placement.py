@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from aquaserve.config.paging import PAGE
 from aquaserve.kernels.layout import HotCode, LayerCode
 from aquaserve.kv_cache.bundle import HALVES, Bundle
 from aquaserve.kv_cache.layout import PageBlocks
-from aquaserve.kv_cache.spec import CacheGroup
+from aquaserve.kv_cache.spec import CacheGroup, RecurrentGroup
 
 MOST_RECORD_BLOCKS = 4  # each needs work lists of its own
 
@@ -34,6 +35,7 @@ class Placement(NamedTuple):
     block_bytes: int
     groups: tuple[GroupPlacement, ...]
     recent: int = 0  # as in Bundle
+    recurrent: RecurrentGroup | None = None
 
     @property
     def code_bytes(self) -> int:
@@ -42,7 +44,11 @@ class Placement(NamedTuple):
 
     @property
     def values_per_token(self) -> int:
-        return sum(2 * len(one.group.layers) * one.group.attention.heads.width for one in self.groups)
+        return sum(one.group.values_per_token for one in self.groups)
+
+    @property
+    def state_blocks(self) -> int:
+        return self.recurrent.blocks(self.block_bytes) if self.recurrent else 0
 
     def bits_per_value(self, form: str) -> float:
         """The bits per value that a form really takes, padding included. `form` is an attribute of PageBlocks."""
@@ -120,26 +126,29 @@ def _exact_blocks(group: CacheGroup, block: int) -> int:
     return -(-len(group.layers) * group.attention.heads.kv // (block // group.attention.heads.slab_bytes))
 
 
-def _codes(mode: str, group: CacheGroup, bundle: Bundle) -> tuple[list[LayerCode], list[HotCode], list[int], list[int]]:
-    """The group's codes for the forms that the mode has, and the bytes of each layer's record and each hot slab."""
-    own = [layer * bundle.slices + i % bundle.slices for i, layer in enumerate(group.layers)]
+def _codes(mode: str, own: range, bundle: Bundle) -> tuple[list[LayerCode], list[HotCode], list[int], list[int]]:
+    """These codes, in the forms that the mode has, and the bytes of each layer's record and of each hot slab."""
     codes = [replace(bundle.codes[index], layer=i) for i, index in enumerate(own) if mode != "direct"]
     hot = [replace(bundle.hot[index], layer=i) for i, index in enumerate(own) if mode != "aqua"]
     slabs = [size for code in hot for size in code.slab_bytes()]
     return codes, hot, [code.keys.nbytes + code.values.nbytes for code in codes], slabs
 
 
-def place(mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None) -> Placement:
+def place(
+    mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None, recurrent: RecurrentGroup | None = None
+) -> Placement:
     """Chooses the block size and packs each group's pages. With no bundle the mode is exact, whatever is asked."""
     if bundle and mode != "exact":
         groups = [group.sliced(bundle.slices) for group in groups]
     shapes = [(len(group.layers), group.attention.heads) for group in groups]
-    least = max(heads.slab_bytes for _, heads in shapes)
+    least = max(recurrent.shape.tile_bytes if recurrent else 0, *(heads.slab_bytes for _, heads in shapes))
     if bundle is None or mode == "exact":
-        block = max(least, min(layers * heads.kv * heads.slab_bytes for layers, heads in shapes))
-        return Placement("exact", block, tuple(GroupPlacement(g, PageBlocks(_exact_blocks(g, block))) for g in groups))
+        block = max(least, math.gcd(*(layers * heads.kv * heads.slab_bytes for layers, heads in shapes)))
+        exact = tuple(GroupPlacement(group, PageBlocks(_exact_blocks(group, block))) for group in groups)
+        return Placement("exact", block, exact, recurrent=recurrent)
 
-    coded = [_codes(mode, group, bundle) for group in groups]
+    starts = accumulate((layers for layers, _ in shapes), initial=0)
+    coded = [_codes(mode, range(*ends), bundle) for ends in pairwise(starts)]
     kinds = [sizes for _, _, records, slabs in coded for sizes in (records, slabs) if sizes]
     block = _best_block(kinds, max(least, *map(max, kinds), *(layers * heads.sink_bytes for layers, heads in shapes)))
     placed = []
@@ -154,4 +163,4 @@ def place(mode: str, groups: Sequence[CacheGroup], bundle: Bundle | None) -> Pla
         blocks = PageBlocks(0, _count(record_places), _count(slab_places), _exact_blocks(group, block), sinks=1)
         parts = tuple(part for part, _ in record_places)
         placed.append(GroupPlacement(group, blocks, tuple(codes), parts, tuple(hot), bundle.slices))
-    return Placement(mode, block, tuple(placed), bundle.recent)
+    return Placement(mode, block, tuple(placed), bundle.recent, recurrent)

@@ -71,6 +71,7 @@ class SealedGroup(ExactGroup):
         tokens: int,
         seqs: int,
         scratch: Tensor,
+        group: int,
         via_records: bool = False,
     ) -> None:
         """`via_records` makes every hot copy from its record, to measure the loss of rebuilt copies."""
@@ -89,7 +90,7 @@ class SealedGroup(ExactGroup):
         self.hot = HotPages(heads, arena, self._table(self.entries, self.blocks.hot))
         staging = torch.empty(staged, heads.kv * heads.slab_bytes, dtype=torch.uint8, device=device)
         self.staging = ExactPages(heads, staging, torch.arange(staged, dtype=torch.int32, device=device)[:, None])
-        self.held = HeldPages(ops, layout, self.records, self.codes, self.parts)
+        self.held = HeldPages(ops, layout, self.records, self.codes, self.parts, group)
 
         on_tails = 2 * (seqs + layout.held_pages) + 3 * SHORT_PROMPTS
         self.passes = [
@@ -143,7 +144,7 @@ class SealedGroup(ExactGroup):
     ) -> None:
         if not batch.decodes:
             return self.decoding.fill_blank(0, uploads)
-        positions, _, _, exact_from = zip(*batch.spans, strict=True)
+        positions, _, _, exact_from, *_ = zip(*batch.spans, strict=True)
         columns = array("i", [*batch.rows[:-1], *positions, *exact_from, *entries[:-1], *[one.sinks for one in tables]])
         index = np.asarray(array("i", batch.decodes))
         row, position, known, start, sinks = np.asarray(columns).reshape(5, -1).take(index, 1)
@@ -156,7 +157,7 @@ class SealedGroup(ExactGroup):
         self, batch: Batch, tables: Sequence[BlockTable], entries: list[int], uploads: Uploads
     ) -> None:
         width, exact = self.blocks.record, RecentWork(self.layout.recent)
-        on_records, on_hot = [], []
+        on_records, on_hot = list[SealedSegment](), list[SealedSegment]()
         whole: list[_PageToSeal] = []
         held: list[_PageToSeal] = []
         rebuilds: list[list[tuple[int, int]]] = [[] for _ in range(width)]
@@ -167,8 +168,10 @@ class SealedGroup(ExactGroup):
             first_slot = slot - span.filled.start if table.hot else slot  # where page 0 would be
             if not table.hot:
                 kept, sealed = memoryview(table.kept).cast("i"), span.filled.start
+                seen = self.heads.first_seen(span.start) // PAGE
                 for part, rows in enumerate(rebuilds):
-                    rows += zip(kept[part : sealed * width : width], range(slot, slot + sealed), strict=True)
+                    blocks = kept[seen * width + part : sealed * width : width]
+                    rows += zip(blocks, range(slot + seen, slot + sealed), strict=True)
             if batch.short:
                 source = self._add_held_rows(span, table, places[len(held) :]) if span.filled else 2 * i
                 held += (self._to_seal(table, p, n, 0, entries[i]) for n, p in enumerate(span.filled, source))
@@ -178,11 +181,10 @@ class SealedGroup(ExactGroup):
                     pages, source = (self._full_tails, 2 * i) if span.start % PAGE else (whole, len(whole))
                     pages.append(self._to_seal(table, page, source, first_slot + page, entries[i]))
                 pieces = exact.add(span, batch.rows[i], 2 * i)
-            for piece in pieces:
-                if piece.first and table.hot:
-                    on_hot.append(SealedSegment(piece.row, piece.size, piece.first, entries[i], table.sinks))
-                elif piece.first:
-                    on_records.append(SealedSegment(piece.row, piece.size, piece.first, slot, table.sinks))
+            segments, start = (on_hot, entries[i]) if table.hot else (on_records, slot)
+            for row, size, position, first, _ in pieces:
+                if self.heads.first_seen(position) < first:
+                    segments.append(SealedSegment(row, size, first, start, table.sinks, position))
             slot += self.layout.slots_for(span, bool(table.hot))
 
         for one, stores, attends in zip(self.passes, exact.stores, exact.attends, strict=True):

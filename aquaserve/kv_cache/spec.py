@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, pages_for
-from aquaserve.kernels.layout import Heads
+from aquaserve.kernels.layout import Heads, Recurrence
+
+# The most that one group's layers outnumber another's. A block holds a group's sinks, so a larger group would need
+# blocks that the smaller one's records can't fill.
+MOST_UNEVEN = 2
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class AttentionSpec:
 
     heads: Heads
     frequencies: tuple[float, ...]  # in radians a position, for each of the D/2 pairs
+    padding: int = 0  # how many of a head's D components are zeros, which only fill it to a size that kernels take
 
     def rope(self, positions: int, device: torch.device) -> Tensor:
         """The table of cosines and sines that `Records` describes. Angles are rounded to fp32, as in training."""
@@ -32,6 +37,11 @@ class CacheGroup(NamedTuple):
     layers: tuple[int, ...]
     unrotated: frozenset[int] = frozenset()  # the model's layers that have no RoPE
 
+    @property
+    def values_per_token(self) -> int:
+        heads = self.attention.heads
+        return 2 * len(self.layers) * heads.kv * (heads.size - self.attention.padding)
+
     def ropes(self, positions: int, device: torch.device) -> list[Tensor]:
         """Each layer's RoPE table. One that has no RoPE gets a table that turns nothing."""
         still = replace(self.attention, frequencies=(0.0,) * len(self.attention.frequencies))
@@ -45,8 +55,31 @@ class CacheGroup(NamedTuple):
         return CacheGroup(attention, tuple(layer for layer in self.layers for _ in range(slices)), self.unrotated)
 
 
-def group_layers(layers: Sequence[AttentionSpec], unrotated: frozenset[int] = frozenset()) -> tuple[CacheGroup, ...]:
-    kinds = dict.fromkeys(layers)
-    return tuple(
-        CacheGroup(kind, tuple(i for i, layer in enumerate(layers) if layer == kind), unrotated) for kind in kinds
-    )
+class RecurrentGroup(NamedTuple):
+    """A model's recurrent layers, whose states for one sequence are allocated, saved and restored together."""
+
+    shape: Recurrence
+    layers: tuple[int, ...]
+
+    @property
+    def state_bytes(self) -> int:
+        return len(self.layers) * self.shape.tiles * self.shape.tile_bytes
+
+    def blocks(self, block_bytes: int) -> int:
+        """How many blocks of this size a state takes."""
+        return -(-len(self.layers) * self.shape.tiles // (block_bytes // self.shape.tile_bytes))
+
+
+def group_layers(
+    layers: Sequence[AttentionSpec | Recurrence], unrotated: frozenset[int] = frozenset()
+) -> tuple[CacheGroup, ...]:
+    """The groups of the layers that attend. Stored bundles depend on them, and on their order."""
+    kinds = [kind for kind in dict.fromkeys(layers) if isinstance(kind, AttentionSpec)]
+    fewest, groups = min(map(layers.count, kinds), default=0), []
+    for kind in kinds:
+        own = [i for i, layer in enumerate(layers) if layer == kind]
+        fitting = kind.heads.slab_bytes // kind.heads.sink_bytes  # the least block holds so many layers' sinks
+        parts = -(-len(own) // max(MOST_UNEVEN * fewest, fitting))
+        runs = (own[len(own) * part // parts : len(own) * (part + 1) // parts] for part in range(parts))
+        groups += [CacheGroup(kind, tuple(run), unrotated) for run in runs]
+    return tuple(groups)

@@ -3,6 +3,8 @@
 A record is written through to both as soon as it is encoded, so evicting it costs nothing. All the waiting is done by
 background threads, on copies that they own, so a step never waits for a tier and an abort never races with one.
 Whatever goes wrong here is only a miss.
+
+Snapshots of recurrent states are kept in the same way. Pages that no snapshot follows are of no use to such a model.
 """
 
 import hashlib
@@ -12,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
@@ -21,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aquaserve.config.paging import PAGE
 from aquaserve.kernels.transfer import on_device
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.disk import DiskStore
@@ -33,8 +36,9 @@ READ_TIMEOUT_SECONDS = 2.0  # a request waits this long for a read, and then com
 BACKLOG_STEPS = 3  # a page is copied once the step after its own has been queued, and the copying takes time
 DISK_BACKLOG_BYTES = 1 << 30
 PINNED_BUFFERS = 4
+SNAPSHOT_BACKLOG = 4  # they are large, and each waits as a copy
 
-Save = tuple[bytes, tuple[PageAddress, ...]]  # a key, and its page in each group
+Save = tuple[bytes, tuple[PageAddress, ...]]  # a key, and its page in each group or else a snapshot
 
 
 class _WriteQueue:
@@ -81,8 +85,11 @@ class TierManager:
         layout, on_gpu = cache.layout, self._device.type == "cuda"
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()  # that all copies to and from the device pass through
+        self._state_bytes = cache.states.group.state_bytes if cache.states else 0
+        self._snapshots = threading.Semaphore(SNAPSHOT_BACKLOG)
+        self._window = min((group.heads.window for group in cache.groups if group.heads.window), default=0)
         for _ in range(PINNED_BUFFERS):
-            size = (layout.page.record + layout.page.sinks) * layout.block_bytes
+            size = max(layout.page.record + layout.page.sinks, layout.state) * layout.block_bytes
             self._buffers.put(torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu))
         backlog = BACKLOG_STEPS * layout.staging_pages + layout.held_pages + seqs
         self._to_host = _WriteQueue("host tier", backlog)  # all pages pass through it
@@ -98,10 +105,15 @@ class TierManager:
         waiting, self._unencoded, ready = [*self._unencoded, *saves], [], []
         coming = self._cache.coming_blocks() if waiting else frozenset()
         for save in waiting:
-            if not coming.isdisjoint(save[1][0].blocks):
+            snapshot = self._is_snapshot(save[1])
+            if not coming.isdisjoint(_blocks(save[1])):
                 self._unencoded.append(save)
+            elif snapshot and not self._snapshots.acquire(blocking=False):
+                continue
             elif self._to_host.reserve():
                 ready.append(save)
+            elif snapshot:
+                self._snapshots.release()
         if ready:
             numbers = [_blocks(pages) for _, pages in ready]
             copies = self._cache.arena.index_select(0, *on_device(self._device, np.concatenate(numbers)))
@@ -112,7 +124,9 @@ class TierManager:
     def touch(self, keys: Sequence[bytes]) -> None:
         """Marks a prefix's pages as used: its start most recently, since the rest is useless without it."""
         if keys and self._to_host.reserve():
-            self._to_host.submit(self._touch, keys[::-1])
+            kinds = (False, True) if self._state_bytes else (False,)
+            stored = [self._stored_key(key, page, kind) for page, key in enumerate(keys) for kind in kinds]
+            self._to_host.submit(self._touch, stored[::-1])
 
     def fetch(self, id: int, keys: Sequence[bytes], first_page: int) -> None:
         """Starts reading consecutive pages, as far as the first miss. `finished_fetches` gives the result."""
@@ -136,10 +150,10 @@ class TierManager:
                 read.cancel()
             elif read:
                 self._fetched[id] = read.result()
-        return {id: len(records) for id, records in self._fetched.items()}
+        return {id: max(len(found) - bool(self._state_bytes), 0) for id, found in self._fetched.items()}
 
     def install(self, id: int, pages: Sequence[Sequence[PageAddress]]) -> None:
-        """Puts the records that a fetch found in their pages' blocks."""
+        """Puts the records that a fetch found in their pages' blocks, and its snapshot in the state that ends them."""
         for page, data in zip(pages, self._fetched.pop(id), strict=True):
             if self._stream:
                 data.record_stream(torch.cuda.current_stream(self._device))
@@ -155,6 +169,14 @@ class TierManager:
         self._to_host.flush()
         self._to_disk.flush()
 
+    def _is_snapshot(self, pages: Sequence[PageAddress]) -> bool:
+        return pages[0].group == len(self._cache.groups)
+
+    def _stored_key(self, key: bytes, page: int, snapshot: bool = False) -> bytes:
+        """The key of a page, or of the snapshot after it. A page within every window doesn't depend on their size."""
+        key += f" window {self._window}".encode() if 0 < self._window < (page + 1) * PAGE else b""
+        return key + b" snapshot" if snapshot else key
+
     def _disk_key(self, key: bytes) -> bytes:
         return hashlib.sha256(self._namespace + key).digest()
 
@@ -169,15 +191,20 @@ class TierManager:
             self._buffers.put(buffer)
 
     def _write(self, key: bytes, pages: Sequence[PageAddress], blocks: Tensor, copied: torch.cuda.Event | None) -> None:
-        if copied:
-            copied.synchronize()
-        with self._buffer(blocks.nbytes) as buffer:
-            arrived = buffer.view(blocks.shape).copy_(blocks).numpy()
-            data = np.concatenate(self._cache.stored_parts(pages, dict(zip(_blocks(pages), arrived, strict=True))))
-        if self.host:
-            self.host.put(key, data)
-        if self.disk and self._to_disk.reserve():
-            self._to_disk.submit(self.disk.put, self._disk_key(key), data.data)
+        snapshot = self._is_snapshot(pages)
+        key = self._stored_key(key, pages[0].number, snapshot)
+        with ExitStack() as backlog:
+            if snapshot:
+                backlog.callback(self._snapshots.release)
+            if copied:
+                copied.synchronize()
+            with self._buffer(blocks.nbytes) as buffer:
+                arrived = buffer.view(blocks.shape).copy_(blocks).numpy()
+                data = np.concatenate(self._cache.stored_parts(pages, dict(zip(_blocks(pages), arrived, strict=True))))
+            if self.host:
+                self.host.put(key, data)
+            if self.disk and self._to_disk.reserve():
+                self._to_disk.submit(_put, self.disk, self._disk_key(key), data, backlog.pop_all())
 
     def _touch(self, keys: Sequence[bytes]) -> None:
         if self.host:
@@ -194,12 +221,22 @@ class TierManager:
             if data is None:
                 break
             found.append(data)
+        while self._state_bytes and found:
+            last = len(found) - 1
+            if (
+                state := self._get(self._stored_key(keys[last], first_page + last, True), self._state_bytes)
+            ) is not None:
+                return [*found, state]
+            found.pop()
         return found
 
     def _read_page(self, key: bytes, page: int) -> Tensor | None:
+        return self._get(self._stored_key(key, page), self._record_bytes + (not page) * self._sink_bytes)
+
+    def _get(self, key: bytes, size: int) -> Tensor | None:
         if (data := self.host.get(key) if self.host else None) is None:
             raw = self.disk.get(self._disk_key(key)) if self.disk else None
-            if raw is None or len(raw) != self._record_bytes + (not page) * self._sink_bytes:
+            if raw is None or len(raw) != size:
                 return None
             data = np.frombuffer(raw, np.uint8)
             if self.host:
@@ -209,6 +246,11 @@ class TierManager:
         with self._buffer(len(data)) as buffer:
             buffer.numpy()[:] = data
             return buffer.to(self._device)
+
+
+def _put(disk: DiskStore, key: bytes, data: np.ndarray, afterwards: ExitStack) -> None:
+    with afterwards:
+        disk.put(key, data.data)
 
 
 def _blocks(pages: Sequence[PageAddress]) -> list[int]:

@@ -1,25 +1,31 @@
 """Everything about a model that its weights don't say: a list of layers, which may differ, and what surrounds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import torch
 
-from aquaserve.kernels.layout import Heads, Selector
-from aquaserve.kv_cache.spec import AttentionSpec, CacheGroup, group_layers
+from aquaserve.kernels.layout import Activation, Heads, Recurrence, Selector
+from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.kv_cache.placement import Placement, place
+from aquaserve.kv_cache.spec import AttentionSpec, CacheGroup, RecurrentGroup, group_layers
+from aquaserve.models.quantization.scheme import Scheme
 from aquaserve.system.errors import UserError
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One decoder layer: its attention, and how its feed-forward chooses experts if it has any."""
+    """One decoder layer: how it mixes tokens, and how its feed-forward chooses experts if it has any."""
 
-    attention: AttentionSpec
+    mixer: AttentionSpec | Recurrence
     qk_norm: Literal["head", "layer"] | None = None  # over what width queries and keys are normalized
     selector: Selector | None = None
     rotates: bool = True  # it applies RoPE
-    norms_outputs: bool = False  # of attention and of the feed-forward, and not their inputs
+    rope_gain: float = 1.0  # on the rotated part of queries and keys. The heads' scale has its square.
+    norms: Literal["inputs", "outputs", "both"] = "inputs"  # of the mixer and of the feed-forward
+    gates_output: bool = False  # attention's output is multiplied by the sigmoid of a second half of each query
+    learned_sinks: bool = False  # each head's softmax has one more score, which has no value
 
 
 @dataclass(frozen=True)
@@ -30,48 +36,83 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     hidden: int
     vocab: int
-    dtype: torch.dtype  # of the weights
+    dtype: torch.dtype  # of the weights that are not quantized
     max_positions: int
-    window: int | None  # of sliding-window attention, which is plain attention for sequences that fit in it
+    window: int | None  # of its sliding-window layers
     eps: float
     tied: bool
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0  # as Heads.softcap
+    routed_scale: float = 1.0  # on the routed experts' output
+    activation: Activation = Activation.SILU  # of the feed-forward layers
+    gain_offset: float = 0.0  # added to each norm's weight
+    unread: tuple[str, ...] = ()  # the starts of the names of tensors that serving has no use for
+    window_limit: str = ""  # why no sequence may pass the window, if none may
+    quantization: Scheme | None = None
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         return group_layers(
-            [layer.attention for layer in self.layers],
+            [layer.mixer for layer in self.layers],
             frozenset(i for i, layer in enumerate(self.layers) if not layer.rotates),
         )
 
     @property
-    def attention(self) -> AttentionSpec:
-        """The attention of all layers, for calibration and conversion, which take only models whose layers share it."""
-        if len(self.cache_groups) > 1:
-            raise UserError("This model's layers differ in their attention, so it runs only with --kv-cache exact.")
-        return self.cache_groups[0].attention
+    def cached_layers(self) -> list[int]:
+        """The layers that attend, in the order of a bundle's codes."""
+        return [layer for group in self.cache_groups for layer in group.layers]
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, Recurrence)), None)
+
+    def attention_of(self, layer: int) -> AttentionSpec:
+        mixer = self.layers[layer].mixer
+        assert isinstance(mixer, AttentionSpec)
+        return mixer
 
     @property
     def heads(self) -> Heads:
-        return self.attention.heads
+        """The heads of the first layer that attends. In every family the others have as many, of the same size."""
+        return self.cache_groups[0].attention.heads
 
     @property
     def selector(self) -> Selector | None:
         """How the first layer that has experts chooses them. None for a dense model."""
         return next((layer.selector for layer in self.layers if layer.selector), None)
 
+    def place(self, mode: str, bundle: Bundle | None) -> Placement:
+        """How this model's pages and states are cut into blocks, in a mode."""
+        shape, groups = self.recurrence, self.for_bundle(bundle, mode).cache_groups
+        layers = tuple(i for i, layer in enumerate(self.layers) if layer.mixer == shape)
+        return place(mode, groups, bundle, RecurrentGroup(shape, layers) if shape else None)
+
+    def within_window(self, reason: str) -> "ModelSpec":
+        """The same model for sequences that fit in its window, to which a window makes no difference."""
+
+        def plain(layer: LayerSpec) -> LayerSpec:
+            if isinstance(mixer := layer.mixer, AttentionSpec):
+                return replace(layer, mixer=replace(mixer, heads=replace(mixer.heads, window=0)))
+            return layer
+
+        return replace(self, layers=tuple(map(plain, self.layers)), window_limit=reason)
+
+    def for_bundle(self, bundle: Bundle | None, mode: str) -> "ModelSpec":
+        """The model as a bundle has it. An older one predicts layers with a window from those without."""
+        if bundle and mode != "exact" and len(bundle.chains) < len(self.cache_groups):
+            return self.within_window("Its bundle was made for no more: run `aquaserve calibrate` again")
+        return self
+
     @property
     def max_length(self) -> int:
-        return min(self.max_positions, self.window or self.max_positions)
+        return min(self.max_positions, self.window) if self.window and self.window_limit else self.max_positions
 
     def longest_sequence(self, max_model_len: int | None) -> int:
         """The context to serve, given the operator's limit. Raises UserError if the model can't reach that."""
         if max_model_len is None or max_model_len <= self.max_length:
             return max_model_len or self.max_length
         if max_model_len <= self.max_positions:
-            raise UserError(
-                f"Sliding-window attention is not supported, so --max-model-len can't pass the window, {self.window}."
-            )
+            raise UserError(f"--max-model-len can't pass the sliding window, {self.window}. {self.window_limit}.")
         raise UserError(f"--max-model-len is {max_model_len}, but this model has only {self.max_positions} positions.")

@@ -42,7 +42,7 @@ class StreamedDecoder:
         return {name for name in self.tensors if name.startswith(f"{LAYERS}{layer}.")}
 
     def layer(self, index: int) -> Layer:
-        weights = Weights(_Subset(self.tensors, self._names(index)), self.ops, self.spec.dtype, brief=True)
+        weights = Weights(_Subset(self.tensors, self._names(index)), self.ops, self.spec, brief=True)
         layer = Layer(index, self.spec, weights)
         weights.refuse_unused()
         return layer

@@ -50,6 +50,7 @@ METHOD = (
 REPORT = "conversion.json"
 HELD_OUT = 8  # one row of text in this many is kept for the report
 POOR_AGREEMENT = 0.95
+CONVERTIBLE = ("mixtral", "qwen3_moe", "olmoe", "granitemoe")
 
 
 class ConversionPlan(NamedTuple):
@@ -67,6 +68,8 @@ def convert(name: str, folder: Path, out: Path, d_low: int | None, tokens: int, 
     spec = make_spec(config)
     if spec.selector is not None and spec.selector.by_norm:
         raise UserError(f"{name} is already an Autonomy-of-Experts model.")
+    if spec.quantization:
+        raise UserError(f"{name} is quantized. Convert its 16-bit original, and serve that with --quantization.")
     checkpoint = Checkpoint(folder)
     plan = _plan(name, config, spec, checkpoint, d_low)
     tokenizer = load_tokenizer(folder)
@@ -105,6 +108,9 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
     dense_model = UserError(f"{name} is a dense model. Only a routed mixture of experts can be converted.")
     if spec.selector is None:
         raise dense_model
+    if spec.family not in CONVERTIBLE or spec.attention_of(0).padding:
+        kinds = ", ".join(CONVERTIBLE)
+        raise UserError(f"An AoE checkpoint can't describe {name}. It takes {kinds}, with heads of 64, 128 or 256.")
     # On the meta device, this checks every tensor's name and shape now rather than hours in, and takes no memory.
     shapes = {key: tensor.to("meta") for key, tensor in checkpoint.items()}
     if spec.tied:

@@ -14,10 +14,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from aquaserve.models.decoder import Attention, Layer
+from aquaserve.models.decoder import Layer
 from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.models.families.registry import make_spec
 from aquaserve.models.layers.attention import batch_attention
+from aquaserve.models.layers.context import Context
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
 from aquaserve.moe.selection import RecordingBackend, Selection, balance_loss
@@ -66,10 +67,10 @@ class AoELayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = nn.RMSNorm(spec.hidden)
         self.mlp = _dense(config) if index in config.mlp_only_layers else AoEExperts(config)
 
-    def forward(self, x: Tensor, attention: Attention) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor, attention: Context) -> tuple[Tensor, ...]:
         """Returns the residual stream, and then a Selection's fields if the layer has experts."""
         ops = RecordingBackend(x.device, x.dtype)
-        weights = Weights(dict(self.named_parameters(f"model.layers.{self.index}")), ops, x.dtype)
+        weights = Weights(dict(self.named_parameters(f"model.layers.{self.index}")), ops, self.spec, x.dtype)
         x = Layer(self.index, self.spec, weights)(x, attention)
         return x, *(ops.latest or ())
 

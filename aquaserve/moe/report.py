@@ -86,7 +86,7 @@ class _ModelRun:
             self.expert_multiply_adds += used
         else:
             used = sum(m.data.numel() for m in matrices)
-        self.multiply_adds += used + layer.qkv.data.numel() + layer.out.data.numel()
+        self.multiply_adds += used + sum(product.matrix.data.numel() for product in layer.mixer.products())
         return inputs
 
     def metrics(self, nll: float) -> ModelMetrics:

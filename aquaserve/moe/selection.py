@@ -22,7 +22,7 @@ class RecordingBackend(ReferenceBackend):
 
     latest: Selection | None = None
 
-    def select(self, x: Tensor, selector: Selector) -> TopKOutput:
+    def select(self, x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
         scores = experts.scores(x, selector)
         choice = experts.select(scores, Selector(selector.experts, selector.active, False, selector.renormalize))
         self.latest = Selection(scores, choice.experts.long())

@@ -30,6 +30,9 @@ def bind_replicas(config: Config, cores: float | None, load: Load = load_engine)
         model_files=Files.of_model(config.model.path),
         bundle_file=Files.of(bundle.parent, [bundle.name]) if bundle and not calibrates_beside(config) else None,
         origin=ray.get_runtime_context().get_node_id(),
+        draft_files=Files.of_model(draft)
+        if (draft := engine.speculative_config and engine.speculative_config.folder)
+        else None,
     )
     return serve.deployment(
         Replica,

@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from aquaserve.config.settings import ServerConfig
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.metrics import merge
-from aquaserve.server.http.errors import DONE, ApiError, event
+from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.guards import OPEN_PATHS, with_guards
 from aquaserve.server.http.limits import Bodies
 from aquaserve.server.http.metrics import CONTENT_TYPE
@@ -131,9 +131,9 @@ class _Client:
 
     async def fail(self, error: ApiError) -> None:
         if not self._streaming:
-            await error.response({})(self._scope, self._receive, self._send)
+            await error.response({}, self._scope["path"])(self._scope, self._receive, self._send)
         elif not self.answered:
-            await self._send({"type": "http.response.body", "body": event(error.json()) + DONE})
+            await self._send({"type": "http.response.body", "body": error.last_events(self._scope["path"])})
 
     async def leaves(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -39,6 +39,7 @@ class Blueprint:
     model_files: Files
     bundle_file: Files | None
     origin: str  # the id of the node that has those files
+    draft_files: Files | None = None
 
 
 class Replica:
@@ -71,6 +72,9 @@ class Replica:
         """The app's ASGI messages, in batches. Cancelling this is the client's disconnect."""
         if self._engine.failure:
             yield Refusal(self._name, self._engine.failure)
+            return
+        if self._name not in call.refused_by and (id := call.stored_response()) and id not in self._app.state.responses:
+            yield Refusal(self._name, "")  # once all have, one is asked again, and gives the error
             return
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: asyncio.Queue[Message] = asyncio.Queue()
@@ -122,6 +126,9 @@ def _on_this_node(blueprint: Blueprint) -> Config:
     model, engine = replace(blueprint.config.model, folder=blueprint.model_files.here(read)), blueprint.config.engine
     if engine.kv_bundle and blueprint.bundle_file:
         engine = replace(engine, kv_bundle=blueprint.bundle_file.here(read) / engine.kv_bundle.name)
+    if engine.speculative_config and blueprint.draft_files:
+        speculation = replace(engine.speculative_config, folder=blueprint.draft_files.here(read))
+        engine = replace(engine, speculative_config=speculation)
     if ray.get_runtime_context().get_node_id() != blueprint.origin:  # calibration runs there
         engine = replace(engine, reserved_bytes=0)
     return replace(blueprint.config, model=model, engine=engine)

@@ -6,7 +6,7 @@ deferred until a larger one replaces it, and holds up no other.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from aquaserve.scheduler.kv_cache_manager import KVCacheManager, StepBudget
 from aquaserve.scheduler.sequence import Sequence
 from aquaserve.system.errors import context_overflow
 from aquaserve.worker.plan import ScheduledChunk, SchedulerOutput, StepResults
-from aquaserve.worker.request import EngineOutput
+from aquaserve.worker.request import EngineOutput, Logprob
 
 _OVERFLOW = "The model's activations are not finite. If it runs in float16, try --dtype bfloat16."
 
@@ -79,9 +79,14 @@ class Scheduler:
                 outputs.append(_too_long(sequence, longest))
         return outputs
 
-    def schedule(self, fetched: Mapping[int, int]) -> SchedulerOutput:
-        """Plans the next step. `fetched` has the number of pages that each newly finished fetch found."""
+    def schedule(self, fetched: Mapping[int, int], drafts: Mapping[Sequence, tuple[int, ...]] = {}) -> SchedulerOutput:
+        """Plans the next step. `fetched` has the number of pages that each newly finished fetch found.
+
+        `drafts` are guesses at running sequences' next tokens. They get what the budget has left, and need every
+        earlier step's results to be in.
+        """
         cache = self.cache
+        cache.slide_windows()
         self._grow()
         cache.take_fetched(self.running.values(), fetched)
         self.admit(self.step_tokens)
@@ -97,10 +102,12 @@ class Scheduler:
         shared = self.step_tokens - len(chosen)  # each has one token, and they share the rest
         budget = StepBudget(shared, shared, cache.scratch_slots(is_slow))
         spans = [(sequence, span) for sequence in chosen if (span := cache.plan_span(sequence, budget))]
+        if drafts:
+            spans = [(one, cache.add_drafts(one, span, drafts.get(one, ()), budget)) for one, span in spans]
 
         operations, moving = cache.take_operations(budget)
         self._open[self.steps] = _OpenStep([sequence for sequence, _ in spans], moving, budget)
-        chunks = tuple([ScheduledChunk(sequence.id, span, span.end == sequence.length) for sequence, span in spans])
+        chunks = tuple([ScheduledChunk(sequence.id, span, span.end >= sequence.length) for sequence, span in spans])
         new = tuple([sequence.request for sequence, _ in spans if sequence.num_cached is None])
         ended, self._ended_ids = tuple(self._ended_ids), []
         return SchedulerOutput(self.steps, chunks, new, ended, operations, cache.take_new_blocks(), is_slow)
@@ -113,7 +120,7 @@ class Scheduler:
             while sequence.id in self.running and not self.cache.grow(sequence):
                 if len(self.running) > 1:
                     self._preempt(self.running[next(reversed(self.running))])
-                else:
+                elif not self.cache.drop_snapshots(sequence):
                     self.cache.drop_a_record(reversed(self.waiting.values()), sparing=sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -134,14 +141,14 @@ class Scheduler:
         for sequence in list(islice(self.waiting.values(), self.max_num_seqs)):
             if backlog >= tokens or len(running) >= self.max_num_seqs:
                 return
-            if (hits := cache.find_prefix(sequence, in_progress, fetching)) is None:
+            if (hit := cache.find_prefix(sequence, in_progress, fetching)) is None:
                 continue
-            while not cache.admit(sequence, hits, running.values()):
+            while not cache.admit(sequence, hit, running.values()):
                 if running:
                     return
                 cache.drop_a_record(reversed(self.waiting.values()), sparing=sequence)
             running[sequence.id], sequence.last_step = self.waiting.pop(sequence.id), self.steps
-            in_progress.add(cache.next_key(sequence))
+            in_progress |= cache.next_keys(sequence)
             backlog, fetching = backlog + self._backlog(sequence), fetching + (sequence.fetch_id is not None)
 
     def _backlog(self, sequence: Sequence) -> int:
@@ -152,8 +159,8 @@ class Scheduler:
         sequences, _, budget = self._open[plan.step]
         for sequence, (_, span, completes) in zip(sequences, plan.chunks, strict=True):
             sequence.last_step = plan.step
-            if completes and span.end + 1 < sequence.max_length:  # the last token is no input
-                sequence.length = span.end + 1
+            if completes and sequence.length + 1 < sequence.max_length:  # the last token is no input
+                sequence.length += 1
             if sequence.num_cached is None:
                 sequence.num_cached = span.filled.start * PAGE
                 self.prefix_queries += len(sequence.prompt) if self.cache.enable_prefix_caching else 0
@@ -173,11 +180,24 @@ class Scheduler:
             sequences[index].hidden_states.append(states)
         self.cache.publish_sealed(plan.step)
         del self._open[plan.step]
-        return outputs + [
+        outputs += [
             self._advance(sequence, index, results)
             for index, (sequence, chunk) in enumerate(zip(sequences, plan.chunks, strict=True))
             if chunk.completes and not sequence.ended  # it may have ended while the step ran
         ]
+        for index, later in results.after_drafts.items():
+            outputs += self._advance_further(sequences[index], later)
+        return outputs
+
+    def _advance_further(self, sequence: Sequence, later: list[tuple[int, Logprob | None]]) -> Iterator[EngineOutput]:
+        """Adds the token that follows each accepted draft."""
+        for token, logprob in later:
+            if sequence.ended:
+                return
+            self.cache.accept_drafts(sequence, 1)
+            if finish := sequence.append(token):
+                self.remove(sequence.id)
+            yield EngineOutput(sequence.id, token, logprob, None, finish)
 
     def _advance(self, sequence: Sequence, index: int, results: StepResults) -> EngineOutput:
         if index in results.grammar_failed:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from aquaserve.config.paging import PAGE, pages_for
-from aquaserve.kv_cache.block_pool import RequestPages, first_key, next_key
+from aquaserve.kv_cache.block_pool import Page, RequestPages, first_key, next_key
 from aquaserve.kv_cache.layout import BlockTable
 from aquaserve.worker.request import FinishReason, Logprob, Request
 
@@ -32,6 +32,12 @@ class Sequence:
         self.hot = False  # it attends to hot copies
         self.cold: list[int] = []  # its sealed pages whose hot copies may have to be rebuilt first
         self.fetch_id: int | None = None  # of the read from a lower tier that it waits for
+        self.fetches_more = False  # once its windows have moved on
+        self.fork = 0  # after so many pages it parts from a cached sequence
+        self.state = RequestPages(0)  # its recurrent state, and the snapshots that it holds
+        self.state_table = b""  # that state's blocks
+        self.restore: Page | None = None  # the snapshot that its next span starts from
+        self.reply_snapshot = 0  # the pages before the latest in its reply
         self._keys = [first_key(self.params.cache_salt)]
 
     @property
@@ -40,7 +46,8 @@ class Sequence:
 
     @property
     def num_pages(self) -> int:
-        return len(self.held[0].pages)
+        """How many pages every group has opened."""
+        return min([len(held.pages) for held in self.held])
 
     @property
     def num_whole_pages(self) -> int:
@@ -57,6 +64,11 @@ class Sequence:
         scored = len(self.prompt_logprobs)
         scoring = self.params.prompt_logprobs is not None and scored < len(self.prompt) - 1
         return (scored if scoring else len(self.tokens) - 1) // PAGE
+
+    @property
+    def resume_points(self) -> tuple[int, int]:
+        """The numbers of pages from which others are likely to go on: its fork, and the most that its prompt has."""
+        return self.fork, (len(self.prompt) - 1) // PAGE
 
     def key(self, page: int) -> bytes:
         """The prefix cache's key for one of its pages, whose tokens must all be known."""

@@ -11,12 +11,14 @@ from aquaserve.config.settings import Config
 from aquaserve.engine.client import EngineClient
 from aquaserve.frontend.frontend import Frontend
 from aquaserve.server import openapi
+from aquaserve.server.anthropic.routes import add_messages_routes
 from aquaserve.server.http import playground
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.guards import with_guards
 from aquaserve.server.http.limits import Service
 from aquaserve.server.http.metrics import CONTENT_TYPE, Metrics
 from aquaserve.server.openai.routes import OpenAIRoutes
+from aquaserve.server.responses.routes import add_responses_route
 
 logger = logging.getLogger("aquaserve")
 
@@ -36,7 +38,10 @@ async def start_app(engine: EngineClient, config: Config) -> tuple[FastAPI, Fron
 
 def _make_app(engine: EngineClient, frontend: Frontend, config: Config) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(config.model_names[0], engine)
-    OpenAIRoutes(Service(engine, frontend, metrics, config.server.max_unfinished), config).add_to(app)
+    service = Service(engine, frontend, metrics, config.server.max_unfinished)
+    OpenAIRoutes(service, config).add_to(app)
+    add_responses_route(app, service, config.model_names)
+    add_messages_routes(app, service, config.model_names)
     document = lru_cache(1)(partial(openapi.document, config))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -58,7 +63,7 @@ def _make_app(engine: EngineClient, frontend: Frontend, config: Config) -> FastA
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
-        return ApiError(error.status_code, message).response(dict(error.headers or {}))
+        return ApiError(error.status_code, message).response(dict(error.headers or {}), request.scope["path"])
 
     app.add_middleware(with_guards, config.server)
     return app

@@ -10,10 +10,12 @@ from pydantic.json_schema import models_json_schema
 from aquaserve.config.settings import Config
 from aquaserve.engine.info import EngineInfo
 from aquaserve.frontend.request import MAX_CHOICES
+from aquaserve.server.anthropic.request import MessagesBody
 from aquaserve.server.http.errors import Error
 from aquaserve.server.http.guards import OPEN_PATHS
 from aquaserve.server.openai import responses as api
 from aquaserve.server.openai.requests import MAX_DETOKENIZED, MAX_LISTED_TOKENS, ChatBody, CompletionBody
+from aquaserve.server.responses.request import ResponsesBody
 from aquaserve.system.version import __version__
 
 Schema = dict[str, Any]
@@ -47,11 +49,22 @@ def document(config: Config, info: EngineInfo) -> Schema:
         content: Schema = _json(kind) | {"text/event-stream": {}}
         return operation(summary, content, (*_OF_ANY_BODY, 500, 503), body)
 
+    def as_another(summary: str, body: str, error: str = "") -> Schema:
+        """A route whose replies its API's maker describes."""
+        any_object = {"application/json": {"schema": {"type": "object"}}}
+        described = operation(summary, any_object | {"text/event-stream": {}}, (*_OF_ANY_BODY, 500, 503), body)
+        for status, failure in described["responses"].items():
+            failure["content"] = failure["content"] if error or status == "200" else any_object
+        return described
+
     names = {"enum": config.model_names}
     model_id = {"name": "id", "in": "path", "required": True, "schema": _STRING, "example": config.model_names[0]}
     paths: dict[str, dict[str, Schema]] = {
         "/v1/chat/completions": {"post": generation("The next message of a chat.", "ChatBody", "ChatCompletion")},
         "/v1/completions": {"post": generation("The continuation of a prompt.", "CompletionBody", "Completion")},
+        "/v1/responses": {"post": as_another("A response, as in OpenAI's Responses API.", "ResponsesBody", "Error")},
+        "/v1/messages": {"post": as_another("A message, as in Anthropic's Messages API.", "MessagesBody")},
+        "/v1/messages/count_tokens": {"post": as_another("The input_tokens of such a request.", "MessagesBody")},
         "/v1/models": {"get": operation("The model, under each of its names.", _json("Models"))},
         "/v1/models/{id}": {"get": operation("The model.", _json("Model"), (404,)) | {"parameters": [model_id]}},
         "/tokenize": {"post": operation("A text's or a chat's tokens.", _json("Tokens"), _OF_ANY_BODY, "TokenizeBody")},
@@ -73,7 +86,7 @@ def document(config: Config, info: EngineInfo) -> Schema:
 
 
 def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
-    bodies = [(ChatBody, "validation"), (CompletionBody, "validation")]
+    bodies = [(kind, "validation") for kind in (ChatBody, CompletionBody, ResponsesBody, MessagesBody)]
     schemas = models_json_schema(bodies, ref_template=_ref("{model}")["$ref"])[1]["$defs"]  # type: ignore[arg-type]
     chat, completion, message = (schemas[name]["properties"] for name in ("ChatBody", "CompletionBody", "Message"))
 
@@ -84,12 +97,14 @@ def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
     completion["logprobs"] = _either(completion["logprobs"], {"const": False})
     part = {"type": "object", "properties": {"type": {"const": "text"}, "text": _STRING}, "required": ["text"]}
     message["content"] = _either(_STRING, _list(part))
+    listed = {"ResponsesBody": ["input"], "InputItem": ["content", "summary", "output"], "MessagesBody": ["system"]}
+    for name, own in (listed | {"Turn": ["content"], "ContentBlock": ["content"]}).items():
+        schemas[name]["properties"] |= {key: _either(_STRING, schemas[name]["properties"][key]) for key in own}
     for fields in (chat, completion):
         fields |= dict.fromkeys(("top_p", "min_p"), _between(0, 1))
         fields |= dict.fromkeys(("presence_penalty", "frequency_penalty"), _between(-2, 2))
-        fields |= dict.fromkeys(
-            ("min_tokens", "max_tokens", "max_completion_tokens"), _between(0, info.max_model_len, _INTEGER)
-        )
+        fields |= dict.fromkeys(("max_tokens", "max_completion_tokens"), _between(-1, info.max_model_len, _INTEGER))
+        fields["min_tokens"] = _between(0, info.max_model_len, _INTEGER)
         fields |= {
             "model": names,
             "temperature": _NUMBER | {"minimum": 0},

@@ -39,6 +39,9 @@ class Vocabulary:
             )
         self.special = frozenset(id for id, token in added.items() if token.special)
         self.added = {token.content: id for id, token in added.items()}  # the special ones, and tags such as <think>
+        for ours, mistrals in (("<think>", "[THINK]"), ("</think>", "[/THINK]")):
+            if mistrals in self.added:
+                self.added.setdefault(ours, self.added[mistrals])
         self.size = max(self._bytes) + 1
         self.longest = max(map(len, self._bytes.values()))
         # SentencePiece puts a space before the first word, and decoding takes it off again.

@@ -17,8 +17,10 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         own = Tokenizer.from_file(str(file)) if file.exists() else None
         byte_level = bool(own and own.decoder and json.loads(own.decoder.__getstate__())["type"] == "ByteLevel")
         # Some of Mistral's byte-level tokenizers were published with another's regex. The fix would ruin any other.
-        options = {"fix_mistral_regex": byte_level} if _family(folder) in ("mistral", "ministral") else {}
+        options = {"fix_mistral_regex": byte_level} if _family(folder) in ("mistral", "ministral", "mistral3") else {}
         pretrained = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False, **options)
+        if not pretrained.chat_template and (processors := folder / "chat_template.json").exists():  # a vision model's
+            pretrained.chat_template = json.loads(processors.read_bytes())["chat_template"]
     except Exception as error:  # a damaged file raises anything from KeyError to a bare Exception
         cause = " ".join(str(error).split())[:200] if file.exists() else "it needs a tokenizer.json."
         raise UserError(f"Cannot load the tokenizer in {folder}: {cause}") from None

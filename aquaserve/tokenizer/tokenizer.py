@@ -33,7 +33,13 @@ def check_bytes(text: bytes, most: int, param: str) -> None:
 class Tokenizer:
     """Encodes prompts and chats with a transformers tokenizer, and holds its vocabulary and chat template."""
 
-    def __init__(self, pretrained: Any, chat_template: str | None = None, tool_parser: str | None = None) -> None:
+    def __init__(
+        self,
+        pretrained: Any,
+        chat_template: str | None = None,
+        tool_parser: str | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
         self.pretrained = pretrained
         self._backend = backend = pretrained.backend_tokenizer
         backend.no_truncation()
@@ -56,11 +62,17 @@ class Tokenizer:
         )
 
         spellings = [token.content for token in controls if len(token.content) > 1]
-        self.template = ChatTemplate(pretrained, spellings, chat_template, tool_parser)
+        self.template = ChatTemplate(pretrained, spellings, chat_template, tool_parser, variables)
 
     @classmethod
-    def load(cls, folder: Path, chat_template: str | None = None, tool_parser: str | None = None) -> Self:
-        return cls(load_tokenizer(folder), chat_template, tool_parser)
+    def load(
+        cls,
+        folder: Path,
+        chat_template: str | None = None,
+        tool_parser: str | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> Self:
+        return cls(load_tokenizer(folder), chat_template, tool_parser, variables)
 
     @property
     def has_chat_template(self) -> bool:

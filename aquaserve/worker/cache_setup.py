@@ -9,7 +9,6 @@ from aquaserve.kv_cache.bundle import Bundle, bundle_digest
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
-from aquaserve.kv_cache.placement import place
 from aquaserve.kv_cache.tiers import TierManager
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.machine import available_memory
@@ -28,8 +27,8 @@ def make_cache(
     profiled: int = 0,
 ) -> KVCache:
     """Sizes and allocates the cache, for steps of up to so many tokens and sequences, which need `profiled` bytes."""
-    budget = config.kv_cache_memory_bytes
-    placement, length = place(config.cache_mode, spec.cache_groups, bundle), spec.longest_sequence(config.max_model_len)
+    budget, spec = config.kv_cache_memory_bytes, spec.for_bundle(bundle, config.cache_mode)
+    placement, length = spec.place(config.cache_mode, bundle), spec.longest_sequence(config.max_model_len)
     limit = None if config.enable_prefix_caching else seqs
     holds_pages = ops.asynchronous and not config.via_records
     needs = CacheRequirements(
@@ -50,7 +49,8 @@ def make_tiers(cache: KVCache, spec: ModelSpec, config: EngineConfig, bundle: Bu
     if not config.kv_cache_dir:
         return TierManager(cache, b"", host, None, config.max_num_seqs) if host else None
     disk = DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
-    return TierManager(cache, disk_namespace(spec, bundle_digest(bundle)), host, disk, config.max_num_seqs)
+    namespace = disk_namespace(spec.for_bundle(bundle, config.cache_mode), bundle_digest(bundle))
+    return TierManager(cache, namespace, host, disk, config.max_num_seqs)
 
 
 def disk_namespace(spec: ModelSpec, bundle_identity: str) -> bytes:
@@ -64,4 +64,6 @@ def disk_namespace(spec: ModelSpec, bundle_identity: str) -> bytes:
         numbers = attention.heads.scale, spec.eps, spec.embedding_scale, spec.residual_scale, *attention.frequencies
         words += (f"{number:.5g}" for number in numbers)
         words += sorted(unrotated)
+        words += [f"softcap {attention.heads.softcap:.5g}"] if attention.heads.softcap else []
+    words += [f"routed {spec.routed_scale:.5g}"] if spec.routed_scale != 1 else []
     return hashlib.sha256(" ".join(map(str, words)).encode()).digest()

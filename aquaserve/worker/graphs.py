@@ -5,6 +5,7 @@ A step is padded to the next size. Padding attends to nothing, stores nothing an
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -53,8 +54,7 @@ class StepGraphs:
     def _steps(self, shapes: list[tuple[int, bool]]) -> Iterator[Step]:
         for size, prompts in shapes:
             uploads, tokens = Uploads(), min(size, self._cache.short_tokens) if prompts else 0
-            for group in self._cache.groups:
-                group.prepare_largest(min(size, self.sizes[False][-1]), tokens, uploads)
+            self._cache.prepare_largest(min(size, self.sizes[False][-1]), tokens, uploads)
             uploads.send()
             yield partial(self._forward, size, prompts)
 
@@ -67,10 +67,12 @@ class StepGraphs:
         size = self.sizes[prompts][bisect_left(self.sizes[prompts], rows)]
         uploads.add(self._rows, [rows])
         uploads.send()
-        states = self._replays[size, prompts]()[:rows]
-        if self.checking:
-            # At the padded size, so that cuBLAS rounds alike. A short step can be repeated: it stores the same values.
-            got, want = states.float(), self._forward(size, prompts)[:rows].float()
-            if not bool(((got - want).norm(dim=1) <= rounding_limit(states.dtype) * want.norm(dim=1)).all()):
-                raise GraphMismatch(f"a replay of {rows} rows as {size} differs from the eager step, or is not finite")
+        if not self.checking:
+            return self._replays[size, prompts]()[:rows]
+        # A short step can be repeated, since it stores the same keys and values. It would advance a state twice.
+        with self._cache.states.unchanged() if self._cache.states else nullcontext():
+            states = self._replays[size, prompts]()[:rows]
+        got, want = states.float(), self._forward(size, prompts)[:rows].float()  # padded, so that cuBLAS rounds alike
+        if not bool(((got - want).norm(dim=1) <= rounding_limit(states.dtype) * want.norm(dim=1)).all()):
+            raise GraphMismatch(f"a replay of {rows} rows as {size} differs from the eager step, or is not finite")
         return states

@@ -13,11 +13,17 @@ from aquaserve.models.loading.model import Model
 from aquaserve.worker.graphs import StepGraphs
 from aquaserve.worker.logprobs import PendingLogprobs
 from aquaserve.worker.pending_step import PendingStep
-from aquaserve.worker.plan import SchedulerOutput
+from aquaserve.worker.plan import SchedulerOutput, StepResults
+from aquaserve.worker.request import Logprob
 from aquaserve.worker.request_state import RequestState
 from aquaserve.worker.sampler import Sampler
 
 LOGIT_ROWS = 64  # of a prompt at a time, which bounds their memory
+
+
+def most_logits(seqs: int) -> int:
+    """The most rows of logits in a step, drafts included, for which start-up sets memory aside."""
+    return max(seqs, LOGIT_ROWS)
 
 
 class ModelRunner:
@@ -35,13 +41,13 @@ class ModelRunner:
         self.graphs: StepGraphs | None = None
         self.ids, self._sources, self._last_rows, self._inputs = (
             torch.zeros(size, dtype=torch.int32, device=decoder.ops.device)
-            for size in (tokens, tokens, seqs, tokens + seqs)
+            for size in (tokens, tokens, most_logits(seqs), tokens + seqs)
         )
         # Row i's token is _inputs[_sources[i]]: one that the host gave, or one that the last step drew.
         self._given, self._drawn = self._inputs.split([tokens, seqs])
         self._row_sums = torch.zeros(tokens, device=decoder.ops.device)
         self.batch: Batch | None = None  # the last that was launched
-        self.layers = decoder.ops.record_step(lambda ids: decoder.forward(ids, cache.attention), self.ids)
+        self.layers = decoder.ops.record_step(lambda ids: decoder.forward(ids, cache), self.ids)
 
     def forward(self, rows: int, prompts: bool) -> Tensor:
         """The last layer's output for each row of a prepared step. With `prompts`, it also sums each row."""
@@ -92,8 +98,12 @@ class ModelRunner:
         self.batch = batch = self.cache.prepare(spans, uploads)
         self._feed(states, batch, previous, uploads)
         step.due = [i for i, state in enumerate(states) if completes[i] and state.params.max_tokens]
+        rows = [batch.rows[i + 1] - 1 - len(spans[i].drafts) for i in step.due]
+        for i in (i for i in step.due if spans[i].drafts) if batch.prompts else ():
+            step.drafted[i] = range(len(rows), len(rows) + len(spans[i].drafts))
+            rows += range(batch.rows[i + 1] - len(spans[i].drafts), batch.rows[i + 1])
         if some := len(step.due) < batch.rows[-1]:
-            uploads.add(self._last_rows, [batch.rows[i + 1] - 1 for i in step.due])
+            uploads.add(self._last_rows, rows)
         if self.graphs and self.graphs.takes(batch):
             hidden = self.graphs.replay(batch, uploads)
         else:
@@ -102,8 +112,10 @@ class ModelRunner:
         self.cache.finish()
         self._report(step, batch, hidden)
         if step.due:
-            last = hidden.index_select(0, self._last_rows[: len(step.due)]) if some else hidden
+            last = hidden.index_select(0, self._last_rows[: len(rows)]) if some else hidden
             step.logits = self.decoder.logits(last)
+            if step.drafted:
+                step.draft_logits, step.logits = step.logits, step.logits[: len(step.due)]
 
     def _feed(self, states: list[RequestState], batch: Batch, previous: PendingStep | None, uploads: Uploads) -> None:
         """Says where each row's token is."""
@@ -115,10 +127,10 @@ class ModelRunner:
         places = dict(zip(drawers, range(len(drawers)), strict=True))
         for state, span in zip(states, batch.spans, strict=True):
             if span.start < len(state.tokens):
-                known = state.tokens[span.start : span.end]
+                known = [*state.tokens[span.start : span.end], *span.drafts]
                 sources += range(len(ids), len(ids) + len(known))
                 ids += known
-            if span.end > len(state.tokens):
+            if span.end > len(state.tokens) and not span.drafts:
                 sources.append(first_drawn + places[state])
         uploads.add(self._given, ids)
         uploads.add(self._sources, sources)
@@ -146,6 +158,29 @@ class ModelRunner:
         logits, step.logits = step.logits, None
         if logits is None:
             return
+        self._draw(step, logits)
+
+    def verify(self, step: PendingStep, results: StepResults) -> StepResults:
+        """Goes on drawing for each chunk while its last token is the one that was drafted.
+
+        Every token is drawn from the model's own logits, by the draw that a plain step would make. So the output has
+        the model's distribution, and a draft is accepted as often as any exact method could accept a fixed guess.
+        """
+        later: dict[int, list[tuple[int, Logprob | None]]] = {index: [] for index in step.drafted}
+        last, position = results, 0
+        while due := [index for index in step.drafted if _was_drafted(step, index, position, last)]:
+            assert step.draft_logits is not None
+            (rows,) = on_device(self.ids.device, np.array([step.drafted[index][position] for index in due]))
+            self._draw(turn := PendingStep(step.plan, step.states, due), step.draft_logits.index_select(0, rows))
+            last, position = turn.results(), position + 1
+            for index in due:
+                later[index].append((last.tokens[index], last.logprobs.get(index)))
+            results = results._replace(
+                overflowed=results.overflowed | last.overflowed, grammar_failed=last.grammar_failed
+            )
+        return results._replace(after_drafts=later)
+
+    def _draw(self, step: PendingStep, logits: Tensor) -> None:
         step.drawers = states = [step.states[index] for index in step.due]
         step.sampled = tokens = self.sampler.sample(logits, states)
         step.tokens = Download(tokens)
@@ -163,3 +198,9 @@ class ModelRunner:
             found.append(PendingLogprobs(logits, tokens, [state.params.prompt_logprobs or 0] * len(tokens)))
             state.num_scored += len(tokens)
         return found
+
+
+def _was_drafted(step: PendingStep, index: int, position: int, last: StepResults) -> bool:
+    """Whether a chunk's latest token is its draft at this position, and the output may go on after it."""
+    drafts, token = step.plan.chunks[index].span.drafts, last.tokens.get(index)
+    return position < len(drafts) and token == drafts[position] and token not in step.states[index].ends

@@ -19,6 +19,10 @@ class PendingStep:
     states: list[RequestState]  # of each chunk's request
     due: list[int] = field(default_factory=list)  # the chunks that draw a token
     logits: Tensor | None = None  # theirs, until they have drawn
+    drafted: dict[int, range] = field(
+        default_factory=dict
+    )  # chunks with drafts, and the rows of the logits after those
+    draft_logits: Tensor | None = None
     sampled: Tensor | None = None  # the tokens, on the device
     drawers: list[RequestState] = field(default_factory=list)  # whose each of those is
     tokens: Download | None = None
@@ -32,7 +36,7 @@ class PendingStep:
     def allows_overlap(self) -> bool:
         """Whether the next step can be scheduled and launched before this one's results are read."""
         # A slow step's time is what the other requests are owed, so it must be the real one.
-        return bool(self.states) and not self.plan.slow
+        return bool(self.states) and not self.plan.slow and not self.drafted
 
     def results(self) -> StepResults:
         """Waits for this step, and for none that was launched after it. Call it once."""

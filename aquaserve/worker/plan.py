@@ -22,7 +22,7 @@ class ScheduledChunk(NamedTuple):
 class CacheOperations:
     """Moves of pages between forms and tiers. A worker makes them in this order, before it computes any chunk."""
 
-    saves: tuple[tuple[bytes, PageInEachGroup], ...] = ()  # records to write to the lower tiers, by key
+    saves: tuple[tuple[bytes, PageInEachGroup], ...] = ()  # records and snapshots to write to the lower tiers, by key
     moves: tuple[Mapping[int, int], ...] = ()  # blocks to copy to others, in turns
     touches: tuple[tuple[bytes, ...], ...] = ()  # the keys of prefixes that were used
     fetches: tuple[tuple[int, tuple[bytes, ...], int], ...] = ()  # reads to start: an id, the keys and their first page
@@ -52,3 +52,4 @@ class StepResults(NamedTuple):
     hidden_states: Mapping[int, Any] = {}
     overflowed: Set[int] = frozenset()  # their activations are not finite
     grammar_failed: Set[int] = frozenset()
+    after_drafts: Mapping[int, list[tuple[int, Logprob | None]]] = {}  # the token drawn after each accepted draft

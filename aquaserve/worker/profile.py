@@ -5,7 +5,6 @@ import torch
 from aquaserve.config.paging import PAGE
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.layout import CacheLayout
-from aquaserve.kv_cache.placement import place
 from aquaserve.models.loading.model import Model
 from aquaserve.system.errors import UserError
 from aquaserve.worker.logprobs import PendingLogprobs
@@ -18,7 +17,7 @@ from aquaserve.worker.request_state import RequestState
 
 def largest_step(model: Model, tokens: int, seqs: int) -> None:
     """Computes `tokens` rows, and `seqs` draws of the costliest kind. The cache, which needs little, gets no work."""
-    decoder, placement = model.decoder, place("exact", model.decoder.spec.cache_groups, None)
+    decoder, placement = model.decoder, model.decoder.spec.place("exact", None)
     layout = CacheLayout("exact", placement.block_bytes, 1, PAGE, tuple(group.blocks for group in placement.groups))
     runner = ModelRunner(model, KVCache(decoder.ops, layout, placement, tokens, 1), tokens, seqs)
     hidden = runner.forward(tokens, True).zero_()  # attention wrote nothing, so they could be anything

@@ -24,6 +24,8 @@ class SamplingParams:
     presence_penalty: float = 0.0  # on the output's alone
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: frozenset[int] = frozenset()  # if there are any, no other is drawn
+    bad_sequences: tuple[tuple[int, ...], ...] = ()  # no token is drawn that ends one, unless nothing else is allowed
     min_tokens: int = 0  # until then no EOS or stop token is drawn
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False

@@ -11,6 +11,7 @@ from aquaserve.worker.grammar import GrammarMatcher
 from aquaserve.worker.request import Request, SamplingParams
 
 GREEDY_BELOW = 1e-5  # a temperature
+_BANNED = -1e20  # finite, so that a token is still drawn where a mask allows only banned ones
 EXTREME = 1e9  # temperatures and penalties beyond it, or its inverse, act as it does and can't overflow
 
 
@@ -24,7 +25,10 @@ class RequestState:
         self.ends = params.stop_token_ids | eos_token_ids  # held back until min_tokens
         self.matcher = GrammarMatcher(params.grammar, self.ends, len(self.prompt)) if params.grammar else None
         self.penalized = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
-        self.steered = bool(self.matcher or params.logit_bias or params.min_tokens)  # the host has a say in its draws
+        self.masked = bool(self.matcher or params.allowed_token_ids)
+        # Whether the host has a say in its draws.
+        self.steered = bool(self.masked or params.logit_bias or params.min_tokens or params.bad_sequences)
+        self._mask: np.ndarray | None = None
         self.reports = params.hidden_states or params.prompt_logprobs is not None  # on more than its last position
         self.num_scored = 0  # prompt tokens whose log-probabilities were reported
 
@@ -33,14 +37,26 @@ class RequestState:
         return len(self.tokens) - len(self.prompt) < self.params.min_tokens
 
     def allowed(self, vocab: int) -> np.ndarray:
-        """Its grammar's mask for the next token."""
-        assert self.matcher
-        return self.matcher.allowed(self.tokens, vocab, not (self._is_short or self.params.ignore_eos))
+        """The mask for the next token, of its grammar or its allowed tokens."""
+        if self.matcher:
+            return self.matcher.allowed(self.tokens, vocab, not (self._is_short or self.params.ignore_eos))
+        if self._mask is None:
+            bits = np.zeros(vocab + -vocab % 32, np.uint8)
+            bits[list(self.params.allowed_token_ids)] = 1
+            self._mask = np.packbits(bits, bitorder="little").view(np.int32)
+        return self._mask
 
     def biases(self) -> Mapping[int, float]:
         """What to add to the next token's logits."""
-        held_back = self._is_short and not self.matcher
-        return self.params.logit_bias | dict.fromkeys(self.ends, -math.inf) if held_back else self.params.logit_bias
+        biases, start = self.params.logit_bias, len(self.prompt)
+        if self.params.bad_sequences:
+            last = tuple(self.tokens[max(start, len(self.tokens) - max(map(len, self.params.bad_sequences))) :])
+            biases = biases | {
+                bad[-1]: _BANNED
+                for bad in self.params.bad_sequences
+                if len(bad) == 1 or last[1 - len(bad) :] == bad[:-1]
+            }
+        return biases | dict.fromkeys(self.ends, -math.inf) if self._is_short and not self.matcher else biases
 
 
 def _draw(params: SamplingParams, vocab: int) -> bytes:

@@ -40,7 +40,7 @@ class Sampler:
         newcomers = self._assign_slots(states)
         draws["counts"] = array("i", map(self._slots.get, states, repeat(-1)))
         steered = [(row, state) for row, state in enumerate(states) if state.steered]
-        masks = {row: state.allowed(self.vocab) for row, state in steered if state.matcher}
+        masks = {row: state.allowed(self.vocab) for row, state in steered if state.masked}
         biases = {row * self.vocab + token: bias for row, state in steered for token, bias in state.biases().items()}
 
         arrays = {"draws": draws.view(np.int32).reshape(len(states), -1)}

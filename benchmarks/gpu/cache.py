@@ -152,7 +152,7 @@ def _fused(bench: _Bench, hot: tuple[HotPages, HotCode] | None, name: str, nbyte
     """A decode's whole attention, as the engine plans it: with RoPE, its unfinished page and the merge."""
     ops, heads, rows = bench.ops, bench.heads, np.arange(bench.sequences)
     qkv = tuple(bench.scale.random(len(rows), n * heads.size) for n in (heads.queries, heads.kv, heads.kv))
-    work, uploads = DecodeWork(len(rows), max(ops.splits_at_once() // heads.kv, 1), ops.device), Uploads()
+    work, uploads = DecodeWork(len(rows), max(ops.splits_at_once() // heads.kv, 1), 0, ops.device), Uploads()
     context, start = bench.length * PAGE + 0 * rows, rows * bench.length
     work.fill(np.array([rows, context - 1, context - PAGE, start + bench.length - 1, 0 * rows, start]), uploads)
     uploads.send()

@@ -1,6 +1,7 @@
 """Holds every kernel to the reference."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,13 +43,18 @@ def jobs(scale: Scale) -> Jobs:
     )
     for rows in (1, 7):
         add(f"dense, {rows} rows", "dense layers", dense_shape=(rows, scale.hidden, scale.shape.ffn // 4))
+    add("8 and 4 bits", "quantized", quantized=True)
     for name, case in scale.cache_cases.items():
         add(name, *_CACHE_CHECKS, cache_case=case)
     for name, experts in scale.expert_cases.items():
         add(name, "experts", expert_case=experts)
+    for name, shape in scale.recurrences.items():
+        add(name, "recurrence", recurrence=shape)
 
     far = CacheCase(scale.heads, ((PAGE - 3, 40), (PAGE, 1)), skipped_bytes=FAR * BF16.itemsize)
     crowded = ExpertCase(Selector(8, 2, False, True), BF16, scores="crowded")
     add("past 2³¹", *_CACHE_CHECKS, kind=FarBackend, cache_case=far)
+    far_states = replace(far, skipped_bytes=FAR * torch.float32.itemsize)
+    add("past 2³¹", "recurrence", cache_case=far_states, recurrence=next(iter(scale.recurrences.values())))
     add("past 2³¹", "experts", kind=FarBackend, expert_case=crowded)
     return found

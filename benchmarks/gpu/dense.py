@@ -1,6 +1,7 @@
 """Times the decoder's element-wise kernels, and holds the RoPE kernel that the baselines use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,9 +12,14 @@ from torch import Tensor
 
 from aquaserve.config.paging import pages_for
 from aquaserve.kernels.check.cache import random_rope
+from aquaserve.kernels.layout import TAPS, Activation, RecurrentWeights, States
+from aquaserve.kernels.quantized import nearest
 from aquaserve.kernels.reference import dense as reference
+from aquaserve.kernels.reference import recurrent
 from aquaserve.kernels.triton import dense
 from aquaserve.kernels.triton.constants import PAGE
+from aquaserve.kernels.worklist import StateSegment, Worklist
+from aquaserve.models.quantization.scheme import AT_LOAD
 from gpu.jobs import Jobs
 from gpu.scale import Scale
 from gpu.table import Row
@@ -71,12 +77,46 @@ def _time(scale: Scale, tokens: int) -> Iterator[Row]:
     )
     both = scale.random(tokens, 2 * scale.shape.ffn)
     gates, others = both.chunk(2, 1)
-    yield race(f"gate, T={tokens}", lambda: dense.gate(both), lambda: F.silu(gates) * others, nbytes=3 * gates.nbytes)
+    yield race(
+        f"gate, T={tokens}",
+        lambda: dense.gate(others, gates, Activation.SILU),
+        lambda: F.silu(gates) * others,
+        nbytes=3 * gates.nbytes,
+    )
+
+
+def _time_quantized(scale: Scale, tokens: int) -> Iterator[Row]:
+    """Beside cuBLAS on the same weights in bf16."""
+    ops, x, weight = scale.backend(), scale.random(tokens, scale.hidden), scale.random(scale.shape.ffn, scale.hidden)
+    for method, form in AT_LOAD.items():
+        matrix = ops.pack(replace(nearest(weight, *form), fp8_inputs=True))
+        ours = partial(_discarding, ops.linear, x, matrix)  # whose result the checks hold to the reference
+        yield race(f"linear, {method}, T={tokens}", ours, partial(F.linear, x, weight), nbytes=matrix.data.nbytes)
+
+
+def _discarding(call: Callable[..., Tensor], *arguments: object) -> None:
+    call(*arguments)
+
+
+def _time_recurrent(scale: Scale, tokens: int) -> Iterator[Row]:
+    """One sequence from no state, beside the reference's chunked form."""
+    ops = scale.backend()
+    for name, shape in scale.recurrences.items():
+        sizes = (TAPS, shape.channels), (shape.channels,), *[(shape.heads,)] * 3
+        weights = RecurrentWeights(*(scale.random(*size).float().abs() / 4 for size in sizes))
+        arena = torch.zeros(1, shape.tiles * shape.tile_bytes, dtype=torch.uint8, device=ops.device)
+        states = States(shape, arena, torch.zeros(1, 1, dtype=torch.int32, device=ops.device))
+        work = Worklist(StateSegment, 1, ops.device).fill([StateSegment(0, tokens, -1, 0, -1, 0)])
+        x, gates = scale.random(tokens, shape.channels), scale.random(tokens, shape.heads * (1 + shape.delta_rule))
+        for kernel, inputs in (("convolve", (x,)), ("scan", (x, gates))):
+            ours, theirs = (partial(getattr(by, kernel), *inputs, weights, states, work, 0) for by in (ops, recurrent))
+            yield race(f"{kernel}, {name}, T={tokens}", ours, theirs)
 
 
 def _time_all(scale: Scale) -> Iterator[Row]:
     for tokens in scale.tokens:
-        yield from _time(scale, tokens)
+        for timed in (_time, _time_quantized, _time_recurrent):
+            yield from timed(scale, tokens)
 
 
 def jobs(scale: Scale) -> Jobs:

@@ -9,7 +9,7 @@ from random_model import LLAMA_8B, Shape
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.cache import LONG_SPANS, CacheCase
 from aquaserve.kernels.check.experts import ExpertCase
-from aquaserve.kernels.layout import Heads, Selector
+from aquaserve.kernels.layout import Heads, Recurrence, Selector
 from aquaserve.kernels.triton.backend import TritonBackend
 
 BF16 = torch.bfloat16
@@ -36,6 +36,7 @@ class Scale:
     device: str
     shape: Shape  # of the dense model
     cache_cases: dict[str, CacheCase]
+    recurrences: dict[str, Recurrence]
     expert_cases: dict[str, ExpertCase]
     tokens: tuple[int, ...]  # in a step. The most are also the length of a prefill.
     decodes: tuple[tuple[int, int], ...]  # (sequences, context)
@@ -92,12 +93,18 @@ FULL = Scale(
         "Qwen2.5-7B, HIGGS": CacheCase(_heads(28, 4, 128), _SPANS, group=2),
         "SmolLM2, 30 layers": CacheCase(_heads(9, 3, 64), layers=30),
         "4,096 channels": CacheCase(_heads(32, 32, 128)),
+        "Gemma 2": CacheCase(Heads(16, 8, 256, 1 / 16, BF16, 4096, 50.0), LONG_SPANS),
+        "gpt-oss": CacheCase(Heads(64, 8, 64, 1 / 8, BF16, PAGE), LONG_SPANS, learned_sinks=True),
+        "Qwen3.5": CacheCase(_heads(16, 4, 256), LONG_SPANS),
         "fp16": CacheCase(_heads(8, 2, 64, torch.float16), _SPANS),
         "fp32": CacheCase(_heads(8, 2, 128, torch.float32), _SPANS),
     },
+    recurrences={"delta rule": Recurrence(True, 16, 32, 128, 128), "Mamba-2": Recurrence(False, 1, 48, 128, 64)},
     expert_cases={
         "128 experts, 1 token": ExpertCase(_QWEN3.selector, BF16, 1, 512, 256),
         "128 experts, 8,192 tokens": ExpertCase(_QWEN3.selector, BF16, 8192, 192, 256),
+        "512 experts": ExpertCase(Selector(512, 10, False, True), BF16),
+        "by sigmoid, with biases": ExpertCase(Selector(160, 8, False, True, sigmoid=True), BF16, biased=True),
         "AoE": ExpertCase(_GRANITE.selector, BF16, 100, 341, 512),
         "tied norms": ExpertCase(Selector(13, 3, True, False), BF16, 8191, scores="tied"),
         "all on one expert": ExpertCase(Selector(8, 1, False, False), BF16, 1000, scores="crowded"),
@@ -135,6 +142,7 @@ REHEARSAL = replace(
     device="cpu",
     shape=Shape(_TINY, 96, 256, 2, 4 * PAGE),
     cache_cases={"tiny": CacheCase(_TINY, ((PAGE, 1),), layers=1)},
+    recurrences={"tiny": Recurrence(True, 1, 1, 16, 32)},
     expert_cases={"tiny": ExpertCase(Selector(4, 2, True, True), BF16, 3)},
     tokens=(PAGE,),
     decodes=((1, PAGE),),

@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -104,22 +105,23 @@ def _cacheless_prefill(decoder: Decoder, length: int) -> float:
     """Seconds to the first token on the same kernels, but for attention: in one pass, and storing nothing."""
     ops, heads = decoder.ops, decoder.spec.heads
     rope, positions = (
-        decoder.spec.attention.rope(length, ops.device),
+        decoder.spec.attention_of(0).rope(length, ops.device),
         torch.arange(length, dtype=torch.int32, device=ops.device),
     )
     ids = torch.randint(decoder.spec.vocab, (length,), dtype=torch.int32, device=ops.device)
 
-    def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attention(layer: int, q: Tensor, k: Tensor, v: Tensor, sink_bias: None = None) -> Tensor:
         q, k = (rotate(x, positions, rope) for x in (q, k))
         q, k, v = (x.unflatten(1, (-1, heads.size))[None].transpose(1, 2) for x in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=heads.scale, enable_gqa=True)
         return out[0].transpose(0, 1).flatten(1)
 
+    context = SimpleNamespace(attention=attention)
     qkv = [decoder.embed(ids)[:, :width] for width in (heads.queries * heads.size, heads.width, heads.width)]
     with torch.no_grad(), sdpa_kernel(fastest_attention(lambda: attention(0, *qkv), repeats=1)):
-        decoder.logits(decoder.layers[0](decoder.embed(ids), attention)[-1:]).argmax().item()  # compiles and allocates
+        decoder.logits(decoder.layers[0](decoder.embed(ids), context)[-1:]).argmax().item()  # compiles and allocates
         began = time.perf_counter()
-        decoder.logits(decoder.forward(ids, attention)[-1:]).argmax().item()
+        decoder.logits(decoder.forward(ids, context)[-1:]).argmax().item()
     return time.perf_counter() - began
 
 

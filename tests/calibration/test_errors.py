@@ -28,7 +28,7 @@ def captured(layers, fisher, importance):
     """`layers` are [LAYERS, 2, TOKENS, WIDTH]."""
     with tempfile.TemporaryFile() as file:
         heads = Heads(2, 2, 64, 1, torch.float32)
-        found = Capture(file, heads, LAYERS, torch.zeros(1, SINKS + TOKENS), torch.device("cpu"))
+        found = Capture(file, heads, [LAYERS], torch.zeros(1, SINKS + TOKENS), torch.device("cpu"))
         for layer, both in enumerate(layers):
             found.write(layer, 0, *torch.nn.functional.pad(both, (0, 0, SINKS, 0)).to(found.dtype))
         found.fisher[:], found.importance[:] = fisher, importance
@@ -82,6 +82,6 @@ def test_hot_bits_go_to_the_layer_whose_important_tokens_lie_furthest_out(matter
     importance[RARE] = matters
     with captured(layers, torch.eye(WIDTH), importance) as found:
         statistics = [head_statistics(found, layer) for layer in range(LAYERS)]
-        hot = fit_hot(fit_fisher(found, 2), statistics, [0.5**pair for pair in range(32)], 5.25)
+        hot = fit_hot(fit_fisher(found, 2), statistics, [[0.5**pair for pair in range(32)]] * LAYERS, 5.25)
     bits = [int(code.keys.widths.sum()) for code in hot]
     assert bits[widest] > max(bits[:widest] + bits[widest + 1 :])

@@ -1,6 +1,7 @@
 """`aquaserve doctor`, held to what a real engine then does."""
 
 import argparse
+import json
 import re
 import shutil
 import sys
@@ -15,6 +16,7 @@ from aquaserve.kernels.cpu.backend import CpuBackend
 from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
 from aquaserve.worker.request import Request, SamplingParams
+from tests.models.published import PUBLISHED
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -202,3 +204,15 @@ def test_bad_arguments_are_refused_by_name(run, config_only):
     ):
         with pytest.raises(UserError, match=message):
             run(*arguments)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_each_familys_published_shape_is_sized(run, tmp_path, name):
+    billions, fields = PUBLISHED[name]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    status, out = run(tmp_path, "--kernels", "reference", "--gpu", "300GiB", "--context", 4096)
+    size, unit = re.search(r"([\d,.]+) (.)iB of bfloat16 weights", out).groups()
+    assert status == 0
+    assert float(size.replace(",", "")) * {"M": 2**20, "G": 2**30}[unit] == pytest.approx(2e9 * billions, rel=0.03)
+    idle = {row[0]: int(row[4]) for row in map(str.split, re.findall(r"(?m)^\S+(?: +[\d.]+){4}", out.replace(",", "")))}
+    assert idle["adaptive"] > idle["(FP8)"] > idle["exact"] > 0

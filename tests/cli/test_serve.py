@@ -53,7 +53,10 @@ def test_a_command_line_written_for_vllm_reaches_every_setting(serve, tiny, tmp_
         enforce_eager=True,
         stall_seconds=7,
     )
-    assert (config.chat, config.model_names) == (ChatConfig("{{ messages }}\n", "hermes", "qwen3"), ["a", "b"])
+    assert (config.chat, config.model_names) == (
+        ChatConfig("{{ messages }}\n", tool_call_parser="hermes", reasoning_parser="qwen3"),
+        ["a", "b"],
+    )
     assert config.server == ServerConfig(
         host="localhost",
         port=0,

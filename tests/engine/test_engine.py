@@ -282,7 +282,7 @@ def test_an_overflow_in_a_prompt_is_an_error_and_is_never_cached(tiny, tiny_bund
     model = replace(sound, decoder=Decoder(sound.decoder.spec, tensors, sound.decoder.ops))
     engine = poisoned(model, tiny_bundle, overlap, kv_cache=form, enable_prefix_caching=True)
     assert "not finite" in run(engine, ((*prompt(50), 1, *prompt(250)), params))[0][-1].error
-    assert engine.scheduler.cache.pool.pages == [0]
+    assert engine.scheduler.cache.pool.pages == [0, 0]
 
 
 @pytest.mark.parametrize("budget", [1_700_000, 2**24])

@@ -7,15 +7,17 @@ from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.engine.startup import check_kernels
+from aquaserve.kernels.cpu.backend import CpuBackend
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
+from tests.models.families import MODELS
 
 
-def spoil_second_splits(qkv, rope, pages, decodes, splits, layer, hot, out):
+def spoil_second_splits(qkv, rope, pages, decodes, splits, layer, hot, out, _):
     out[[decode.row for decode in decodes.rows() if decode.splits > 1]] = torch.nan
 
 
@@ -40,3 +42,19 @@ def test_a_warm_up_that_is_not_finite_stops_the_start(tiny):
     model = replace(sound, decoder=Decoder(sound.decoder.spec, tensors, sound.decoder.ops))
     with pytest.raises(UserError, match=r"failed at start-up.*not finite"):
         Engine(model, EngineConfig(), warm=True)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma 2", "qwen3-next", "glm-4.5"])
+def test_the_check_of_the_kernels_takes_each_kind_of_layer_and_sees_a_fault_in_it(make_model, calibrate_tiny, name):
+    folder, _ = make_model(MODELS[name][0], **MODELS[name][1])
+    spec, bundle, ops = read_spec(folder), calibrate_tiny(folder), CpuBackend(1)
+    check_kernels(ops, spec, bundle)
+    attend, scan, select = ops.attend_exact, ops.scan, ops.select
+
+    def unlimited(q, pages, *rest):
+        attend(q, replace(pages, heads=replace(pages.heads, window=0, softcap=0.0)), *rest)
+
+    ops.attend_exact, ops.select = unlimited, lambda x, selector, bias: select(x, selector)
+    ops.scan = lambda x, gates, *rest: scan(x, gates + 0.1, *rest)
+    with pytest.raises(UserError, match={"qwen3-next": "scan", "glm-4.5": "select"}.get(name, "attend_exact")):
+        check_kernels(ops, spec, None)

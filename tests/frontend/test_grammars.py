@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from aquaserve.system.errors import InvalidRequest
-from aquaserve.tokenizer.tool_calls import FORMATS
+from aquaserve.tokenizer.tools.formats import FORMATS
 from tests.server.replies import Chat, calls_of, tool
 from tests.tokenizer import tiny_tokenizers
 
@@ -39,10 +39,14 @@ def chat():
     return Chat(tiny_tokenizers.byte_level())
 
 
-@pytest.fixture(scope="module", params=[(format, tags) for format in FORMATS for tags in ("spelled", "tokens")])
+@pytest.fixture(
+    scope="module",
+    params=[(format, tags) for format in FORMATS if format != "openai" for tags in ("spelled", "tokens")],
+)
 def caller(request):
     format, tags = request.param
-    return Chat(tiny_tokenizers.tagged(True) if tags == "tokens" else tiny_tokenizers.byte_level(), tool_parser=format)
+    pretrained = tiny_tokenizers.tagged(True) if tags == "tokens" else tiny_tokenizers.byte_level()
+    return Chat(pretrained, tool_parser=format)
 
 
 def written(caller, name, arguments):
@@ -98,7 +102,7 @@ def test_whitespace_is_bounded_whatever_the_schema_asks(chat):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (formatted({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
+        (formatted(record(a=record(b={"type": "string", "pattern": "(a"}))), "'a.b': invalid regex: unclosed group"),
         (formatted({"type": "string", "minLength": 2, "maxLength": 1}), "Unsatisfiable"),
         (formatted({"type": "word"}), "word"),
         (formatted({"$ref": "other.json"}), "other.json"),
@@ -108,7 +112,10 @@ def test_whitespace_is_bounded_whatever_the_schema_asks(chat):
         (formatted({"const": "x" * 2**18}), "longer than 262144"),
         ({"guided_regex": "(?=a)b"}, "look-around"),
         ({"guided_regex": "a" * 8193}, "longer than 8192"),
-        ({"tools": [tool("f", {"not": {}, "type": "object"})], "tool_choice": "required"}, "not"),
+        (
+            {"tools": [*TOOLS, tool("f", referring({"type": "word"}))], "tool_choice": "required"},
+            "'f', the property 'a'",
+        ),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_in_a_line_that_names_the_field_and_the_cause(chat, body, cause):
@@ -125,7 +132,7 @@ def test_without_llguidance_only_constraints_are_refused(monkeypatch):
 
 
 def test_required_calls_name_a_tool_and_fit_its_parameters(caller):
-    choices = list(caller.babbles(12, tools=TOOLS, tool_choice="required"))
+    choices = list(caller.babbles(24, tools=TOOLS, tool_choice="required"))
     assert {(choice.message.content, choice.finish_reason) for choice in choices} == {(None, "tool_calls")}
     calls = [call for choice in choices for call in calls_of(choice)]
     assert {name for name, _ in calls} == set(PARAMETERS)

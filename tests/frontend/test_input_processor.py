@@ -3,7 +3,7 @@ from dataclasses import fields, replace
 
 import pytest
 
-from aquaserve.frontend.input_processor import read_sampling_defaults
+from aquaserve.frontend.defaults import read_sampling_defaults
 from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.tokenizer import Tokenizer
 from aquaserve.worker.request import SamplingParams
@@ -34,7 +34,10 @@ def test_every_sampling_field_reaches_the_engine(plan):
     plain = {"max_tokens": 9, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "min_p": 0.1, "seed": 5, "min_tokens": 2}
     plain |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": -0.3, "ignore_eos": True}
     plain |= {"cache_salt": "pepper"}
-    (params,) = params_of(plan(prompt="x", logit_bias={"7": -100}, stop_token_ids=[8], logprobs=3, echo=True, **plain))
+    listed = {"logit_bias": {"7": -100}, "stop_token_ids": [8], "allowed_token_ids": [6], "bad_words": ["X"]}
+    (params,) = params_of(plan(prompt="x", logprobs=3, echo=True, **listed, **plain))
+    assert params.allowed_token_ids == {6} and [len(bad) for bad in params.bad_sequences] == [2, 1]
+    plain |= {"allowed_token_ids": params.allowed_token_ids, "bad_sequences": params.bad_sequences}
     assert params == SamplingParams(
         logit_bias={7: -100}, stop_token_ids=frozenset({8}), logprobs=3, prompt_logprobs=3, **plain
     )

@@ -35,7 +35,7 @@ def spoil_result(result, *args):
     [
         *[(name, spoil_result) for name in ("embed", "rms_norm", "linear", "grouped_linear", "combine")],
         ("adjust_logits", spoil_result),
-        ("attend_decodes", lambda _, *args: args[-1][-1].mul_(1.01)),
+        ("attend_decodes", lambda _, *args: args[7][-1].mul_(1.01)),
         ("attend_decodes", lambda _, qkv, rope, pages, *rest: pages.arena[pages.table[0, 0], :4].zero_()),
         ("encode_hot_layers", lambda _, hot, *rest: hot.arena[hot.table[1, 1], 128].add_(1)),
         ("copy_blocks", lambda _, arena, work: arena[work.rows()[0].target, 9].add_(1)),

@@ -7,9 +7,12 @@ from aquaserve.kernels.check.cache import CacheCase, check_exact, check_records
 from aquaserve.kernels.check.dense import check_dense
 from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.hot import MIXED, check_hot
+from aquaserve.kernels.check.quantized import QuantizedCase, check_quantized, usual_cases
+from aquaserve.kernels.check.recurrent import check_recurrent
 from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.backend import INSTRUCTION_SETS, CpuBackend
-from aquaserve.kernels.layout import ExactPages, Heads, Selector
+from aquaserve.kernels.layout import ExactPages, Heads, Recurrence, Selector
+from aquaserve.kernels.quantized import Grid, QuantizedWeight
 from aquaserve.kernels.reference import exact
 from aquaserve.kernels.worklist import Segment, Worklist
 
@@ -47,12 +50,23 @@ def test_dense_kernels_match_the_reference(backend, dtype, tokens, inputs, outpu
         CacheCase(Heads(7, 1, 128, 0.09, torch.float16), spans=((0, 2 * PAGE + 1), (9 * PAGE, 1), (PAGE - 1, 1))),
         CacheCase(Heads(2, 2, 64, 1.0, torch.float32), spans=((10 * PAGE - 1, 1), (3, PAGE)), group=2),
         CacheCase(Heads(100, 1, 64, 0.125, torch.bfloat16), spans=((9 * PAGE, 1), (PAGE, 3)), layers=1),
+        CacheCase(Heads(4, 2, 256, 0.06, torch.bfloat16)),
+        CacheCase(Heads(2, 1, 256, 0.1, torch.float32, softcap=2.0), spans=((9 * PAGE, 1), (PAGE, 40))),
+        CacheCase(Heads(3, 1, 64, 0.125, torch.float16, window=PAGE), spans=((0, 3 * PAGE), (PAGE + 1, 1))),
+        CacheCase(Heads(2, 2, 64, 0.2, torch.float32, 9 * PAGE + 50, 3.0), spans=((12 * PAGE, 1), (9 * PAGE, 190))),
     ],
 )
 def test_cache_kernels_match_the_reference(backend, case):
     assert not failures(check_exact(backend, case) + check_records(backend, case))
     for widths in (MIXED, (2,), (4,), (8,)):
         assert not failures(check_hot(backend, case, widths))
+
+
+@pytest.mark.parametrize(
+    "shape", [Recurrence(True, 2, 4, 128, 64), Recurrence(False, 1, 5, 16, 32), Recurrence(True, 3, 3, 32, 96)]
+)
+def test_recurrent_kernels_match_the_reference(backend, shape):
+    assert not failures(check_recurrent(backend, shape, torch.bfloat16))
 
 
 def test_cache_kernels_reach_past_two_gigabytes():
@@ -68,6 +82,8 @@ def test_cache_kernels_reach_past_two_gigabytes():
         ExpertCase(Selector(13, 3, by_norm=True, renormalize=True), torch.float16, scores="tied"),
         ExpertCase(Selector(60, 7, by_norm=False, renormalize=False), torch.bfloat16, scores="tied"),
         ExpertCase(Selector(9, 1, by_norm=True, renormalize=True), torch.bfloat16, 450, 341, scores="crowded"),
+        ExpertCase(Selector(20, 4, by_norm=False, renormalize=True, sigmoid=True), torch.bfloat16, biased=True),
+        ExpertCase(Selector(20, 4, by_norm=False, renormalize=False, sigmoid=True), torch.float32, biased=True),
     ],
 )
 def test_expert_kernels_match_the_reference(backend, case):
@@ -148,3 +164,29 @@ def test_weights_that_12_bits_do_not_suit_stay_as_they_are(backend, fault):
     assert torch.equal(backend.embed(torch.arange(64, dtype=torch.int32), matrix), weight.float())
     for rows in (3, 203):
         assert torch.equal(backend.linear(torch.eye(203)[:rows], matrix).T[:63], weight[:63, :rows].float())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *usual_cases(experts=5),
+        QuantizedCase(Grid.INT4, 32, inputs=576, outputs=500, tokens=(1, 2, 3, 4, 5, 6, 401)),
+        QuantizedCase(Grid.INT8, 0, zeros=True, inputs=1538, outputs=49, tokens=(2, 200)),
+        QuantizedCase(Grid.INT8, 16, reordered=True, inputs=86, experts=3),
+        QuantizedCase(Grid.INT4, 48, zeros=True, inputs=100),
+        QuantizedCase(Grid.FP4, 32, outputs=17),
+        QuantizedCase(Grid.FP8, 128, inputs=576),
+    ],
+    ids=lambda case: f"{case.grid.name}-{case.group}-{case.inputs}",
+)
+def test_quantized_products_match_the_reference(backend, case):
+    assert not failures(check_quantized(backend, torch.bfloat16, case))
+
+
+@pytest.mark.parametrize(("grid", "codes"), [(Grid.INT8, (0, 255)), (Grid.INT4, (0, 15)), (Grid.FP4, (7, 15))])
+def test_integer_sums_hold_the_largest_products_and_pass_nan_on(backend, grid, codes):
+    rows = torch.tensor(codes, dtype=torch.uint8)[:, None].expand(2, 1024)
+    weight = QuantizedWeight(grid, rows, torch.ones(2, 1), 1024, torch.float32)
+    x = torch.tensor([[1.0, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [0, 0, 0, 0], [1, 1, 1, 1]]).repeat(1, 256)
+    x[4, 700] = torch.nan
+    torch.testing.assert_close(backend.linear(x, backend.pack(weight)), x @ weight.dense().T, equal_nan=True)

@@ -24,7 +24,7 @@ def path(tiny_bundle, tmp_path):
 
 @pytest.fixture
 def load(tiny_bundle):
-    return lambda path: load_bundle(path, tiny_bundle.fingerprint, 3, HEADS)
+    return lambda path: load_bundle(path, tiny_bundle.fingerprint, [3], HEADS)
 
 
 def test_a_bundle_comes_back_whole(tiny_bundle, path, load):
@@ -54,7 +54,7 @@ def test_format_version_1_opens(tmp_path):
     checksum = hashlib.sha256(description.encode() + b"".join(parts)).hexdigest()
     save_file(tensors, tmp_path / "bundle", {"aquaserve_bundle": description, "sha256": checksum})
 
-    found = load_bundle(tmp_path / "bundle", Checkpoint(tmp_path).fingerprint(), 1, NARROW)
+    found = load_bundle(tmp_path / "bundle", Checkpoint(tmp_path).fingerprint(), [1], NARROW)
     assert found.losses == {"record": Loss(0.5, 0.25, 9, 8)}
     assert found.codes[0].values.offset == 256 + 4 * 16
     assert found.statistics[0][1].covariance.all()
@@ -89,9 +89,9 @@ def test_a_newer_bundle_asks_for_an_upgrade(tiny_bundle, path, load, monkeypatch
 
 def test_the_wrong_file_is_named_for_what_it_is(tiny, tiny_bundle, path, load):
     with pytest.raises(UserError, match=r"another model's weights \(tiny\)"):
-        load_bundle(path, "other", 3, HEADS)
+        load_bundle(path, "other", [3], HEADS)
     with pytest.raises(UserError, match="shapes"):
-        load_bundle(path, tiny_bundle.fingerprint, 3, NARROW)
+        load_bundle(path, tiny_bundle.fingerprint, [3], NARROW)
     for other, message in (("model.safetensors", "not a calibration bundle"), ("none", "not exist"), (".", "folder")):
         with pytest.raises(UserError, match=message):
             load(tiny[0] / other)

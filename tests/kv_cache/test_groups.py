@@ -58,7 +58,9 @@ def bundle(mixed):
             keys, values = (replace(half, **fine) for half in (code.keys, code.values))
             codes[layer] = replace(code, keys=keys, values=values)
             hot[layer] = random_hot_code(attention.heads, layer, (8, 8), rng)
-    return Bundle("", "", "", 8, *(tuple(found[layer] for layer in range(3)) for found in (codes, hot)), ())
+    return Bundle(
+        "", "", "", 8, *(tuple(found[layer] for layer in mixed[1].cached_layers) for found in (codes, hot)), ()
+    )
 
 
 def error(engine, output, theirs):

@@ -65,7 +65,7 @@ def test_records_outlive_a_restart_bit_for_bit(start, tiny_bundle, model, tmp_pa
     cached, answer = ask(start(kv_cache="aqua"))
     assert cached == 0
     save_bundle(tiny_bundle, tmp_path / "bundle")
-    reopened = load_bundle(tmp_path / "bundle", tiny_bundle.fingerprint, 3, model.decoder.spec.heads)
+    reopened = load_bundle(tmp_path / "bundle", tiny_bundle.fingerprint, [3], model.decoder.spec.heads)
     assert ask(start(bundle=reopened, kv_cache="aqua")) == (5 * PAGE, pytest.approx(answer, abs=1e-4))
 
 
@@ -74,7 +74,7 @@ def test_records_outlive_a_restart_bit_for_bit(start, tiny_bundle, model, tmp_pa
 )
 def test_hot_copies_are_rebuilt_from_records_that_another_engine_stored(start, model, tiny_bundle, writer, tolerance):
     """`aqua` attends to the same records, to which 8-bit hot copies add little. The other makes the same hot copies."""
-    hot = fit_hot(tiny_bundle.codes, tiny_bundle.statistics, model.decoder.spec.attention.frequencies, 8.5)
+    hot = fit_hot(tiny_bundle.codes, tiny_bundle.statistics, [model.decoder.spec.attention_of(0).frequencies] * 3, 8.5)
     bundle = replace(tiny_bundle, hot=hot) if writer == {"kv_cache": "aqua"} else tiny_bundle
     _, written = ask(start(bundle=bundle, **writer))
     engine = start(bundle=bundle, kv_cache="adaptive")
@@ -88,7 +88,7 @@ def test_another_salt_bundle_dtype_or_rope_is_a_miss(start, tiny, model, calibra
     ask(start())
     turned = load_model(ModelConfig(tiny[0]))
     spec = model.decoder.spec
-    slower = replace(spec.attention, frequencies=tuple(f / 2 for f in spec.attention.frequencies))
+    slower = replace(spec.attention_of(0), frequencies=tuple(f / 2 for f in spec.attention_of(0).frequencies))
     turned.decoder.spec = replace(spec, layers=(LayerSpec(slower),) * 3)
     assert ask(start(), cache_salt="other")[0] == 0
     assert ask(start(bundle=calibrate_tiny(tiny[0], bits=3.0)))[0] == 0

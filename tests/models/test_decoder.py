@@ -1,7 +1,6 @@
 """Each family's logits, through the engine that serves, against transformers'."""
 
 import json
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,47 +9,18 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from aquaserve.config.settings import EngineConfig, ModelConfig
+from aquaserve.calibration.bundles import locate_files
+from aquaserve.config.settings import Config, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.layers.attention import CachelessAttention
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_eos_ids, read_spec
-from aquaserve.models.loading.model import load_model
 from aquaserve.system.errors import UserError
 from aquaserve.worker.request import Request, SamplingParams
+from tests.models.families import DELTA, GLM, LLAMA3, MAMBA, MODELS, YARN, long_rope
 
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}
-EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3}
-GRANITE = {
-    "embedding_multiplier": 12.0,
-    "residual_multiplier": 0.22,
-    "logits_scaling": 0.6,
-    "attention_multiplier": 0.05,
-}
-GRANITE_4 = GRANITE | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 4}
-MODELS = {
-    "llama": ("llama", {}),
-    "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "llama 3": ("llama", {"head_dim": 128, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
-    "llama, linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
-    "mistral, sharded": ("mistral", {"shard": "200KB", "num_key_value_heads": 1}),
-    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 256}}),
-    "qwen3": ("qwen3", {"head_dim": 128, "num_key_value_heads": 4}),
-    "ministral": ("ministral", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 512}),
-    "phi-4": ("phi3", {}),
-    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
-    "olmo 2": ("olmo2", {}),
-    "granite 3": ("granite", GRANITE),
-    "granite 4": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "rope"}),
-    "granite 4, no RoPE": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "nope"}),
-    "mixtral": ("mixtral", {"shard": "500KB"}),
-    "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 44, "norm_topk_prob": True, "mlp_only_layers": [0]}),
-    "olmoe": ("olmoe", EXPERTS | {"hidden_size": 256}),
-    "granite-moe": ("granitemoe", GRANITE),
-}
 IDS = torch.randint(301, (300,), generator=torch.Generator().manual_seed(0))
 
 
@@ -126,10 +96,10 @@ def edit(folder, name="config.json", **fields):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "Quantized"),
-        ({"head_dim": 80}, "head size of 80"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"head_dim": 512}, "head size of 512"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
@@ -144,8 +114,15 @@ def edit(folder, name="config.json", **fields):
             "mrope_section",
         ),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ({"model_type": "granitemoehybrid", **GRANITE_4, "num_local_experts": 4}, "beside a shared one"),
-        ({"model_type": "smollm3", "no_rope_layers": [1, 0], "rope_parameters": YARN}, "some layers have no RoPE"),
+        ({"model_type": "granitemoehybrid", **MAMBA, "mamba_n_groups": 3}, "mamba_n_groups"),
+        ({"model_type": "granitemoehybrid", **MAMBA, "time_step_limit": [0.0, 1.0]}, "time_step_limit"),
+        ({"model_type": "granitemoehybrid", **MAMBA, "layer_types": ["mamba"] * 3}, "no layer attends"),
+        ({"model_type": "qwen3_next", **DELTA, "linear_conv_kernel_dim": 2}, "convolution of 2"),
+        ({"model_type": "qwen3_next", **DELTA, "linear_value_head_dim": 48}, "head size of 48"),
+        ({"model_type": "qwen3_next", **DELTA, "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "glm4_moe", **GLM, "n_group": 2}, "n_group"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "not supported, such as model.layers.1"),
         ({"vocab_size": 400}, r"embed_tokens.weight has the shape \[301, 96\]"),
@@ -165,36 +142,30 @@ def test_a_mistral_config_with_layer_types_is_ministrals(make_model):
     assert error(served_logits(folder, IDS[:9]), model(IDS[None, :9]).logits[0]) < 2e-5
 
 
-@pytest.mark.parametrize("name", ["smollm3", "olmo 2", "phi-4", "granite 4"])
-def test_a_family_calibrates_and_answers_through_a_prefix_hit_and_preemptions(make_model, calibrate_tiny, name):
-    folder, peer = make_model(MODELS[name][0], **MODELS[name][1])
-    bundle, model = calibrate_tiny(folder, bits=5.0), load_model(ModelConfig(folder))
-    assert max(loss.kl for loss in bundle.losses.values()) < 0.003
-    prompts = [tuple(IDS[start:end].tolist()) for start, end in ((0, 250), (9, 255), (2, 250), (1, 251))]
-    params = SamplingParams(260, seed=0, logprobs=0, ignore_eos=True)
-    for mode, budget, limit in (("exact", 1_900_000, 1e-4), ("adaptive", 1_900_000, 0.1)):
-        config = EngineConfig(
-            kv_cache=mode, kv_cache_memory_bytes=budget, max_num_batched_tokens=128, max_model_len=512
-        )
-        engine = Engine(model, config, bundle)
-        outputs = list(engine.run(Request(id, prompt, params) for id, prompt in enumerate(prompts)))
-        assert engine.stats().preemptions
-        for id, prompt in enumerate(prompts):
-            own = [output for output in outputs if output.id == id]
-            ids = torch.tensor([*prompt, *(output.token for output in own)])
-            want = peer(ids[None, :-1]).logits[0, -260:].log_softmax(1).gather(1, ids[-260:, None]).flatten()
-            assert (torch.tensor([output.logprob.value for output in own]) - want).abs().mean() < limit
-        hit = list(engine.run([Request(id, (*prompt, 5), replace(params, max_tokens=1)) for id in range(2)]))
-        assert hit[-1].cached_tokens == 128
-
-
-def test_a_sliding_window_limits_the_context(make_model):
-    folder, _ = make_model("mistral", sliding_window=200)
-    info = Engine.load(ModelConfig(folder), EngineConfig()).info
-    assert info.max_model_len == 200
+@pytest.mark.parametrize(("family", "window", "reason"), [("mistral", 100, "under 128"), ("llama", 200, "disagree")])
+def test_a_window_that_cannot_slide_limits_the_context(make_model, family, window, reason):
+    folder, _ = make_model(family, sliding_window=window)
+    info = Engine.load(ModelConfig(folder), EngineConfig(kv_cache_memory_bytes=2**22)).info
+    assert info.max_model_len == window
     assert "sliding window" in info.summary[-1]
-    with pytest.raises(UserError, match="Sliding-window"):
-        Engine.load(ModelConfig(folder), EngineConfig(max_model_len=201))
+    with pytest.raises(UserError, match=reason):
+        Engine.load(ModelConfig(folder), EngineConfig(max_model_len=window + 1))
+
+
+def test_long_rope_has_its_short_factors_if_no_context_will_be_long(make_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("AQUASERVE_CACHE_DIR", str(tmp_path))
+    folder, model = make_model("phi3", **long_rope(64, 0.75))
+    for length in (128, 129):
+        located = locate_files(Config.from_settings({"model": folder, "max_model_len": length})).model
+        assert error(served_logits(located.path, IDS[:length]), model(IDS[None, :length]).logits[0]) < 2e-5
+
+
+@pytest.mark.parametrize(("name", "extra"), [("glm-4.5", "model.layers.2.enorm.weight"), ("qwen3.5", "mtp.fc.weight")])
+def test_the_layers_that_draft_later_tokens_are_left_unread(make_model, name, extra):
+    folder, model = make_model(MODELS[name][0], **MODELS[name][1])
+    file = folder / "model.safetensors"
+    save_file({key: tensor.clone() for key, tensor in load_file(file).items()} | {extra: torch.ones(9)}, file)
+    assert error(served_logits(folder, IDS[:9]), model(IDS[None, :9]).logits[0]) < 2e-5
 
 
 def test_damaged_missing_and_quantized_weights_are_named(make_model):

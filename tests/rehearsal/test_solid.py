@@ -9,15 +9,21 @@ from unittest import mock
 import pytest
 import torch
 
+from aquaserve.calibration.bundles import with_quantization
+from aquaserve.calibration.capture import capture
+from aquaserve.calibration.quantization.fill import fill_store
+from aquaserve.calibration.quantization.store import store_path
 from aquaserve.cli.main import main
 from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import CACHE_MODES, Config, EngineConfig, ModelConfig
+from aquaserve.config.speculation import SpeculativeConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels import transfer
 from aquaserve.kv_cache.bundle import save_bundle
 from aquaserve.models.loading.model import load_model, model_spec, open_bundle
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
 from aquaserve.worker.request import Request, SamplingParams
+from tests.models.families import MODELS
 from tests.rehearsal.process import Rehearsal
 
 TEXT = Path(json.decoder.__file__)
@@ -81,6 +87,37 @@ def test_every_mode_serves_every_kind_of_request_with_no_blocking_copy(rehearse,
 def test_records_go_to_the_tiers_and_come_back_with_no_blocking_copy_in_a_step(rehearse, files, tmp_path):
     found = [rehearse.clean(serve, files, {"kv_cache_dir": tmp_path})[1:] for _ in range(2)]
     assert found == [([0, 3 * PAGE], []), ([3 * PAGE, 3 * PAGE], [])]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-next"])
+def test_windows_and_states_serve_as_on_a_cpu_and_come_back_from_the_tiers(
+    rehearse, make_model, calibrate_tiny, tmp_path, name
+):
+    folder, _ = make_model(MODELS[name][0], **MODELS[name][1])
+    save_bundle(calibrate_tiny(folder), folder / "bundle")
+    files = ModelConfig(folder, "float32"), folder / "bundle"
+    for mode in ("exact", "adaptive"):
+        scores, cached, blocked = rehearse.clean(serve, files, {"kv_cache": mode, "max_model_len": 4 * PAGE})
+        want, want_cached, _ = serve(None, files, {"kv_cache": mode})
+        assert (scores, cached, blocked) == (pytest.approx(want, abs=1e-4), want_cached, [])
+    found = [rehearse.clean(serve, files, {"kv_cache_dir": tmp_path})[1:] for _ in range(2)]
+    assert found == [([0, 3 * PAGE], []), ([3 * PAGE, 3 * PAGE], [])]
+
+
+def speculating(gpu, files, speculation):
+    model, bundle = files
+    config = EngineConfig(kv_cache_memory_bytes=2**25, max_model_len=2 * PAGE, speculative_config=speculation)
+    engine = Engine(load_model(model), config, open_bundle(bundle, model))
+    params = SamplingParams(12, 0, presence_penalty=0.1, logit_bias={9: 100}, logprobs=0)
+    outputs = list(engine.run([Request(0, (9,) * (PAGE + 5), params)]))
+    return [output.logprob.value for output in outputs], engine.stats().speculation
+
+
+@pytest.mark.parametrize("by_model", [False, True])
+def test_drafts_are_made_and_checked_with_no_device_mixed(rehearse, files, by_model):
+    speculation = SpeculativeConfig(3, range(2, 3), folder=files[0].path if by_model else None)
+    scores, counts = rehearse.clean(speculating, files, speculation)
+    assert counts.drafts and scores == pytest.approx(speculating(None, files, None)[0], abs=1e-3)
 
 
 def with_a_fault(gpu, files, fault):
@@ -165,6 +202,28 @@ def test_a_routed_model_is_converted_and_its_experts_serve(rehearse, make_model,
     for file in tiny[0].glob("tokenizer*"):
         (source / file.name).write_bytes(file.read_bytes())
     assert rehearse.clean(converted_and_served, source, tmp_path / "out") == ("length", 2 * (PAGE + 1), [])
+
+
+def quantized_and_served(gpu, folder, method):
+    """Quantizing has a process of its own, which here would have no pretend GPU."""
+    model = ModelConfig(folder, "float32", quantization=method)
+    with mock.patch("aquaserve.calibration.quantization.fill.TOKENS", 2 * PAGE):
+        fill_store(model, store_path(folder, method))
+    engine = Engine(load_model(model := with_quantization(model)), EngineConfig(kv_cache_memory_bytes=2**22))
+    with gpu.counting() as tally:
+        finish = [output.finish for output in engine.run(requests()[:1])][-1]
+    with capture(model.path, torch.arange(PAGE + 32, dtype=torch.int32)[None]) as found:
+        assert found.fisher.any()
+    return finish, list(tally.blocking_copies)
+
+
+@pytest.mark.parametrize("method", ["fp8", "int4"])
+def test_a_model_is_quantized_served_and_captured(rehearse, make_model, tiny, method):
+    family, fields = MODELS["glm-4.5"]
+    folder, _ = make_model(family, **fields | {"max_position_embeddings": PAGE + 32, "n_routed_experts": 4})
+    for file in tiny[0].glob("tokenizer*"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    assert rehearse.clean(quantized_and_served, folder, method) == ("length", [])
 
 
 def dtypes(gpu, folder):

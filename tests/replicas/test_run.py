@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import httpx
 import openai
@@ -120,6 +121,15 @@ def later_turns_that_hit(service):
     return sum(hits) / len(hits)
 
 
+def stored_responses_are_found(service):
+    """Each is made on either replica, and a request that goes on from it has nothing else to be routed by."""
+    create = partial(service.client.responses.create, model="tiny", max_output_tokens=2)
+    for first in [create(input=f"{number}" * 300) for number in range(4)]:
+        assert create(input="On.", previous_response_id=first.id).usage.input_tokens > first.usage.input_tokens
+    with pytest.raises(openai.BadRequestError, match="not stored"):
+        create(input="On.", previous_response_id="resp_0")
+
+
 def local_addresses(processes):
     found = set()
     for process in processes:
@@ -145,6 +155,7 @@ def test_two_replicas_keep_their_conversations_and_outlive_a_kill(service, proxy
 
     eventually(lambda: len(service.metric("aquaserve:calibration_info", state="done")) == 2)
     assert later_turns_that_hit(service) >= 0.9
+    stored_responses_are_found(service)
     read = eventually(lambda: service.metric("vllm:prompt_tokens_total"))
     assert len(read) == 2
     assert min(read.values()) > sum(read.values()) / 4

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from aquaserve.config.paging import HALF_PAGE, PAGE, first_exact
+from aquaserve.config.paging import HALF_PAGE, PAGE, first_exact, pages_for
 from aquaserve.kv_cache.layout import CacheLayout, PageBlocks
 from aquaserve.scheduler.kv_cache_manager import PAGE_TOKENS, KVCacheManager
 from aquaserve.scheduler.scheduler import Scheduler
@@ -61,6 +61,10 @@ class Simulation:
         found = []
         while self.rng and len(found) < len(keys) and keys[len(found)] in self.tier and self.rng.random() < 0.9:
             found.append(self.tier[keys[len(found)]])
+        while self.layout.state and found:
+            if state := self.tier.get((keys[len(found) - 1], "state")):
+                return [*found, state]
+            found.pop()
         return found
 
     def write(self, blocks, content):
@@ -82,15 +86,17 @@ class Simulation:
 
         forms = [("kept", table.kept, sizes.kept)]
         forms += [("hot", table.hot, sizes.copy)] if table.hot and sizes.copy else []
+        window = self.layout.windows and self.layout.windows[group]
+        seen = max(span.start - window + 1, 0) // PAGE if window else 0
         for form, listed, width in forms:
-            for page in range(span.filled.start if form == "hot" or len(forms) == 1 else 0):
+            for page in range(seen, span.filled.start if form == "hot" or len(forms) == 1 else 0):
                 assert self.read(blocks(listed, page, width)) == content(form, (page + 1) * PAGE)
             for page in span.filled:
                 self.write(blocks(listed, page, width), content(form, (page + 1) * PAGE))
         if self.layout.seals:
-            if span.filled.start:
+            if span.filled.start and not seen:
                 assert self.read([table.sinks]) == content("kept", PAGE)
-            elif span.end >= PAGE:
+            elif 0 in span.filled:
                 self.write([table.sinks], content("kept", PAGE))
             if span.start > span.exact_from:
                 assert self.read(array("i", table.tail)) == content("tail", span.start)
@@ -98,8 +104,18 @@ class Simulation:
                 assert span.end <= (span.filled.start + 1) * PAGE
             self.write(array("i", table.tail), content("tail", span.end))
 
+    def recur(self, request, span):
+        own, source, snapshot = (array("i", blocks) for blocks in span.state[:3])
+        text = "state", request.params.cache_salt, request.prompt[0]
+        assert not span.start or self.read(source or own) == (*text, span.start)
+        assert not snapshot or span.start < span.state.snapshot_at <= span.end
+        self.write(snapshot, (*text, span.state.snapshot_at))
+        self.write(own, (*text, span.end))
+
     def move_pages(self, operations, fetched):
-        self.tier |= {key: [self.read(page.blocks) for page in pages] for key, pages in operations.saves}
+        for key, pages in operations.saves:
+            name = (key, "state") if pages[0].group == len(self.layout.groups) else key
+            self.tier[name] = [self.read(page.blocks) for page in pages]
         for moves in operations.moves:
             self.memory |= {target: self.memory.get(source) for source, target in moves.items()}
         self.fetches |= {id: self.fetch(keys) for id, keys, _ in operations.fetches}
@@ -113,7 +129,8 @@ class Simulation:
     def step(self):
         done = [id for id in self.fetches if self.tier_kind == "empty" or (self.rng and self.rng.random() < 0.4)]
         fetched, layout = {id: self.fetches.pop(id) for id in done}, self.layout
-        plan = pickle.loads(pickle.dumps(self.scheduler.schedule({id: len(found) for id, found in fetched.items()})))
+        counts = {id: max(len(found) - bool(layout.state), 0) for id, found in fetched.items()}
+        plan = pickle.loads(pickle.dumps(self.scheduler.schedule(counts)))
         assert plan.chunks or any(vars(plan.cache_operations).values()) or self.pending or self.fetches
         for id in plan.ended_ids:
             self.requests.pop(id, None)
@@ -126,7 +143,10 @@ class Simulation:
         assert tokens <= self.budget
         assert sum(layout.slots_for(s, bool(s.tables[0].hot)) for s in spans) <= layout.scratch_pages
         for id, span, completes in plan.chunks:
-            assert not completes or span.exact_from <= first_exact(span.end - 1, layout.recent) or not layout.seals
+            if layout.state:
+                self.recur(self.requests[id], span)
+            elif completes and layout.seals:
+                assert span.exact_from <= first_exact(span.end - 1, layout.recent)
             if span.end > len((sequence := self.sequences[id]).tokens):
                 assert span.end == len(sequence.tokens) + 1 < len(sequence.prompt) + sequence.params.max_tokens
                 assert any(chunk.request_id == id and chunk.completes for chunk in self.pending.chunks)
@@ -143,7 +163,8 @@ class Simulation:
         return plan
 
     def held(self):
-        all_held = [h for s in (*self.scheduler.running.values(), *self.scheduler.waiting.values()) for h in s.held]
+        sequences = *self.scheduler.running.values(), *self.scheduler.waiting.values()
+        all_held = [h for s in sequences for h in (*s.held, s.state)]
         pages, hot = {p for h in all_held for p in h.pages}, {p for h in all_held for p in h.pages[: h.copies]}
         needed = {p for p in pages if not (p.on_host and p.copy_ready)} | {
             p for h in all_held for p in h.pages[h.copies :]
@@ -182,6 +203,86 @@ def test_under_random_traffic_every_request_ends_reads_its_own_pages_and_leaks_n
     run = Simulation(
         layout, budget, rng.randint(1, 9), caching=seed % 4 != 2, rng=tier, overlap=seed % 3 > 0, host=bool(host)
     )
+    traffic(run, rng)
+
+
+def with_window(layout, window, budget, spare, full):
+    """The last group has a window, and so do all unless the first is `full`."""
+    windows = tuple(0 if full and group == 0 else window for group in range(len(layout.groups)))
+    layout = replace(layout, windows=windows, lookahead=2 * pages_for(budget))
+    pages = layout.max_length // PAGE
+    blocks = layout.page.fixed + layout.blocks_for(pages, "kept") + spare
+    hot = layout.longest_within(pages, blocks - layout.page.fixed, "running") if layout.page.hot else 0
+    return replace(layout, blocks=blocks, hot_length=hot * PAGE)
+
+
+def with_state(layout, blocks):
+    return replace(layout, state=blocks, blocks=layout.blocks + 2 * blocks)
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+@pytest.mark.parametrize("form", [*BLOCKS, "adaptive with a host"])
+@pytest.mark.parametrize("seed", range(14))
+def test_windows_and_recurrent_states_survive_random_traffic_too(kind, form, seed, request):
+    rng, (form, _, host) = random.Random(request.node.name), form.partition(" ")
+    budget, longest, spare = rng.choice([40, 128, 300]), rng.randint(2, 14), rng.randint(0, 120)
+    layout = make_layout(form, spare, longest, budget, 1 + (kind == "window" and seed % 2))
+    if kind == "window":
+        layout = with_window(layout, rng.choice([PAGE, 200, 3 * PAGE]), budget, spare, full=seed % 4 == 1)
+    else:
+        layout = with_state(layout, rng.choice([1, 4, 30]))
+    if form == "adaptive" and seed % 5:
+        layout = replace(layout, shared_blocks=rng.randint(0, spare))
+    tier = rng if layout.page.record and (seed % 3 or host) else None
+    seqs, caching = rng.randint(1, 9), seed % 7 != 2
+    traffic(Simulation(layout, budget, seqs, caching, tier, overlap=rng.random() < 0.6, host=bool(host)), rng)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("form", BLOCKS)
+def test_a_windowed_layers_memory_stops_growing_at_its_window(form, overlap):
+    layout = with_window(make_layout(form, 0, 64, 256), 2 * PAGE, 256, 500, full=False)
+    run = Simulation(layout, 256, overlap=overlap)
+    sequence, held = run.add(40 * PAGE + 5, 5 * PAGE), {True: [], False: []}
+    while run.busy:
+        run.step()
+        held[sequence.num_generated > 2].append(len(run.held()))
+    window, each = 3 + layout.seals, layout.page.running
+    assert max(held[True]) == window * each + layout.page.tail
+    assert max(held[False]) <= (window + 4) * each + layout.page.fixed
+    assert run.scheduler.steps <= 21 + 5 * PAGE + 1  # and its prefill never waits for room
+
+
+def test_pages_that_left_a_window_are_evicted_before_another_conversations():
+    run, cached = Simulation(with_window(make_layout("exact", 0, 64, 128), PAGE, 128, 6, full=False), 128), []
+    for text, pages in ((1, 3), (2, 50), (1, 3)):
+        sequence = run.add(pages * PAGE + 5, 2, text=text)
+        run.drain()
+        cached.append(sequence.num_cached)
+    assert cached == [0, 0, 3 * PAGE]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_shared_prefix_gets_a_snapshot_once_two_requests_have_parted_there(overlap):
+    run = Simulation(with_state(make_layout("adaptive", 900), 9), overlap=overlap)
+    run.add(9 * PAGE + 5, 2, text=7)
+    run.drain()
+    later = [run.add(4 * PAGE + extra, 2, text=7) for extra in (1, 2, 3)]
+    run.drain()
+    assert [sequence.num_cached for sequence in later] == [0, 4 * PAGE, 4 * PAGE]
+
+
+def test_a_preempted_request_resumes_from_the_snapshot_of_its_reply():
+    run = Simulation(with_state(make_layout("adaptive", 108), 4))
+    for _ in range(2):
+        run.add(4 * PAGE, 6 * PAGE)
+    run.drain()
+    assert run.scheduler.preemptions > 0
+    assert run.computed <= 2 * 10 * PAGE + run.scheduler.preemptions * PAGE
+
+
+def traffic(run, rng):
+    layout = run.layout
     for _ in range(20_000):
         if len(run.sequences) < 16 and (not run.busy or rng.random() < 0.1):
             total = rng.randint(2, layout.max_length)

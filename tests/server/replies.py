@@ -8,6 +8,7 @@ import torch
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from aquaserve.config.settings import ChatConfig
 from aquaserve.frontend.grammar_trial import GrammarTrial
 from aquaserve.frontend.input_processor import InputProcessor
 from aquaserve.frontend.output_processor import OutputProcessor, join_outputs
@@ -24,8 +25,10 @@ _OPS = choose_backend("cpu")
 _TRIAL = GrammarTrial()  # one process for all tests
 
 
-def inputs_of(tokenizer, defaults=None, info=INFO, reasoning_parser=None):
-    inputs = InputProcessor(SimpleNamespace(info=info), tokenizer, defaults or SamplingParams(), reasoning_parser)
+def inputs_of(tokenizer, defaults=None, info=INFO, family="llama", **config):
+    inputs = InputProcessor(
+        SimpleNamespace(info=info), tokenizer, defaults or SamplingParams(), ChatConfig(**config), family
+    )
     inputs.trial = _TRIAL
     return inputs
 
@@ -36,9 +39,9 @@ def prepare(inputs, **body):
 
 
 class Chat:
-    def __init__(self, pretrained, reasoning_parser=None, **template):
+    def __init__(self, pretrained, reasoning_parser=None, family="llama", **template):
         self.pretrained = pretrained
-        self.inputs = inputs_of(Tokenizer(pretrained, **template), reasoning_parser=reasoning_parser)
+        self.inputs = inputs_of(Tokenizer(pretrained, **template), family=family, reasoning_parser=reasoning_parser)
 
     def plan(self, **body):
         plan = prepare(self.inputs, **{"messages": HELLO} | body)
@@ -96,7 +99,13 @@ class Chat:
         return [choice.push(output) for output in outputs if not choice.finish]
 
     def _reply(self, stream):
-        return OpenAIReply("id", "tiny", ChatBody(messages=HELLO, stream=stream), 0, self.inputs.tokenizer.vocabulary)
+        return OpenAIReply(
+            "id",
+            "tiny",
+            ChatBody(messages=HELLO, stream=stream),
+            SimpleNamespace(prompt_tokens=0),
+            self.inputs.tokenizer.vocabulary,
+        )
 
     def _whole(self, deltas):
         return ChatCompletion.model_validate_json(self._reply(False).whole([join_outputs(deltas)], 0, 0)).choices[0]

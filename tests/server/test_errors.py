@@ -13,7 +13,7 @@ ROUTES = {
 }
 BAD_ON_BOTH = [
     *[("temperature", value) for value in (-1, float("nan"), float("inf"), 10**400, "warm", [])],
-    *[("max_tokens", value) for value in (-1, 1.5, 2**64, INFO.max_model_len)],
+    *[("max_tokens", value) for value in (-2, 1.5, 2**64, INFO.max_model_len)],
     *[("n", value) for value in (0, 129)],
     *[("logit_bias", value) for value in ({"512": 1}, {"-1": 1}, {"x": 1}, {"5": 101}, {"5": float("nan")})],
     ("logit_bias", dict.fromkeys(map(str, range(1025)), 1)),
@@ -39,7 +39,12 @@ BAD_ON_BOTH = [
     *[("structured_outputs", value) for value in ({"grammar": "a"}, {"choice": []}, {"regex": "a", "choice": ["a"]})],
     ("guided_regex", "a("),
     ("guided_json", "{"),
-    ("reasoning_effort", "high"),
+    ("grammar", "root ::= a"),
+    ("allowed_token_ids", []),
+    ("allowed_token_ids", [512]),
+    ("bad_words", [""]),
+    ("truncate_prompt_tokens", 0),
+    ("prompt_logprobs", 1),  # in a stream
     ("chat_template", "{{ 1 }}"),
 ]
 

@@ -4,7 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from aquaserve.frontend.json_limits import MAX_DEPTH, MAX_PARTS, check_parts, excess
-from aquaserve.server.openai import requests as schemas
+from aquaserve.server.http import json_body
+from aquaserve.server.openai import output_formats
 from aquaserve.server.openai.requests import ChatBody
 
 SAID = {"role": "user", "content": "x"}
@@ -33,8 +34,9 @@ def test_depth_and_values_are_allowed_up_to_their_limits():
 
 
 def test_json_of_too_many_parts_is_never_parsed_wherever_it_is(server, monkeypatch):
-    parsed, parse, half = [], schemas.from_json, json.dumps([[]] * (MAX_PARTS // 2))
-    monkeypatch.setattr(schemas, "from_json", lambda text: parsed.append(found := parse(text)) or found)
+    parsed, parse, half = [], json_body.from_json, json.dumps([[]] * (MAX_PARTS // 2))
+    for module in (json_body, output_formats):
+        monkeypatch.setattr(module, "from_json", lambda text: parsed.append(found := parse(text)) or found)
     for fields, param, parses in [
         ({"unknown": [[]] * MAX_PARTS}, None, 0),
         ({"guided_json": f"[{half}, {half}]"}, "guided_json", 1),

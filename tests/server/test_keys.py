@@ -62,7 +62,7 @@ def test_each_key_is_compared_in_constant_time_even_after_a_match(guarded, monke
     lengths, compare = [], hmac.compare_digest
     monkeypatch.setattr(hmac, "compare_digest", lambda a, b: lengths.append((len(a), len(b))) or compare(a, b))
     assert guarded.http.get("/v1/models", headers=KEYED).status_code == 200
-    assert lengths == [(32, 32)] * len(KEYS)
+    assert lengths == [(32, 32)] * 2 * len(KEYS)  # for each of the two headers
 
 
 def test_the_openai_client_knows_a_wrong_key_and_no_key_is_shown(guarded, caplog):

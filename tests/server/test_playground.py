@@ -180,7 +180,7 @@ def test_the_figures_need_no_key_sum_replicas_fit_a_phone_and_say_when_they_are_
     rows = ["records device 20 4.0 MiB", "hot copies device 4 2.0 MiB", "records disk 50 10.0 MiB"]
     expect(page.locator("#holdings tr")).to_have_text(rows, use_inner_text=True)
     assert [part.get_attribute("style") for part in page.locator("#fill i").all()] == [
-        f"width: {share}%;" for share in (25, 12.5, 0)
+        f"width: {share}%;" for share in (25, 12.5, 0, 0)
     ]
     expect(page.locator("#saved")).to_have_text("26.0 MiB")  # 4 MiB at 2 bits are 32 at 16, and 6 are held
     expect(page.get_by_title("Layer 1, expert 1: 7 tokens")).to_be_visible()

@@ -6,7 +6,7 @@ import pytest
 from aquaserve.frontend.input_processor import encode_chat
 from aquaserve.server.openai.requests import ChatBody
 from aquaserve.system.errors import InvalidRequest
-from aquaserve.tokenizer.tool_calls import FORMATS
+from aquaserve.tokenizer.tools.formats import FORMATS
 from tests.server.replies import HELLO, Chat, calls_of, tool
 from tests.tokenizer import tiny_tokenizers
 
@@ -64,7 +64,7 @@ def test_a_template_that_drops_calls_gets_them_as_the_model_wrote_them(format):
     _, turn, result, _ = (at for at, token in enumerate(tokens) if token == TURN)
     said = tokens[turn + 1 + len(chat.tokens("assistant: ")) : result]
     assert calls_of(chat.says(said, tools=[tool("go")])) == [("go", '{"x": ["x"]}')]
-    assert said[0] == chat.tokens(FORMATS[format].openers[0] if FORMATS[format].tagged else "{")[0]
+    assert said[0] == chat.tokens(FORMATS[format].openers[0] if FORMATS[format].tagged else FORMATS[format].bare)[0]
     assert chat.pretrained.decode(tokens[result:]).startswith("<|turn|>tool: x")
 
 
@@ -83,7 +83,7 @@ def test_the_template_suggests_the_format_unless_the_operator_names_one(hint, fo
     assert chat_of(LISTING + hint, tool_parser="granite").plan(tools=[tool("go")]).calling.format == FORMATS["granite"]
 
 
-@pytest.mark.parametrize("hint", ["[TOOL_CALLS]", "<tool_call><function="])
+@pytest.mark.parametrize("hint", ["<invoke name=", "Action:"])
 def test_a_format_that_is_not_known_can_only_be_overruled(hint):
     chat = chat_of(LISTING + hint)
     with pytest.raises(InvalidRequest, match="--tool-call-parser"):

@@ -44,7 +44,10 @@ def widened(pretrained):
     return tiny_tokenizers._wrap(tokenizers.Tokenizer.from_str(json.dumps(core)))
 
 
-@pytest.mark.parametrize(("family", "pieces"), [("mistral", ["one", "Two", "1", "2"]), ("llama", ["oneTwo", "12"])])
+@pytest.mark.parametrize(
+    ("family", "pieces"),
+    [("mistral", ["one", "Two", "1", "2"]), ("mistral3", ["one", "Two", "1", "2"]), ("llama", ["oneTwo", "12"])],
+)
 def test_mistrals_byte_level_tokenizer_alone_gets_the_regex_that_it_was_trained_with(tmp_path, family, pieces):
     pretrained = widened(splitting(r"\p{L}+|\p{N}{1,3}"))
     save(tmp_path, pretrained, "PreTrainedTokenizerFast", model_type=family, transformers_version="4.50.0")
@@ -65,6 +68,14 @@ def test_smollm2_is_tokenized_as_its_own_file_says(smollm):
         load_tokenizer(smollm).encode(text)
         == tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids
     )
+
+
+def test_a_vision_models_chat_template_is_found_in_its_processors_file(tmp_path):
+    pretrained = tiny_tokenizers.byte_level()
+    pretrained.chat_template = None
+    pretrained.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}))
+    assert load_tokenizer(tmp_path).apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "Q: hi"
 
 
 def test_a_git_lfs_pointer_is_named(tmp_path):

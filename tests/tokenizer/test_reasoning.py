@@ -79,3 +79,15 @@ def test_a_server_takes_the_operators_template_and_parsers(tmp_path):
 def test_a_model_without_the_tags_is_refused_at_start_up():
     with pytest.raises(UserError, match="--reasoning-parser needs the tokens"):
         Chat(tiny_tokenizers.byte_level(), reasoning_parser="qwen3")
+
+
+def test_mistrals_tags_and_tags_that_are_plain_text_are_split_too():
+    pretrained = tiny_tokenizers.byte_level()
+    pretrained.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    mistral = Chat(pretrained, family="mistral3", chat_template=tiny_tokenizers.TEMPLATE + "{# [THINK] #}")
+    assert parts(mistral.says("[THINK]So.[/THINK]Yes.")) == ("So.", "Yes.")
+    olmo = Chat(tiny_tokenizers.byte_level(), family="olmo3", chat_template=tiny_tokenizers.TEMPLATE + "<think>")
+    assert parts(olmo.says("1 </t 2</think>\n\nYes </think>.")) == ("1 </t 2", "Yes </think>.")
+    assert parts(olmo.says("So </th", "length")) == ("So </th", None)
+    texts = "So.</think>\n\nyes", "So.</think>\n\nno</think>\n\nyes"
+    assert [olmo.allows(text, guided_choice=["yes"]) for text in texts] == [True, False]

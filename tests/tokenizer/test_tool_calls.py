@@ -3,10 +3,13 @@ import random
 
 import pytest
 
-from aquaserve.tokenizer.tool_calls import FORMATS, ToolCallOptions, ToolCallParser, join_calls
+from aquaserve.tokenizer.tools.calls import ToolCallOptions, join_calls
+from aquaserve.tokenizer.tools.formats import FORMATS as EVERY_FORMAT
+from aquaserve.tokenizer.tools.parsers import make_parser
 from tests.server.replies import Chat, calls_of, tool
 from tests.tokenizer import tiny_tokenizers
 
+FORMATS = {name: one for name, one in EVERY_FORMAT.items() if name != "openai"}  # which is read by its tokens
 TOOLS = [tool("find"), tool("go")]
 TRICKY = '{"q": "a \\"}\\\\\\" </tool_call > 語🙂", "in": [{"name": "go"}]}'
 FIND, GO = f'{{"name": "find", "arguments": {TRICKY}}}', '{"name":"go","arguments":{}}'
@@ -70,7 +73,7 @@ def test_no_call_is_read_when_none_may_be_made(chats):
 
 
 def reader(format):
-    return ToolCallParser(ToolCallOptions(FORMATS[format], frozenset({"find", "go"}), required=False, parallel=True))
+    return make_parser(ToolCallOptions(FORMATS[format], {"find": {}, "go": {}}, required=False, parallel=True))
 
 
 def test_arguments_and_text_stream_as_they_come():
@@ -84,12 +87,14 @@ def test_arguments_and_text_stream_as_they_come():
 def test_any_text_is_read_without_fault_and_kept_whole_unless_it_has_a_call():
     rng, called = random.Random(0), 0
     parts = [*'{}[]":,\\ <x', '{"name": "go"', ', "arguments": ', "{}", '"\\ud800"', GO, *tiny_tokenizers.TAGS[2:]]
-    for _ in range(2000):
+    parts += [*"()='>\n", "go", "go(", "[go(", "<function=go>", "<parameter=a>", "</function>", "[TOOL_CALLS]go[ARGS]"]
+    for _ in range(9000):
         text, one = "".join(rng.choices(parts, k=rng.randrange(10))), reader(rng.choice([*FORMATS]))
         content, deltas = one.push(text)
-        calls = join_calls(deltas)
+        rest, last = one.flush()
+        calls = join_calls(deltas + last)
         assert [call.index for call in calls] == [*range(one.calls)]
         json.dumps([(call.name, call.arguments) for call in calls], ensure_ascii=False).encode()
-        assert calls or content + one.flush() == text
+        assert calls or content + rest == text
         called += bool(calls)
     assert called > 50

@@ -8,6 +8,8 @@ from transformers import PreTrainedTokenizerFast
 BOS = 1
 CONTROLS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"]
+TAGS += ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+TAGS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.content == 'refuse me' %}{{ raise_exception('Roles must alternate.') }}{% endif %}"

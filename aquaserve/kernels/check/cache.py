@@ -36,6 +36,7 @@ class CacheCase:
     layers: int = 2
     group: int = 1  # G: 1 for Lloyd-Max grids, 2 for HIGGS
     skipped_bytes: int = 0  # unused arena before the first block, to reach offsets past 2³¹
+    learned_sinks: bool = False
 
 
 def random_rope(pages: int, size: int) -> Tensor:
@@ -77,7 +78,7 @@ class CacheFixture:
         self.page_counts = [pages_for(past + new) for past, new in case.spans]
         self.entries = [sum(self.page_counts[:i]) for i in range(len(case.spans))]
         entries = sum(self.page_counts)
-        skipped, blocks = -(-case.skipped_bytes // block_bytes), entries * (parts + 6) + 2
+        skipped, blocks = -(-case.skipped_bytes // block_bytes), entries * (parts + 6) + 3
         self.arena = torch.empty(skipped + blocks, block_bytes, dtype=torch.uint8, device=self.device)
         self.used = self.arena[skipped:].fill_(255)
         order = (skipped + torch.randperm(blocks, generator=self.rng)).int()
@@ -102,7 +103,8 @@ class CacheFixture:
         for entry, (start, count) in zip(self.entries, spans, strict=True):
             for page in range(start // PAGE, pages_for(start + count)):
                 begin, end = max(start, page * PAGE), min(start + count, (page + 1) * PAGE)
-                found.append(Segment(row, end - begin, begin, 0, entry))
+                first = self.case.heads.first_seen(begin) // PAGE
+                found.append(Segment(row, end - begin, begin, first * PAGE, entry + first))
                 row += end - begin
         return found
 
@@ -133,7 +135,13 @@ class CacheFixture:
         sinks = {item.entry: item.sinks for item in items}
         later = [s for s in self.segments(self.case.spans) if s.position >= PAGE]
         keys = [s.position // PAGE * PAGE - (len(later) - i) % 2 * HALF_PAGE for i, s in enumerate(later)]
-        rows = [SealedSegment(s.row, s.size, n, s.entry, sinks[s.entry]) for s, n in zip(later, keys, strict=True)]
+        rows, unwritten = [], self.spare.pop()
+        for s, n in zip(later, keys, strict=True):
+            start, first = s.entry - s.first // PAGE, self.case.heads.first_seen(s.position)
+            if first < n:
+                rows.append(
+                    SealedSegment(s.row, s.size, n, start, sinks[start] if first < PAGE else unwritten, s.position)
+                )
         return Worklist(SealedSegment, len(rows) + 1, self.device).fill(rows)
 
     def compare_sinks(self, kernel: str, ours: list, theirs: list) -> CheckResult:
@@ -160,7 +168,8 @@ def check_exact(backend: Backend, case: CacheCase) -> list[CheckResult]:
     cases = {"attend_exact": whole}
     for name, back in (("own half page", 0), ("two half pages", 1)):
         firsts = ((s, max(s.position // HALF_PAGE - back, 0) * HALF_PAGE) for s in whole)
-        cases[f"attend_exact, {name}"] = [s._replace(first=first, entry=s.entry + first // PAGE) for s, first in firsts]
+        moved = [s._replace(first=first, entry=s.entry + first // PAGE - s.first // PAGE) for s, first in firsts]
+        cases[f"attend_exact, {name}"] = moved
     for name, segments in cases.items():
         got, want = (by.empty_attention(q, heads) for by in (backend, cache.reference))
         backend.attend_exact(q, cache.pages, cache.work(segments), layer, got)

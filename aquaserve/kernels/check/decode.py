@@ -40,13 +40,15 @@ def check_decodes(backend: Backend, case: CacheCase, widths: Sequence[int] = MIX
             for target, source in zip(own, before, strict=True):
                 target[HALF_PAGE:] = source[HALF_PAGE:]
     q, k, v = (cache.random(len(positions), n * heads.size) for n in (heads.queries, heads.kv, heads.kv))
+    sink_bias = torch.linspace(-7, 0, heads.queries, device=cache.device) if case.learned_sinks else None
     filled, limit = cache.used.clone(), max(rounding_limit(cache.dtype), INTEGER_LIMIT)
 
     for name, recent in (("exact pages", 0), ("hot copies", HALF_PAGE)):
         decodes, splits = [], list[Split]()
         for row, (entry, position) in enumerate(zip(cache.entries, positions, strict=True)):
             pages = pages_for(first := first_exact(position, recent))
-            shares = [Split(row, position, first, entry, page, min(page + 5, pages)) for page in range(0, pages, 5)]
+            begins = range(seen // PAGE, pages, 5) if (seen := heads.first_seen(position)) < first else ()
+            shares = [Split(row, position, first, entry, page, min(page + 5, pages)) for page in begins]
             where = entry + position // PAGE, sinks.get(entry, 0), len(splits), len(shares)
             decodes.append(Decode(row, 1, position, first, *where))
             splits += shares
@@ -54,7 +56,8 @@ def check_decodes(backend: Backend, case: CacheCase, widths: Sequence[int] = MIX
         for by, code in ((backend, packed[layer]), (reference, reference.pack_hot_code(codes[layer]))):
             cache.used.copy_(filled)
             work, out = (cache.work(decodes), cache.work(splits)), q.new_empty(q.shape)
-            by.attend_decodes((q, k, v), cache.rope, cache.pages, *work, layer, (hot, code) if recent else None, out)
+            earlier = (hot, code) if recent else None
+            by.attend_decodes((q, k, v), cache.rope, cache.pages, *work, layer, earlier, out, sink_bias)
             changed = (cache.used != filled).view(-1, heads.dtype.itemsize).any(1)
             found.append((out, cache.used.view(heads.dtype).flatten().clone(), changed))
         (got, stored, changed), (want, want_stored, want_changed) = found

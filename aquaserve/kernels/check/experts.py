@@ -1,6 +1,6 @@
 """Checks of the expert layer's kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aquaserve.kernels.backend import ExpertOps
 from aquaserve.kernels.check.result import CheckResult, relative_error, rounding_limit
-from aquaserve.kernels.layout import ExpertInput, Selector
+from aquaserve.kernels.layout import Activation, ExpertInput, Selector
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
@@ -22,6 +22,7 @@ class ExpertCase:
     inputs: int = 43  # also the width of an expert's run, when selecting by norm
     outputs: int = 75
     scores: Literal["random", "tied", "crowded"] = "random"  # crowded: all tokens choose the last K experts
+    biased: bool = False  # also checks experts that have biases
 
 
 def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
@@ -37,8 +38,9 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
         x.copy_((x > 0).to(dtype))  # whole numbers, so that equal norms are equal in any order of summing
     elif case.scores == "crowded":
         x[:, -active * x.shape[1] // experts :] += 20
-    got, choice = backend.select(x, case.selector), reference.select(x, case.selector)
-    lost = backend.select(torch.full_like(x, torch.nan), case.selector).experts.sort(1).values
+    bias = torch.randn(experts, generator=rng).to(backend.device) / 4 if case.selector.sigmoid else None
+    got, choice = backend.select(x, case.selector, bias), reference.select(x, case.selector, bias)
+    lost = backend.select(torch.full_like(x, torch.nan), case.selector, bias).experts.sort(1).values
     invalid = (lost.diff(dim=1) == 0).sum() + (lost < 0).sum() + (lost >= experts).sum()
     load, want_load = (torch.arange(experts, device=backend.device) for _ in range(2))
     sent, dispatch = backend.dispatch(choice, load), reference.dispatch(choice, want_load)
@@ -64,6 +66,19 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
         )
         name = f"grouped_linear: {source.name.lower()}{', gated' * gated}{', given a gate' * (gate is not None)}"
         results.append(CheckResult(name, relative_error(y, want), rounding_limit(case.dtype)))
+
+    if case.biased:
+        weight = (4 * torch.randn(experts, 2 * case.outputs, case.inputs, generator=rng) / case.inputs**0.5).to(
+            case.dtype
+        )
+        x, bias = random(case.inputs), torch.randn(weight.shape[:2], generator=rng).to(case.dtype)
+        matrices = (
+            replace(by.pack(weight, bias, gated=True), activation=Activation.CLAMPED) for by in (backend, reference)
+        )
+        y, want = (by.grouped_linear(x, next(matrices), dispatch, ExpertInput.TOKEN) for by in (backend, reference))
+        results.append(
+            CheckResult("grouped_linear: biased and clamped", relative_error(y, want), rounding_limit(case.dtype))
+        )
 
     x, residual = random(active * case.outputs), random(case.outputs)
     error = relative_error(backend.combine(x, choice, residual, 0.7), reference.combine(x, choice, residual, 0.7))

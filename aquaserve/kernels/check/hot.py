@@ -69,7 +69,8 @@ def check_hot(backend: Backend, case: CacheCase, widths: Sequence[int] = MIXED) 
 
     q, segments, group = cache.queries(), cache.sealed_segments(items), heads.queries // heads.kv
     lse = 5 + cache.random(len(q), heads.queries).float()
-    lse[:, :group] += q[:, 3 : group * heads.size : heads.size].float() * outlier * heads.scale  # as on the own page
+    if not heads.softcap:  # as on the own page
+        lse[:, :group] += q[:, 3 : group * heads.size : heads.size].float() * outlier * heads.scale
     merged, want = (PartialAttention(q.float() / 8, lse.clone()) for _ in range(2))
     backend.attend_hot(q, ours, segments, packed, merged)
     reference.attend_hot(q, ours, segments, plain, want)

@@ -12,10 +12,11 @@ from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend, RecordedStep
 from aquaserve.kernels.cpu import _native
 from aquaserve.kernels.cpu.memory import BumpAllocator, allocate
-from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, add_cpu_operands, pack_matrix
+from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, add_cpu_operands, pack_matrix, pack_quantized
 from aquaserve.kernels.cpu.recorder import OpRecorder
 from aquaserve.kernels.layout import (
     QKV,
+    Activation,
     Dispatch,
     Draws,
     ExactPages,
@@ -27,9 +28,12 @@ from aquaserve.kernels.layout import (
     Matrix,
     PartialAttention,
     Records,
+    RecurrentWeights,
     Selector,
+    States,
     TopKOutput,
 )
+from aquaserve.kernels.quantized import QuantizedWeight, Weight
 from aquaserve.kernels.reference.sampling import hashed_seeds
 from aquaserve.kernels.worklist import Worklist
 
@@ -88,14 +92,17 @@ class CpuBackend(Backend):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return pack_matrix(weight, bias, self._allocator, gated=gated, pairs=self._in_pairs(weight))
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self._pack(weight, bias, self._allocator, gated)
 
-    def pack_briefly(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return pack_matrix(weight, bias, None, gated=gated, pairs=self._in_pairs(weight))
+    def pack_briefly(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self._pack(weight, bias, None, gated)
 
-    def _in_pairs(self, weight: Tensor) -> bool:
-        return weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
+    def _pack(self, weight: Weight, bias: Tensor | None, allocator: BumpAllocator | None, gated: bool) -> Matrix:
+        if isinstance(weight, QuantizedWeight):
+            return pack_quantized(weight, bias, allocator, gated=gated)
+        pairs = weight.dtype == torch.bfloat16 and self.instruction_set == "avx512_bf16"
+        return pack_matrix(weight, bias, allocator, gated=gated, pairs=pairs)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
@@ -124,9 +131,14 @@ class CpuBackend(Backend):
         self._run(self._kernels.linear(x, gain, eps, matrix, None, scale, out), len(x))
         return out
 
-    def select(self, x: Tensor, selector: Selector) -> TopKOutput:
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None) -> Tensor:
+        out = self._empty(*x.shape)
+        self._run(self._kernels.gate(x, gates, activation, bias, out), len(x))
+        return out
+
+    def select(self, x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
         out = TopKOutput(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
-        self._run(self._kernels.select(x, selector, out), len(x))
+        self._run(self._kernels.select(x, selector, bias, out), len(x))
         return out
 
     def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
@@ -176,6 +188,18 @@ class CpuBackend(Backend):
 
     def attend_hot(self, q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
         self._run(self._kernels.attend_hot(q, hot, segments, code, into))
+
+    def convolve(self, x: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int) -> Tensor:
+        out = self._empty(*x.shape)
+        self._run(self._kernels.convolve(x, weights, states, segments, layer, out))
+        return out
+
+    def scan(
+        self, x: Tensor, gates: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int
+    ) -> Tensor:
+        out = self._empty(len(x), states.shape.widths[2])
+        self._run(self._kernels.scan(x, gates, weights, states, segments, layer, out))
+        return out
 
     def adjust_logits(self, logits: Tensor, draws: Draws, counts: Tensor, masks: Tensor) -> Tensor:
         logits, out = logits.float(), torch.empty(logits.shape)

@@ -1,6 +1,7 @@
 """Memory in huge pages. Decoding streams every weight once a token, and with 4 KiB pages it waits on the TLB."""
 
 import contextlib
+import math
 import mmap
 
 import torch
@@ -26,10 +27,13 @@ class BumpAllocator:
     def __init__(self) -> None:
         self._room = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        """Copies a tensor, contiguously, into the next free bytes."""
-        size = -(-tensor.nbytes // 64) * 64
+    def empty(self, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
+        """A contiguous tensor in the next free bytes."""
+        size = math.prod(shape) * dtype.itemsize
         if size > len(self._room):
             self._room = allocate(max(size, _CHUNK))
-        own, self._room = self._room[: tensor.nbytes], self._room[size:]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        own, self._room = self._room[:size], self._room[size + -size % 64 :]
+        return own.view(dtype).view(shape)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return self.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Heads, Records
-from aquaserve.kernels.reference import decode, dense, exact, experts, hot, records, sampling
+from aquaserve.kernels.layout import Heads, Matrix, Records
+from aquaserve.kernels.quantized import QuantizedWeight, Weight
+from aquaserve.kernels.reference import decode, dense, exact, experts, hot, records, recurrent, sampling
 
 
 class ReferenceBackend(Backend):
@@ -20,6 +21,7 @@ class ReferenceBackend(Backend):
 
     rms_norm = staticmethod(dense.rms_norm)
     linear = staticmethod(dense.linear)
+    gate = staticmethod(dense.gate)
     select = staticmethod(experts.select)
     dispatch = staticmethod(experts.dispatch)
     grouped_linear = staticmethod(experts.grouped_linear)
@@ -32,6 +34,8 @@ class ReferenceBackend(Backend):
     expand = staticmethod(records.expand)
     encode_hot = staticmethod(hot.encode)
     attend_hot = staticmethod(hot.attend)
+    convolve = staticmethod(recurrent.convolve)
+    scan = staticmethod(recurrent.scan)
     attend_decodes = staticmethod(decode.attend)
     adjust_logits = staticmethod(sampling.adjust_logits)
     sample = staticmethod(sampling.sample)
@@ -39,6 +43,11 @@ class ReferenceBackend(Backend):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Without instructions for them, torch multiplies 16-bit matrices on a CPU about 8 times slower than fp32.
         return self.activations or (torch.float32 if self.device.type == "cpu" else weights)
+
+    def pack_briefly(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if isinstance(weight, QuantizedWeight):
+            weight = weight.dense(self.activation_dtype(weight.dtype))
+        return self.pack(weight, bias, gated=gated)
 
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE, 2 * heads.width, device=device)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.layout import Matrix
+from aquaserve.kernels.layout import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation, Matrix
+from aquaserve.kernels.quantized import QuantizedMatrix
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
@@ -13,11 +14,24 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     return y if residual is None else residual + y
 
 
+def gate(x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None) -> Tensor:
+    g, runs = (gates if bias is None else gates + bias)[..., None], x.unflatten(1, (gates.shape[1], -1))
+    if activation == Activation.CLAMPED:
+        g, runs = g.clamp(max=CLAMPED_LIMIT), runs.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT) + 1
+        factors = g * torch.sigmoid(CLAMPED_SLOPE * g)
+    elif activation == Activation.GELU:
+        factors = F.gelu(g, approximate="tanh")
+    else:
+        factors = F.silu(g) if activation == Activation.SILU else torch.sigmoid(g)
+    return (factors * runs).flatten(1).to(x.dtype)
+
+
 def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-    y = F.linear(x, matrix.data.to(x.dtype), None if matrix.bias is None else matrix.bias.to(x.dtype))
+    weight = matrix.unpacked().dense(x.dtype) if isinstance(matrix, QuantizedMatrix) else matrix.data.to(x.dtype)
+    y = F.linear(x, weight, None if matrix.bias is None else matrix.bias.to(x.dtype))
     if matrix.gated:
-        gate, up = y.chunk(2, 1)
-        y = F.silu(gate) * up
+        gates, others = y.chunk(2, 1)
+        y = gate(others, gates, matrix.activation)
     if residual is not None:
         return torch.add(residual, y, alpha=scale)
     return y if scale == 1 else y * scale

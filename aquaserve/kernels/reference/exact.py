@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import QKV, ExactPages, Heads, HotPages, PartialAttention, Records
+from aquaserve.config.paging import PAGE, SINKS, pages_for
+from aquaserve.kernels.layout import QKV, UNSEEN, ExactPages, Heads, HotPages, PartialAttention, Records
 from aquaserve.kernels.reference import dense
 from aquaserve.kernels.worklist import SealedSegment, Worklist
 
@@ -48,21 +48,35 @@ def rotate_and_store(qkv: QKV, rope: Tensor, pages: ExactPages, segments: Workli
     store(keys, v, pages, segments, layer)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, *, causal: bool) -> PartialAttention:
-    """Grouped-query attention in fp32. If `causal`, the queries belong to the last len(q) keys."""
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: Heads, lead: int) -> PartialAttention:
+    """Causal grouped-query attention in fp32. The first query is `lead` positions after the first key."""
     groups = q.float().view(len(q), heads.kv, -1, heads.size)
     scores = torch.einsum("tjgd,sjd->tjgs", groups, k.unflatten(1, (heads.kv, -1))) * heads.scale
-    if causal:
-        future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
-        scores = scores.masked_fill(future[:, None, None], -torch.inf)
+    if heads.softcap:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    distance = lead + torch.arange(len(q), device=q.device)[:, None] - torch.arange(len(k), device=q.device)
+    unseen = (distance < 0) | (distance >= heads.window) if heads.window else distance < 0
+    scores = scores.masked_fill(unseen[:, None, None], UNSEEN)
     out = torch.einsum("tjgs,sjd->tjgd", scores.softmax(-1), v.unflatten(1, (heads.kv, -1)))
     return PartialAttention(out.flatten(1), scores.logsumexp(-1).flatten(1))
 
 
-def merge_sealed(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segment: SealedSegment, into: PartialAttention) -> None:
-    """Merges the segment's attention over its share of these keys and values into its rows of `into`."""
-    rows = slice(segment.row, segment.row + segment.size)
-    new = attention(q[rows], k[: segment.keys], v[: segment.keys], heads, causal=False)
+def sealed_pages(heads: Heads, segment: SealedSegment) -> range:
+    """The pages that a segment reads."""
+    return range(heads.first_seen(segment.position) // PAGE, pages_for(segment.keys))
+
+
+def merge_sealed(
+    q: Tensor, k: Tensor, v: Tensor, pages: Records | HotPages, layer: int, segment: SealedSegment,
+    into: PartialAttention,
+) -> None:  # fmt: skip
+    """Merges the segment's attention over its sinks and its `sealed_pages`, given here, into its rows of `into`."""
+    rows, heads = slice(segment.row, segment.row + segment.size), pages.heads
+    if heads.first_seen(segment.position) < SINKS:
+        k[:SINKS], v[:SINKS] = sinks(pages, segment.sinks, layer)
+    first = sealed_pages(heads, segment).start * PAGE
+    lead = (segment.position if heads.window else segment.keys) - first
+    new = attention(q[rows], k[: segment.keys - first], v[: segment.keys - first], heads, lead)
     share = torch.sigmoid(new.lse - into.lse[rows]).repeat_interleave(heads.size, 1)
     into.out[rows] = torch.lerp(into.out[rows], new.out, share)
     into.lse[rows] = torch.logaddexp(into.lse[rows], new.lse)
@@ -73,4 +87,4 @@ def attend(q: Tensor, pages: ExactPages, segments: Worklist, layer: int, into: P
         rows, skipped = slice(s.row, s.row + s.size), s.first % PAGE
         parts = [read(pages, s.entry + i, layer) for i in range(s.position // PAGE - s.first // PAGE + 1)]
         k, v = (torch.cat(part)[skipped:][: s.position + s.size - s.first] for part in zip(*parts, strict=True))
-        into.out[rows], into.lse[rows] = attention(q[rows], k, v, pages.heads, causal=True)
+        into.out[rows], into.lse[rows] = attention(q[rows], k, v, pages.heads, s.position - s.first)

@@ -1,12 +1,13 @@
 """The expert layer's operations. All are differentiable."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix, Selector, TopKOutput
+from aquaserve.kernels.quantized import QuantizedMatrix
 from aquaserve.kernels.reference import dense
 
 
@@ -15,10 +16,16 @@ def scores(x: Tensor, selector: Selector) -> Tensor:
     return x.float().unflatten(1, (selector.experts, -1)).norm(dim=2) if selector.by_norm else x.float()
 
 
-def select(x: Tensor, selector: Selector) -> TopKOutput:
-    every = scores(x, selector)
-    chosen = every.argsort(dim=1, descending=True, stable=True)[:, : selector.active]
-    shares = every.gather(1, chosen).softmax(1) if selector.renormalize else every.softmax(1).gather(1, chosen)
+def select(x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
+    every = scores(x, selector).sigmoid() if selector.sigmoid else scores(x, selector)
+    chosen = (every if bias is None else every + bias).argsort(dim=1, descending=True, stable=True)[
+        :, : selector.active
+    ]
+    if selector.sigmoid:
+        shares = every.gather(1, chosen)
+        shares = shares / (shares.sum(1, keepdim=True) + 1e-20) if selector.renormalize else shares
+    else:
+        shares = every.gather(1, chosen).softmax(1) if selector.renormalize else every.softmax(1).gather(1, chosen)
     return TopKOutput(chosen.int(), shares)
 
 
@@ -37,7 +44,14 @@ def grouped_linear(
     if source == ExpertInput.EXPERT:
         rows = rows * len(counts) + torch.repeat_interleave(counts)
     groups = x.reshape(-1, matrix.inputs).index_select(0, rows).split(counts.tolist())
-    y = torch.cat([dense.linear(g, replace(matrix, data=w)) for g, w in zip(groups, matrix.data.unbind(), strict=True)])
+    biases = [None] * len(groups) if matrix.bias is None else matrix.bias.unbind()
+    if isinstance(matrix, QuantizedMatrix):
+        weights: Iterable[Tensor] = (matrix.unpacked(slice(e, e + 1)).dense(x.dtype)[0] for e in range(len(groups)))
+    else:
+        weights = matrix.data.unbind()
+    described = matrix.outputs, matrix.inputs, matrix.gated, matrix.activation
+    experts = (Matrix(weight, bias, *described) for weight, bias in zip(weights, biases, strict=True))
+    y = torch.cat(list(map(dense.linear, groups, experts)))
     y = y.index_select(0, pairs.argsort()).view(len(x), -1)
     return y if gate is None else F.silu(gate) * y
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE, SINKS, pages_for
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.layout import BAND, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact
 from aquaserve.kernels.worklist import Worklist
@@ -93,6 +93,5 @@ def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:
 def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
     page = cache(partial(read, hot, code))  # a prompt's segments share theirs
     for s in segments.rows():
-        k, v = map(torch.cat, zip(*(page(s.start + p) for p in range(pages_for(s.keys))), strict=True))
-        k[:SINKS], v[:SINKS] = exact.sinks(hot, s.sinks, code.layer)
-        exact.merge_sealed(q, k, v, hot.heads, s, into)
+        k, v = map(torch.cat, zip(*(page(s.start + p) for p in exact.sealed_pages(hot.heads, s)), strict=True))
+        exact.merge_sealed(q, k, v, hot, code.layer, s, into)

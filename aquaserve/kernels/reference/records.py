@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aquaserve.config.paging import PAGE, SINKS, pages_for
+from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
 from aquaserve.kernels.reference import dense, exact, quantize
 from aquaserve.kernels.worklist import Worklist
@@ -50,6 +50,6 @@ def expand(records: Records, work: Worklist, code: LayerCode, target: ExactPages
 
 def attend(q: Tensor, records: Records, segments: Worklist, code: LayerCode, into: PartialAttention) -> None:
     for segment in segments.rows():
-        k, v = _decoded(records, segment.start, pages_for(segment.keys), 0, code)
-        k[:SINKS], v[:SINKS] = exact.sinks(records, segment.sinks, code.layer)
-        exact.merge_sealed(q, k, v, records.heads, segment, into)
+        pages = exact.sealed_pages(records.heads, segment)
+        k, v = _decoded(records, segment.start + pages.start, len(pages), pages.start, code)
+        exact.merge_sealed(q, k, v, records, code.layer, segment, into)

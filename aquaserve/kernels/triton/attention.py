@@ -25,7 +25,7 @@ from torch import Tensor
 
 from aquaserve.config import paging
 from aquaserve.kernels.layout import Heads, PartialAttention
-from aquaserve.kernels.triton.arithmetic import dot
+from aquaserve.kernels.triton.arithmetic import cap_and_hide, dot
 from aquaserve.kernels.triton.constants import HALF_PAGE, PAGE, SEALED_SEGMENT, SEGMENT
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import SealedSegment, Worklist
@@ -36,26 +36,44 @@ _SEGMENTS = tl.constexpr(256)  # the most in a launch, since each program reads 
 _MOST_SPARE = 255
 
 
+def score_limits(heads: Heads) -> tuple[int, float]:
+    """A kernel's WINDOW and CAP, for scores that are not yet scaled."""
+    return heads.window, heads.softcap / heads.scale
+
+
 @triton.jit
-def _pages(segment: tl.tensor, listed: tl.tensor, done: tl.tensor, SEALED: tl.constexpr) -> tl.tensor:
-    """The pages that a segment attends to, other than its own and the first `done`."""
+def first_page(
+    segment: tl.tensor, listed: tl.tensor, done: tl.tensor, SEALED: tl.constexpr, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """The first page that a segment attends to here. An exact one's pages begin where its window does."""
+    if SEALED and WINDOW > 0:
+        done = tl.maximum((tl.load(segment + SEALED_SEGMENT.position, listed, 0) - (WINDOW - 1)) // PAGE, done)
+    return done
+
+
+@triton.jit
+def _pages(
+    segment: tl.tensor, listed: tl.tensor, done: tl.tensor, SEALED: tl.constexpr, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """The pages that a segment attends to, other than its own and those before its `first_page`."""
     if SEALED:
         pages = (tl.load(segment + SEALED_SEGMENT.keys, listed, 0) + (PAGE - 1)) // PAGE
     else:
         first = tl.load(segment + SEGMENT.first, listed, 0)
         pages = tl.load(segment + SEGMENT.position, listed, 0) // PAGE - first // PAGE
-    return tl.maximum(pages - done, 0)
+    return tl.maximum(pages - first_page(segment, listed, done, SEALED, WINDOW), 0)
 
 
 @triton.jit
 def _find_item(
-    item: tl.tensor, segments: tl.tensor, count: tl.tensor, spare: tl.tensor, done: tl.tensor, SEALED: tl.constexpr,
+    item: tl.tensor, segments: tl.tensor, count: tl.tensor, spare: tl.tensor, done: tl.tensor,
+    SEALED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Finds an item's segment, that segment's size (0 if idle), whole pages and splits, and which split it is."""
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     every = tl.arange(0, _SEGMENTS)
     fields, listed = segments + every * AT.stride, every < count
-    lengths = _pages(fields, listed, done, SEALED)
+    lengths = _pages(fields, listed, done, SEALED, WINDOW)
     # A segment needs fewer than length / span spare items, so that together they need fewer than spare + 1.
     span = tl.maximum((tl.sum(lengths) + spare) // (spare + 1), _LEAST_SPAN)
     needs = tl.maximum(lengths - 1, 0) // span
@@ -65,18 +83,19 @@ def _find_item(
     split = tl.where(item < spare, 1 + item - tl.sum(tl.where(passed, needs, 0)), 0)
 
     segment = segments + tl.minimum(index, count - 1) * AT.stride
-    size, pages = tl.load(segment + AT.size, index < count, 0), _pages(segment, index < count, done, SEALED)
+    size, pages = tl.load(segment + AT.size, index < count, 0), _pages(segment, index < count, done, SEALED, WINDOW)
     return segment, size, pages, 1 + tl.maximum(pages - 1, 0) // span, split
 
 
 @triton.jit
 def find_tile(
     segments: tl.tensor, count: tl.tensor, spare: tl.tensor, done: tl.tensor,
-    GROUP: tl.constexpr, PAIRS: tl.constexpr, SEALED: tl.constexpr,
+    GROUP: tl.constexpr, PAIRS: tl.constexpr, SEALED: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """This program's segment, its size, the split, the pages it begins and ends at, and each pair's token and head."""
     item = tl.program_id(2)
-    segment, size, pages, splits, split = _find_item(item, segments, count, spare, done, SEALED)
+    segment, size, pages, splits, split = _find_item(item, segments, count, spare, done, SEALED, WINDOW)
+    done = first_page(segment, size > 0, done, SEALED, WINDOW)
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
     token, query_head = tl.minimum(pair // GROUP, size - 1), tl.program_id(1) * GROUP + pair % GROUP
     begin, end = done + split * pages // splits, done + (split + 1) * pages // splits
@@ -98,13 +117,13 @@ def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, stride: int, layer: int, origin: int,
     scale: float, out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
-    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     J: tl.constexpr, block_stride: int, parts: int, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = H // J
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     segment, size, split, begin, end, token, query_head, live = find_tile(
-        segments + skipped * AT.stride, count, spare, done, GROUP, PAIRS, SEALED
+        segments + skipped * AT.stride, count, spare, done, GROUP, PAIRS, SEALED, WINDOW
     )
     if tl.program_id(0) * PAIRS >= size * GROUP:
         return
@@ -117,6 +136,7 @@ def _attend(
 
     if SEALED:
         first = tl.load(segment + AT.start).to(tl.int64) - origin
+        place = tl.load(segment + AT.position) + token  # each query's, counted as the keys are
         before = (row + token) * H + query_head
         resumed = live & (split == 0)
         peak = tl.load(lse + before, resumed, float("-inf")) * LOG2_E
@@ -125,6 +145,7 @@ def _attend(
         low, high = begin * PAGE, tl.minimum(end * PAGE, tl.load(segment + AT.keys) // HALF_PAGE * HALF_PAGE)
     else:
         first = tl.load(segment + AT.entry)
+        place = tl.load(segment + AT.position) - tl.load(segment + AT.first) // PAGE * PAGE + token
         peak = tl.full([PAIRS], float("-inf"), tl.float32)
         mass = tl.full([PAIRS], 0.0, tl.float32)
         total = tl.full([PAIRS, D], 0.0, tl.float32)
@@ -139,6 +160,7 @@ def _attend(
         else:
             slab = find_slab(table, first + page, layer * J + head, D, block_stride, parts)
         scores = dot(queries, tl.load(keys + slab + within + k_tile), zeros)
+        scores = cap_and_hide(scores, place[:, None] - (key + n[None, :]), WINDOW, CAP)
         v = tl.load(values + slab + within * D + v_tile)
         peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
 
@@ -150,7 +172,7 @@ def _attend(
         seen = tl.where(split == 0, past + tl.minimum(tl.cdiv((tl.program_id(0) + 1) * PAIRS, GROUP), size), 0)
         for start in tl.range(unseen * (earlier == 0), seen, KEYS, num_stages=1):
             # An unwritten key spoils only its own score, which is replaced. An unwritten value would spoil the sum.
-            scores = dot(queries, tl.load(keys + own + start + k_tile), zeros)
+            scores = cap_and_hide(dot(queries, tl.load(keys + own + start + k_tile), zeros), 0, 0, CAP)
             scores = tl.where(start + n[None, :] <= past + token[:, None], scores, float("-inf"))
             v = tl.load(values + own + start * D + v_tile, start + n[:, None] < seen, 0.0)
             peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
@@ -167,12 +189,13 @@ def _attend(
 def _merge(
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
-    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr, SPLITS: tl.constexpr, PAIRS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr, WINDOW: tl.constexpr,
+    SPLITS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merges each segment's splits into `out`. Its spare items are consecutive, and the first of them does it all."""
     AT: tl.constexpr = SEALED_SEGMENT if SEALED else SEGMENT
     segments += skipped * AT.stride
-    segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, done, SEALED)
+    segment, size, _, splits, own = _find_item(tl.program_id(1), segments, count, spare, done, SEALED, WINDOW)
     if (tl.program_id(0) * PAIRS >= size * H) | (own != 1):
         return
 
@@ -205,8 +228,10 @@ class Tile(NamedTuple):
     programs: int  # enough to keep every multiprocessor of a large GPU busy
 
 
-def tile_for(pairs: int, itemsize: int) -> Tile:
+def tile_for(pairs: int, itemsize: int, head_size: int) -> Tile:
     """The tile for segments of up to so many (token, query head) pairs for each KV head."""
+    if head_size > 128:
+        return Tile(16, 64 // itemsize, 8, 1024) if pairs <= 16 or itemsize == 4 else Tile(32, 32, 8, 256)
     if itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
         return Tile(16, 32, 8, 1024) if pairs <= 16 else Tile(32, 32, 8, 256)
     return Tile(16, 64, 4, 1024) if pairs <= 16 else Tile(128, 64, 8, 256)
@@ -223,7 +248,7 @@ class Share(NamedTuple):
         return self.segments.column(field)[self.rows.start : self.rows.stop]
 
     def pages(self) -> np.ndarray:
-        """As `_pages`."""
+        """As `_pages`, but counting those before a window."""
         if self.segments.kind is SealedSegment:
             return -(-self.column("keys") // paging.PAGE) - self.done
         return self.column("position") // paging.PAGE - self.column("first") // paging.PAGE - self.done
@@ -246,7 +271,7 @@ def launch_splits(
         workspace = PartialAttention(*(x.new_empty(spare * depth, x.shape[1]) for x in into)) if spare else into
         shared = (
             *into, *workspace, share.segments.data, first, count, spare, depth, share.done,
-            heads.queries, heads.size, share.segments.kind is SealedSegment,
+            heads.queries, heads.size, share.segments.kind is SealedSegment, heads.window,
         )  # fmt: skip
         launch((across, heads.kv, spare + count), shared)
         if spare:
@@ -264,11 +289,12 @@ def attend(
     `table` is as in ExactPages. With none, the segments are SealedSegments, a slot's heads are adjacent, and the
     first slot is number `origin`.
     """
-    tile = tile_for(int(share.column("size").max()) * heads.queries // heads.kv, keys.itemsize)
+    tile = tile_for(int(share.column("size").max()) * heads.queries // heads.kv, keys.itemsize, heads.size)
+    _, cap = score_limits(heads)
 
     def launch(grid: tuple[int, int, int], shared: tuple) -> None:
         _attend[grid](
-            q, keys, values, table, q.stride(0), layer, origin, heads.scale * LOG2_E.value, *shared,
+            q, keys, values, table, q.stride(0), layer, origin, heads.scale * LOG2_E.value, *shared, cap,
             heads.kv, keys.stride(0), 0 if table is None else table.stride(0), tile.pairs, tile.keys,
             num_warps=tile.warps, num_stages=3 if table is None else 5,  # the table's load takes two stages of its own
         )  # fmt: skip

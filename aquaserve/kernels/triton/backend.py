@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Step
 from aquaserve.kernels.layout import Dispatch, ExpertInput, Heads, HotCode, LayerCode, Matrix, Product, TopKOutput
+from aquaserve.kernels.quantized import QuantizedMatrix, QuantizedWeight, Weight
 from aquaserve.kernels.triton import (
     bands,
     decode,
@@ -21,7 +22,9 @@ from aquaserve.kernels.triton import (
     hot_encode,
     planes,
     prefill,
+    quantized,
     rebuild,
+    recurrent,
     routing,
     sampling,
     slabs,
@@ -57,6 +60,7 @@ class TritonBackend(Backend):
             self._side = torch.cuda.Stream(device)
 
     rms_norm = staticmethod(dense.rms_norm)
+    gate = staticmethod(dense.gate)
     select = staticmethod(routing.select)
     combine = staticmethod(routing.combine)
     rotate_and_store = staticmethod(slabs.rotate_and_store)
@@ -68,6 +72,8 @@ class TritonBackend(Backend):
     encode_hot = staticmethod(hot_encode.encode)
     encode_hot_layers = staticmethod(hot_encode.encode_layers)
     attend_hot = staticmethod(hot.attend)
+    convolve = staticmethod(recurrent.convolve)
+    scan = staticmethod(recurrent.scan)
     attend_decodes = staticmethod(decode.attend_decodes)
     adjust_logits = staticmethod(sampling.adjust_logits)
     sample = staticmethod(sampling.sample)
@@ -75,16 +81,27 @@ class TritonBackend(Backend):
     scratch = staticmethod(planes.scratch)
     read_state = staticmethod(planes.read_state)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        matrix = super().pack(weight, None if bias is None else bias.to(weight.dtype), gated=gated)
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        matrix = super().pack(weight, None if bias is None else bias.to(weight.dtype).contiguous(), gated=gated)
+        if isinstance(weight, QuantizedWeight):
+            return matrix
         return replace(matrix, data=grouped.align(matrix.data) if weight.dim() == 3 else matrix.data.contiguous())
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         tile = self._tile(x, Product(matrix, added=residual is not None))
+        if not tile and isinstance(matrix, QuantizedMatrix):
+            return quantized.linear(x, matrix, residual, scale)
         return few_rows.linear(tile, x, None, 0, matrix, residual, scale)
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
-        return few_rows.linear(self._tile(x, Product(matrix, normed=True)), x, gain, eps, matrix, None, scale)
+        if tile := self._tile(x, Product(matrix, normed=True)):
+            return few_rows.linear(tile, x, gain, eps, matrix, None, scale)
+        x = dense.rms_norm(x, gain, eps)
+        return (
+            self.linear(x, matrix, None, scale)
+            if isinstance(matrix, QuantizedMatrix)
+            else dense.linear(x, matrix, None, scale)
+        )
 
     def _tile(self, x: Tensor, product: Product) -> few_rows.Tile | None:
         return next((self._tiles.of(product, rows) for rows in few_rows.CANDIDATES if len(x) <= rows), None)

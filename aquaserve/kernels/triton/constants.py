@@ -12,6 +12,10 @@ PAGE = tl.constexpr(paging.PAGE)
 HALF_PAGE = tl.constexpr(paging.HALF_PAGE)
 BAND = tl.constexpr(layout.BAND)
 SINKS = tl.constexpr(paging.SINKS)
+UNSEEN = tl.constexpr(layout.UNSEEN)
+TAPS, STATE_COLUMNS = tl.constexpr(layout.TAPS), tl.constexpr(layout.STATE_COLUMNS)
+CLAMPED_SLOPE, CLAMPED_LIMIT = tl.constexpr(layout.CLAMPED_SLOPE), tl.constexpr(layout.CLAMPED_LIMIT)
+SILU, GELU, CLAMPED, SIGMOID = (tl.constexpr(int(activation)) for activation in layout.Activation)
 STRIP = tl.constexpr(64)  # channels handled together. It divides every head size, so a strip lies within one head.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -30,4 +34,4 @@ ENCODE, HOT_ENCODE = Offsets(worklist.EncodeItem._fields), Offsets(worklist.HotE
 REBUILD, EXPAND = Offsets(worklist.RebuildItem._fields), Offsets(worklist.ExpandItem._fields)
 DECODE, SPLIT = Offsets(worklist.Decode._fields), Offsets(worklist.Split._fields)
 DRAW = Offsets(("seed_low", "seed_high", *(layout.DRAW.names or ())[1:]))
-BLOCK_COPY = Offsets(worklist.BlockCopy._fields)
+BLOCK_COPY, STATE_SEGMENT = Offsets(worklist.BlockCopy._fields), Offsets(worklist.StateSegment._fields)

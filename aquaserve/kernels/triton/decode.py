@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import QKV, ExactPages, HotCode, HotPages
-from aquaserve.kernels.triton.arithmetic import dot, saturate
-from aquaserve.kernels.triton.attention import LOG2_E, softmax_step
+from aquaserve.kernels.triton.arithmetic import cap_and_hide, change_basis, dot, saturate, sigmoid
+from aquaserve.kernels.triton.attention import LOG2_E, score_limits, softmax_step
 from aquaserve.kernels.triton.bands import banded
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin
 from aquaserve.kernels.triton.constants import DECODE, HALF_PAGE, PAGE, SINKS, SPLIT
@@ -62,7 +62,7 @@ def _scan_hot(
     q: tl.tensor, rope: tl.tensor, arena: tl.tensor, table: tl.tensor, places: tl.tensor, bands: tl.tensor,
     basis: tl.tensor, outs: tl.tensor, sums: tl.tensor, splits: tl.tensor, stride: int, scale: float,
     H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, block_stride: int, parts: int,
-    PAIRS: tl.constexpr, DEPENDENT: tl.constexpr,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, PAIRS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to a split's hot copies. The output stays in the values' basis."""
     head, split, d = tl.program_id(0), splits + tl.program_id(1) * SPLIT.stride, tl.arange(0, D)
@@ -74,12 +74,13 @@ def _scan_hot(
     queries = _split_queries(q, rope, split, stride, H // J, D, PAIRS)
     rounded = saturate(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
     rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
-    turn = tl.load(basis + (head * D + unpacked_order(d[None, :])) * D + d[:, None])
-    turned = saturate(dot(rounded, turn, tl.full([PAIRS, D], 0.0, tl.float32)), tl.float16)
+    turned = change_basis(rounded, basis + head * D * D + d[:, None], unpacked_order(d[None, :]) * D)
+    turned = saturate(turned, tl.float16)
     blocks = table + tl.load(split + SPLIT.start).to(tl.int64) * parts + tl.load(places + 2 * head)
     peak, mass, total = scan_for_decode(
         rounded, rest, turned, scale, arena, blocks, tl.load(places + 2 * head + 1), begin, end,
         bands + head * (D // 2), tl.load(split + SPLIT.keys), block_stride, parts,
+        tl.load(split + SPLIT.position), WINDOW, CAP,
     )  # fmt: skip
     _store_split(outs, sums, peak, mass, total, H, J)
 
@@ -89,7 +90,7 @@ def _scan_exact(
     q: tl.tensor, rope: tl.tensor, arena: tl.tensor, table: tl.tensor,
     outs: tl.tensor, sums: tl.tensor, splits: tl.tensor, stride: int, scale: float, layer: int,
     H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, block_stride: int, parts: int,
-    PAIRS: tl.constexpr, KEYS: tl.constexpr, DEPENDENT: tl.constexpr,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to a split's exact pages."""
     head, split = tl.program_id(0), splits + tl.program_id(1) * SPLIT.stride
@@ -99,7 +100,7 @@ def _scan_exact(
     if begin == end:
         return
     queries, start = _split_queries(q, rope, split, stride, H // J, D, PAIRS), tl.load(split + SPLIT.start)
-    d, n = tl.arange(0, D), tl.arange(0, KEYS)
+    d, n, position = tl.arange(0, D), tl.arange(0, KEYS), tl.load(split + SPLIT.position)
     peak, mass = tl.full([PAIRS], float("-inf"), tl.float32), tl.full([PAIRS], 0.0, tl.float32)
     total = tl.full([PAIRS, D], 0.0, tl.float32)
     for key in range(begin * PAGE, end * PAGE, KEYS):
@@ -111,6 +112,7 @@ def _scan_exact(
         k = tl.load(slab + within + d[:, None] * PAGE + n[None, :])
         v = tl.load(slab + (PAGE + within + n[:, None]) * D + d[None, :])
         scores = dot(queries, k, tl.full([PAIRS, KEYS], 0.0, tl.float32))
+        scores = cap_and_hide(scores, position - (key + n[None, :]), WINDOW, CAP)
         peak, mass, total = softmax_step(scores, v, scale, peak, mass, total)
     _store_split(outs, sums, peak, mass, total, H, J)
 
@@ -138,10 +140,10 @@ def _merge_splits(
 @triton.jit(do_not_specialize=["layer", "parts"])
 def _finish_decode(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, rope: tl.tensor, arena: tl.tensor, table: tl.tensor,
-    basis: tl.tensor, mean: tl.tensor, outs: tl.tensor, sums: tl.tensor, decodes: tl.tensor, out: tl.tensor,
-    q_stride: int, k_stride: int, v_stride: int, scale: float, layer: int,
+    basis: tl.tensor, mean: tl.tensor, sink_bias: tl.tensor, outs: tl.tensor, sums: tl.tensor, decodes: tl.tensor,
+    out: tl.tensor, q_stride: int, k_stride: int, v_stride: int, scale: float, layer: int,
     H: tl.constexpr, J: tl.constexpr, D: tl.constexpr, block_stride: int, parts: int,
-    PAIRS: tl.constexpr, SPLITS: tl.constexpr, DEPENDENT: tl.constexpr,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, PAIRS: tl.constexpr, SPLITS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores the token, attends to its exact page, and merges in the splits. With a `basis` those read hot copies."""
     GROUP: tl.constexpr = H // J
@@ -159,7 +161,7 @@ def _finish_decode(
     key = _rotated(k + row * k_stride + head * D + one, rope, position, D)
     value = tl.load(v + row * v_stride + head * D + d[None, :], cache_modifier=".cg")
 
-    peak = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale
+    peak = cap_and_hide(tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1), 0, 0, CAP) * scale
     mass, total = tl.full([PAIRS], 1.0, tl.float32), tl.broadcast_to(value.to(tl.float32), [PAIRS, D])
     for half in tl.static_range(2):
         start = (own // HALF_PAGE + half) % 2 * HALF_PAGE
@@ -167,7 +169,7 @@ def _finish_decode(
         # Keys are loaded 16 at a time, and an unwritten one spoils only its own score, which is replaced.
         keys = tl.load(slab + start + d[:, None] * PAGE + n[None, :], n[None, :] < tl.cdiv(seen, 16) * 16, 0.0)
         values = tl.load(slab + (PAGE + start + n[:, None]) * D + d[None, :], n[:, None] < seen, 0.0)
-        scores = dot(queries, keys, tl.full([PAIRS, HALF_PAGE], 0.0, tl.float32))
+        scores = cap_and_hide(dot(queries, keys, tl.full([PAIRS, HALF_PAGE], 0.0, tl.float32)), 0, 0, CAP)
         scores = tl.where(n[None, :] < seen, scores, float("-inf"))
         peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
     tl.store(slab + d[None, :] * PAGE + own, key)
@@ -177,28 +179,35 @@ def _finish_decode(
         few = tl.arange(0, 16)
         sinks = arena + tl.load(decode + DECODE.sinks).to(tl.int64) * block_stride + (layer * 2 * SINKS * J + head) * D
         kept = few < tl.where(first > 0, SINKS, 0)
+        if WINDOW > 0:
+            kept &= position - few < WINDOW
         sink_keys = tl.load(sinks + few[None, :] * (J * D) + d[:, None], kept[None, :], 0.0)
         sink_values = tl.load(sinks + (few[:, None] + SINKS) * (J * D) + d[None, :], kept[:, None], 0.0)
-        sink_scores = dot(queries, sink_keys, tl.full([PAIRS, 16], 0.0, tl.float32))
+        sink_scores = cap_and_hide(dot(queries, sink_keys, tl.full([PAIRS, 16], 0.0, tl.float32)), 0, 0, CAP)
         sink_scores = tl.where(kept[None, :], sink_scores, float("-inf"))
         peak, mass, total = softmax_step(sink_scores, sink_values, scale, peak, mass, total)
-        turn, centre = tl.load(basis + (head * D + d[:, None]) * D + d[None, :]), tl.load(mean + head * D + d)
+        centre, rows = tl.load(mean + head * D + d), basis + (head * D + d[:, None]) * D
+        turn = tl.load(rows + d[None, :]) if D <= 128 else None  # before the wait, if there is room for it
     split, splits = tl.load(decode + DECODE.split), tl.load(decode + DECODE.splits)
     await_previous(DEPENDENT)
     far_peak, far_mass, far = _merge_splits(outs, sums, split, splits, query_head, H, D, SPLITS)
     if basis is not None:
         far = saturate(far * (1 / tl.maximum(far_mass, 1.0))[:, None], tl.float16)
-        far = (dot(far, turn, tl.full([PAIRS, D], 0.0, tl.float32)) + centre[None, :]) * far_mass[:, None]
+        far = dot(far, turn, tl.full([PAIRS, D], 0.0, tl.float32)) if D <= 128 else change_basis(far, rows, d[None, :])
+        far = (far + centre[None, :]) * far_mass[:, None]
     higher = tl.maximum(peak, far_peak)
     near_share, far_share = tl.exp2(peak - higher), tl.exp2(far_peak - higher)
     total = total * near_share[:, None] + far * far_share[:, None]
-    total *= (1 / (mass * near_share + far_mass * far_share))[:, None]
+    mass = mass * near_share + far_mass * far_share
+    total *= (1 / mass)[:, None]
+    if sink_bias is not None:
+        total *= sigmoid((higher + tl.log2(mass)) / LOG2_E + tl.load(sink_bias + query_head))[:, None]
     tl.store(out + (row * H + query_head[:, None]) * D + d[None, :], total, pair[:, None] < GROUP)
 
 
 def attend_decodes(
     qkv: QKV, rope: Tensor, pages: ExactPages, decodes: Worklist, splits: Worklist, layer: int,
-    hot: tuple[HotPages, HotCode] | None, out: Tensor,
+    hot: tuple[HotPages, HotCode] | None, out: Tensor, sink_bias: Tensor | None = None,
 ) -> None:  # fmt: skip
     if not len(decodes):
         return
@@ -207,23 +216,24 @@ def attend_decodes(
     outs = q.new_empty(count, heads.queries, heads.size, dtype=torch.float32)
     work, scale = (outs, outs.new_empty(count, heads.queries)), heads.scale * LOG2_E.value
     shape, pairs = (heads.queries, heads.kv, heads.size), triton.next_power_of_2(heads.queries // heads.kv)
-    basis = mean = None
+    limits, basis, mean = score_limits(heads), None, None
     if hot:
         copies, code = hot[0], banded(hot[1])
         basis, mean = code.values.synthesize, code.mean
         _scan_hot[(heads.kv, count)](
             q, rope, copies.arena, copies.table, code.places, code.bands, code.keys.synthesize, *work, splits.data,
-            q.stride(0), scale, *shape, copies.arena.stride(0), copies.table.stride(0), max(pairs, 8),
-            num_warps=4, **dependent(),
+            q.stride(0), scale, *shape, copies.arena.stride(0), copies.table.stride(0), *limits, max(pairs, 8),
+            num_warps=max(heads.size // 32, 4), **dependent(),
         )  # fmt: skip
     else:
         _scan_exact[(heads.kv, count)](
             q, rope, arena, pages.table, *work, splits.data, q.stride(0), scale, layer,
-            *shape, arena.stride(0), pages.table.stride(0), max(pairs, 16), 128 // q.itemsize,
+            *shape, arena.stride(0), pages.table.stride(0), *limits, max(pairs, 16),
+            128 // q.itemsize // (1 + (heads.size > 128)),
             num_stages=5, **dependent(),  # the table's load takes two stages of its own
         )  # fmt: skip
     _finish_decode[(heads.kv, len(decodes))](
-        *qkv, rope, arena, pages.table, basis, mean, *work, decodes.data, out, *(x.stride(0) for x in qkv), scale,
-        layer, *shape, arena.stride(0), pages.table.stride(0), pairs, max(64 // pairs, 2),
-        num_warps=8, **dependent(),
+        *qkv, rope, arena, pages.table, basis, mean, sink_bias, *work, decodes.data, out,
+        *(x.stride(0) for x in qkv), scale, layer, *shape, arena.stride(0), pages.table.stride(0), *limits,
+        pairs, max(64 // pairs, 2), num_warps=8, **dependent(),
     )  # fmt: skip

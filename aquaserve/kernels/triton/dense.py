@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import Matrix
-from aquaserve.kernels.triton.arithmetic import silu
+from aquaserve.kernels.layout import Activation, Matrix
+from aquaserve.kernels.triton.arithmetic import activate
 
 _TILE = 2048  # elements for a program of four warps: two 16-byte loads a thread
 
@@ -41,14 +41,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
-    x: tl.tensor, out: tl.tensor, tokens: int, WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    x: tl.tensor, gates: tl.tensor, bias: tl.tensor, out: tl.tensor, x_stride: int, gate_stride: int, tokens: int,
+    WIDTH: tl.constexpr, RUN: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = (token < tokens) & (column < WIDTH)
-    source = x + token * (2 * WIDTH) + column
-    gates, others = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + WIDTH, live, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, silu(gates) * others, live)
+    g = tl.load(gates + token * gate_stride + column // RUN, live, 0.0).to(tl.float32)
+    if bias is not None:
+        g += tl.load(bias + column // RUN, column < WIDTH, 0.0)
+    others = tl.load(x + token * x_stride + column, live, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, activate(others, g, ACTIVATION), live)
 
 
 def row_tiles(out: Tensor) -> tuple[tuple[int, int], int, int]:
@@ -58,20 +61,35 @@ def row_tiles(out: Tensor) -> tuple[tuple[int, int], int, int]:
     return (triton.cdiv(len(out), rows), triton.cdiv(out.shape[1], columns)), rows, columns
 
 
-def gate(x: Tensor) -> Tensor:
-    """SiLU of the first half of each row, times the second. `x` is contiguous."""
-    out = x.new_empty(len(x), x.shape[1] // 2)
+def gate(x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[1]
     grid, *tile = row_tiles(out)
-    _gate[grid](x, out, len(x), out.shape[1], *tile)
+    _gate[grid](
+        x,
+        gates,
+        bias,
+        out,
+        x.stride(0),
+        gates.stride(0),
+        len(x),
+        width,
+        width // gates.shape[1],
+        int(activation),
+        *tile,
+    )
     return out
 
 
 def linear(x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     if residual is not None and residual.is_contiguous() and matrix.bias is None and not matrix.gated:
         return residual.addmm_(x, matrix.data.T, alpha=scale)
-    y = F.linear(x, matrix.data, matrix.bias)
+    return finish(F.linear(x, matrix.data, matrix.bias), matrix, residual, scale)
+
+
+def finish(y: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
+    """Gates a matrix's product, scales it and adds the residual."""
     if matrix.gated:
-        y = gate(y)
+        y = gate(y[:, matrix.outputs :], y[:, : matrix.outputs], matrix.activation)
     if residual is not None:
         return torch.add(residual, y, alpha=scale)
     return y if scale == 1 else y.mul_(scale)

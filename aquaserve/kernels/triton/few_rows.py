@@ -12,10 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import Matrix
+from aquaserve.kernels.quantized import QuantizedMatrix
 from aquaserve.kernels.triton import dense
-from aquaserve.kernels.triton.arithmetic import dot, silu
+from aquaserve.kernels.triton.arithmetic import activate, dot
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin, prefetch
 from aquaserve.kernels.triton.constants import INTERPRETED
+from aquaserve.kernels.triton.dequantize import arguments, load_quantized
 
 
 class Tile(NamedTuple):
@@ -50,7 +52,7 @@ CANDIDATES = {
 
 def candidates(rows: int, matrix: Matrix) -> list[Tile]:
     """The tiles worth trying on so many rows. Tensor cores take no fp32."""
-    tiles = [tile for tile in CANDIDATES[rows] if tile.rows == 1 or matrix.data.itemsize == 2]
+    tiles = [tile for tile in CANDIDATES[rows] if tile.rows == 1 or matrix.dtype.itemsize == 2]
     return [tile._replace(columns=64) for tile in tiles] if INTERPRETED else tiles  # it pays for each program
 
 
@@ -63,26 +65,34 @@ def _load(pointers: tl.tensor, i: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.con
 def _few_rows(
     x: tl.tensor, gain: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
     x_stride: int, residual_stride: int, count: int, eps: float, scale: float,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PITCH: tl.constexpr, DEPENDENT: tl.constexpr,
+    units: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GRID: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """MATRICES is 2 if gated. Then a tile's columns alternate between the two."""
     RESULTS: tl.constexpr = COLUMNS // MATRICES
     column, first = tl.arange(0, COLUMNS), tl.program_id(0) * RESULTS
     source = column % MATRICES * OUTPUTS + tl.minimum(first + column // MATRICES, OUTPUTS - 1)
-    weights = weight + source.to(tl.int64)[:, None] * INPUTS
+    weights = weight + source.to(tl.int64)[:, None] * PITCH
     let_next_begin(DEPENDENT)
     if DEPENDENT and AHEAD:
-        prefetch(weights + tl.minimum(tl.arange(0, AHEAD // 64)[None, :] * 64, INPUTS - 1))
+        prefetch(weights + tl.minimum(tl.arange(0, AHEAD // 64)[None, :] * 64, PITCH - 1))
     await_previous(DEPENDENT)
 
-    row, i = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    row, i = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     inputs = x + tl.minimum(row, count - 1) * x_stride
     squares = tl.full([ROWS, DEPTH], 0.0, tl.float32)
     total = tl.full([COLUMNS, DEPTH] if ROWS == 1 else [ROWS, COLUMNS], 0.0, tl.float32)
     for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
-        a, w = _load(inputs, start + i, INPUTS, DEPTH), _load(weights, start + i, INPUTS, DEPTH)
+        a = _load(inputs, start + i, INPUTS, DEPTH)
+        if units is None:
+            w = _load(weights, start + i, INPUTS, DEPTH)
+        else:
+            w = load_quantized(
+                weight, scales, zeros, source.to(tl.int64)[:, None], start, PITCH, GRID, BITS, GROUP, DEPTH
+            )
+            w = w if ROWS == 1 else w.to(a.dtype)
         if gain is not None:
             a = a.to(tl.float32)
             squares += a * a
@@ -93,19 +103,26 @@ def _few_rows(
             total = dot(a.to(w.dtype), tl.trans(w), total)
     y = tl.sum(total, 1)[None, :] if ROWS == 1 else total
 
+    if units is not None:
+        y *= tl.load(units + source)[None, :]
     if gain is not None:
         y *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
     if bias is not None:
         y += tl.load(bias + source).to(tl.float32)[None, :]
     if MATRICES == 2:
         gates, others = tl.split(tl.reshape(y, [ROWS, RESULTS, 2]))
-        y = silu(gates) * others
+        y = activate(others, gates, ACTIVATION)
     y *= scale
     output = first + tl.arange(0, RESULTS)[None, :]
     live = (row < count) & (output < OUTPUTS)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + output, live, 0.0).to(tl.float32)
-    tl.store(out + row * OUTPUTS + output, y, live)
+    tl.store(out + row.to(tl.int64) * OUTPUTS + output, y, live)
+
+
+def in_order(x: Tensor, matrix: Matrix) -> Tensor:
+    """The inputs that the matrix's columns multiply."""
+    return x.index_select(1, matrix.order) if isinstance(matrix, QuantizedMatrix) and matrix.order is not None else x
 
 
 def linear(
@@ -113,14 +130,16 @@ def linear(
 ) -> Tensor:
     """The layer on the RMS norm of x if there is a `gain`, and otherwise on x. With no tile it is cuBLAS's."""
     # A tensor core's input is rounded before the norm divides it, which could overflow fp16.
-    if gain is not None and not (tile and (tile.rows == 1 or x.dtype == torch.bfloat16)):
+    reordered = isinstance(matrix, QuantizedMatrix) and matrix.order is not None
+    if gain is not None and (reordered or not (tile and (tile.rows == 1 or x.dtype == torch.bfloat16))):
         x, gain = dense.rms_norm(x, gain, eps), None
     if not tile:
         return dense.linear(x, matrix, residual, scale)
-    out, matrices = x.new_empty(len(x), matrix.outputs), 1 + matrix.gated
-    _few_rows[(triton.cdiv(matrices * matrix.outputs, tile.columns),)](
+    x, out, matrices = in_order(x, matrix), x.new_empty(len(x), matrix.outputs), 1 + matrix.gated
+    _few_rows[triton.cdiv(matrices * matrix.outputs, tile.columns), triton.cdiv(len(x), tile.rows)](
         x, gain, matrix.data, matrix.bias, residual, out, x.stride(0), 0 if residual is None else residual.stride(0),
-        len(x), float(eps), float(scale), matrix.inputs, matrix.outputs, matrices,
-        tile.rows, tile.columns, tile.depth, tile.stages, tile.ahead, num_warps=tile.warps, **dependent(),
+        len(x), float(eps), float(scale), x.shape[1], matrix.outputs, matrices, int(matrix.activation),
+        tile.rows, tile.columns, tile.depth, tile.stages, tile.ahead, matrix.data.shape[1],
+        num_warps=tile.warps, **dependent(), **arguments(matrix),
     )  # fmt: skip
     return out

@@ -13,16 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix
-from aquaserve.kernels.triton.arithmetic import dot, silu
+from aquaserve.kernels.quantized import QuantizedMatrix
+from aquaserve.kernels.triton.arithmetic import activate, dot, silu
+from aquaserve.kernels.triton.dequantize import arguments, load_quantized
 
 
 @triton.jit
 def _grouped_linear(
-    x: tl.tensor, weights: tl.tensor, gate: tl.tensor, out: tl.tensor, pairs: tl.tensor, starts: tl.tensor,
-    x_stride: int, gate_stride: int,
+    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, gate: tl.tensor, out: tl.tensor,
+    pairs: tl.tensor, starts: tl.tensor, x_stride: int, gate_stride: int, ACTIVATION: tl.constexpr,
     E: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     EXPERT_PITCH: tl.constexpr, PITCH: tl.constexpr, PAIR_STEP: tl.constexpr, EXPERT_STEP: tl.constexpr,
     MATRICES: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    order: tl.tensor, units: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    GRID: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes one tile of one expert's product.
 
@@ -52,17 +56,29 @@ def _grouped_linear(
     left = x + token * x_stride + k * PAIR_STEP + expert * EXPERT_STEP + i[None, :]
     right = weights + expert.to(tl.int64) * EXPERT_PITCH + (row * PITCH + i[:, None])
     total = tl.full([PAIRS, COLUMNS], 0.0, tl.float32)
+    among_all = expert.to(tl.int64) * (MATRICES * OUTPUTS) + row
     for start in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH == 0:
+        if units is not None:
+            real, offset = start + i[None, :] < INPUTS, start
+            if order is not None:
+                offset = tl.load(order + expert * INPUTS + start + i[None, :], real, 0) - i[None, :]
+            a = tl.load(left + offset, live & real, 0.0)
+            b = load_quantized(weights, scales, zeros, tl.trans(among_all), start, PITCH, GRID, BITS, GROUP, DEPTH)
+            b = tl.trans(b.to(a.dtype))
+        elif INPUTS % DEPTH == 0:
             a, b = tl.load(left + start, live, 0.0), tl.load(right + start)
         else:
             a = tl.load(left + start, live & (start + i[None, :] < INPUTS), 0.0)
             b = tl.load(right + start, start + i[:, None] < PITCH, 0.0)
         total = dot(a, b, total)
 
+    if units is not None:
+        total *= tl.load(units + among_all)
+    if bias is not None:
+        total += tl.load(bias + among_all).to(tl.float32)
     if MATRICES == 2:
         gates, others = tl.split(tl.reshape(total, [PAIRS, RESULTS, 2]))
-        total = silu(gates) * others
+        total = activate(others, gates, ACTIVATION)
     output = first + tl.arange(0, RESULTS)[None, :]
     written = live & (output < OUTPUTS)
     if gate is not None:
@@ -90,10 +106,12 @@ def load_of(pairs: int, matrix: Matrix) -> int:
 
 def candidates(load: int, matrix: Matrix) -> list[Tile]:
     """The tiles worth trying. The first serves where nothing has been tuned."""
-    if matrix.data.itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
+    if matrix.dtype.itemsize == 4:  # fp32 is multiplied in registers, not by tensor cores
         return [Tile(16 if load == LOADS[0] else 64, 64, 32, 4, 3)]
     if load == LOADS[0]:  # reading the weights is all the work: many programs, each with many loads in flight
         return [Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 3), Tile(16, 128, 64, 4, 5)]
+    if isinstance(matrix, QuantizedMatrix):  # unpacking takes the registers that a larger tile would
+        return [Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 8, 3)]
     if matrix.inputs % 16 or matrix.outputs % 16:  # activations move one number at a time, each with its own address
         return [Tile(64, 128, 64, 8, 3)]
     if load == LOADS[1]:
@@ -113,11 +131,12 @@ def grouped_linear(
     experts, pairs, active = len(matrix.data), dispatch.pairs.numel(), dispatch.pairs.shape[1]
     out, matrices = x.new_empty(len(x), active * matrix.outputs), 1 + matrix.gated
     down = (pairs + min(experts, pairs) * (tile.pairs - 1)) // tile.pairs  # each expert in use may end in a tile of one
+    order, columns = (matrix.order, matrix.columns) if isinstance(matrix, QuantizedMatrix) else (None, matrix.inputs)
     _grouped_linear[(down * triton.cdiv(matrices * matrix.outputs, tile.columns),)](
-        x, matrix.data, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),
-        experts, active, matrix.inputs, matrix.outputs, *matrix.data.stride()[:2],
+        x, matrix.data, matrix.bias, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),
+        int(matrix.activation), experts, active, columns, matrix.outputs, *matrix.data.stride()[:2],
         matrix.inputs * (source == ExpertInput.PAIR), matrix.inputs * (source == ExpertInput.EXPERT), matrices,
-        triton.next_power_of_2(experts), tile.pairs, tile.columns, tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+        triton.next_power_of_2(experts), tile.pairs, tile.columns, tile.depth, order,
+        num_warps=tile.warps, num_stages=tile.stages, **arguments(matrix),
     )  # fmt: skip
     return out

@@ -13,8 +13,16 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import HotCode, HotPages, PartialAttention
 from aquaserve.kernels.triton import attention
-from aquaserve.kernels.triton.arithmetic import dot, saturate
-from aquaserve.kernels.triton.attention import LOG2_E, Share, find_tile, launch_splits, softmax_step, tile_for
+from aquaserve.kernels.triton.arithmetic import cap_and_hide, change_basis, dot, saturate
+from aquaserve.kernels.triton.attention import (
+    LOG2_E,
+    Share,
+    find_tile,
+    launch_splits,
+    score_limits,
+    softmax_step,
+    tile_for,
+)
 from aquaserve.kernels.triton.bands import banded, expose_quads, find_band, key_quads, value_quads
 from aquaserve.kernels.triton.constants import BAND, HALF_PAGE, PAGE, SEALED_SEGMENT, SINKS
 from aquaserve.kernels.triton.hot_encode import find_hot_slab
@@ -35,7 +43,8 @@ def _centred_codes(words: tl.tensor, width: tl.tensor) -> tl.tensor:
 def _scan(
     queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    bands: tl.tensor, keys: tl.tensor, block_stride: int, parts: int, KEYS: tl.constexpr,
+    bands: tl.tensor, keys: tl.tensor, block_stride: int, parts: int, place: tl.tensor,
+    KEYS: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The softmax over pages `begin` to `end`, in the values' basis. `rest` is what rounding took from fp32 queries."""
     PAIRS: tl.constexpr = queries.shape[0]
@@ -60,6 +69,7 @@ def _scan(
         k = _centred_codes(tl.load(words + within + k_tile), k_width)
         scores = dot(turned, k, tl.full([PAIRS, KEYS], 0.0, tl.float32))
         scores = scores * tl.load(halves + D + within + n).to(tl.float32)[None, :] + tl.max(bias, 1)[:, None]
+        scores = cap_and_hide(scores, place[:, None] - (key + n[None, :]), WINDOW, CAP)
         scores = tl.where(key + n[None, :] >= SINKS, scores, float("-inf"))
         # The steps go on the codes: on the weights, which can be tiny, they would underflow fp16.
         v = tl.load(words + within // 32 * v_width * BAND + v_tile)
@@ -75,13 +85,13 @@ def _attend_hot(
     key_basis: tl.tensor, value_basis: tl.tensor, value_mean: tl.tensor, stride: int, layer: int, scale: float,
     out: tl.tensor, lse: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
     segments: tl.tensor, skipped: int, count: int, spare: int, depth: int, done: int,
-    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, SEALED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     J: tl.constexpr, block_stride: int, parts: int, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to hot copies, tiled as in attention.py. Split 0 adds the sinks and `into` after leaving the basis."""
     GROUP: tl.constexpr = H // J
     segment, size, split, begin, end, token, query_head, live = find_tile(
-        segments + skipped * SEALED_SEGMENT.stride, count, spare, done, GROUP, PAIRS, SEALED
+        segments + skipped * SEALED_SEGMENT.stride, count, spare, done, GROUP, PAIRS, SEALED, WINDOW
     )
     if tl.program_id(0) * PAIRS >= size * GROUP:
         return
@@ -91,21 +101,20 @@ def _attend_hot(
     query = (row + token) * stride + query_head * D
     queries = tl.load(q + query[:, None] + d[None, :])
     rounded = saturate(queries.to(tl.float32), tl.float16)  # exact for a 16-bit query
-    total = tl.full([PAIRS, D], 0.0, tl.float32)
-    basis = tl.load(key_basis + (head * D + d[None, :]) * D + d[:, None])
-    turned = saturate(dot(rounded, basis, total), tl.float16)
+    turned = saturate(change_basis(rounded, key_basis + head * D * D + d[:, None], d[None, :] * D), tl.float16)
 
     rest = (queries - rounded.to(tl.float32)).to(tl.float16) if queries.dtype == tl.float32 else None
     blocks = table + tl.load(segment + SEALED_SEGMENT.start).to(tl.int64) * parts + tl.load(places + 2 * head)
     start = tl.load(places + 2 * head + 1)
     bands += head * (D // 2)
-    keys = tl.load(segment + SEALED_SEGMENT.keys)
+    keys, position = tl.load(segment + SEALED_SEGMENT.keys), tl.load(segment + SEALED_SEGMENT.position)
     peak, mass, total = _scan(
-        rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, block_stride, parts, KEYS
-    )
+        rounded, rest, turned, scale, arena, blocks, start, begin, end, bands, keys, block_stride, parts,
+        position + token, KEYS, WINDOW, CAP,
+    )  # fmt: skip
 
-    basis = tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :])
-    total = dot(saturate(total * (1 / mass)[:, None], tl.float16), basis, tl.full([PAIRS, D], 0.0, tl.float32))
+    total = saturate(total * (1 / mass)[:, None], tl.float16)
+    total = change_basis(total, value_basis + (head * D + d[:, None]) * D, d[None, :])
     total = (total + tl.load(value_mean + head * D + d)[None, :]) * mass[:, None]
     if split > 0:
         out, lse = split_out, split_lse
@@ -114,11 +123,15 @@ def _attend_hot(
     if split == 0:
         sinks = (arena + tl.load(segment + SEALED_SEGMENT.sinks).to(tl.int64) * block_stride).to(q.dtype)
         sinks += (layer * 2 * SINKS * J + head) * D
-        sink_keys = tl.load(sinks + few[None, :] * (J * D) + d[:, None], few[None, :] < SINKS, 0.0)
-        sink_values = tl.load(sinks + (few[:, None] + SINKS) * (J * D) + d[None, :], few[:, None] < SINKS, 0.0)
+        kept = few < SINKS
+        if WINDOW > 0:
+            kept &= position - few < WINDOW
+        sink_keys = tl.load(sinks + few[None, :] * (J * D) + d[:, None], kept[None, :], 0.0)
+        sink_values = tl.load(sinks + (few[:, None] + SINKS) * (J * D) + d[None, :], kept[:, None], 0.0)
         queries = tl.load(q + query[:, None] + d[None, :])  # again, to keep them out of registers during the loop
         sink_scores = dot(queries, sink_keys, tl.full([PAIRS, 16], 0.0, tl.float32))
-        sink_scores = tl.where(few[None, :] < SINKS, sink_scores, float("-inf"))
+        sink_scores = cap_and_hide(sink_scores, (position + token)[:, None] - few[None, :], WINDOW, CAP)
+        sink_scores = tl.where(kept[None, :], sink_scores, float("-inf"))
         peak, mass, total = softmax_step(sink_scores, sink_values, scale, peak, mass, total)
 
         before = tl.load(lse + target, live, 0.0) * LOG2_E
@@ -133,13 +146,14 @@ def _attend_hot(
 
 def _attend_packed(q: Tensor, hot: HotPages, share: Share, code: HotCode, into: PartialAttention) -> None:
     # Queries are held twice, as they came and in the keys' basis, which leaves registers for fewer keys.
-    heads, tile = hot.heads, tile_for(PAGE.value, q.itemsize)._replace(keys=32)
+    heads, tile = hot.heads, tile_for(PAGE.value if hot.heads.size <= 128 else 1, q.itemsize, hot.heads.size)
+    tile = tile._replace(keys=32)
 
     def launch(grid: tuple[int, int, int], shared: tuple) -> None:
         _attend_hot[grid](
             q, hot.arena, hot.table, code.places, banded(code).bands, code.keys.synthesize, code.values.synthesize,
             code.mean, q.stride(0), code.layer, heads.scale * LOG2_E.value, *shared,
-            heads.kv, hot.arena.stride(0), hot.table.stride(0), tile.pairs, tile.keys,
+            score_limits(heads)[1], heads.kv, hot.arena.stride(0), hot.table.stride(0), tile.pairs, tile.keys,
             num_warps=tile.warps, num_stages=5,
         )  # fmt: skip
 
@@ -163,7 +177,7 @@ def _unpack_pages(
 
     quad = tl.arange(0, D // 4)[:, None]
     codes = _centred_codes(tl.load(words + key_quads(bands, quad, n[None, :])), find_band(bands, 4 * quad)[1])
-    k = dot(tl.load(key_basis + (head * D + d[None, :]) * D + d[:, None]), codes, tl.full([D, PAGE], 0.0, tl.float32))
+    k = tl.trans(change_basis(tl.trans(codes), key_basis + (head * D + d[:, None]) * D, d[None, :]))
     k = k * tl.load(halves + D + n).to(tl.float32)[None, :] + tl.load(halves + d).to(tl.float32)[:, None]
     exact = (page == 0) & (n < SINKS)
     k = tl.where(
@@ -174,7 +188,7 @@ def _unpack_pages(
     bands += D // 4
     quads = value_quads(bands, tl.arange(0, PAGE // 4)[:, None], d[None, :])
     codes = _centred_codes(tl.load(words + quads), find_band(bands, d[None, :])[1])
-    v = dot(codes, tl.load(value_basis + (head * D + d[:, None]) * D + d[None, :]), tl.full([PAGE, D], 0.0, tl.float32))
+    v = change_basis(codes, value_basis + (head * D + d[:, None]) * D, d[None, :])
     v = v * tl.load(halves + D + PAGE + n).to(tl.float32)[:, None] + tl.load(value_mean + head * D + d)[None, :]
     kept += (SINKS + n[:, None]) * (J * D) + d[None, :]
     v = tl.where(exact[:, None], tl.load(kept, exact[:, None], 0.0).to(tl.float32), v)
@@ -187,18 +201,19 @@ def _unpacked(hot: HotPages, code: HotCode, chunk: Share, first: int, count: int
     _unpack_pages[(count, heads.kv)](
         hot.arena, hot.arena.view(heads.dtype), hot.table, code.places, banded(code).bands, code.keys.synthesize,
         code.values.synthesize, code.mean, keys, values, entry, first, sinks, code.layer,
-        hot.arena.stride(0), hot.table.stride(0), heads.kv, heads.size, num_warps=8,
+        hot.arena.stride(0), hot.table.stride(0), heads.kv, heads.size, num_warps=max(heads.size // 16, 8),
     )  # fmt: skip
     return Slabs(keys, values, 0)
 
 
 def attend(q: Tensor, hot: HotPages, segments: Worklist, code: HotCode, into: PartialAttention) -> None:
-    for share, long in chunks(segments, q.itemsize, UNPACKED_FROM):
+    for share, long in chunks(segments, hot.heads, q.itemsize, UNPACKED_FROM):
         if not long:
             _attend_packed(q, hot, share, code, into)
             continue
         unpacked = partial(_unpacked, hot, code, share)
-        if near := int(share.pages().max()):
-            keys, values, *_ = unpacked(share.done, near)
-            attention.attend(q, keys, values, hot.heads, share, into, origin=int(share.column("start")[0]) + share.done)
+        first = max(share.done, hot.heads.first_seen(int(share.column("position").min())) // PAGE.value)
+        if near := int(share.pages().max()) + share.done - first:
+            keys, values, *_ = unpacked(first, near)
+            attention.attend(q, keys, values, hot.heads, share, into, origin=int(share.column("start")[0]) + first)
         attend_far(q, hot.heads, share, unpacked, into)

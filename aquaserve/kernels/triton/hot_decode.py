@@ -8,7 +8,7 @@ products afterwards. `layout.HotCode` has the layout.
 import triton
 import triton.language as tl
 
-from aquaserve.kernels.triton.arithmetic import dot
+from aquaserve.kernels.triton.arithmetic import cap_and_hide, dot
 from aquaserve.kernels.triton.bands import find_band, key_quads, loaded_turns, value_quads, widths_of
 from aquaserve.kernels.triton.constants import INTERPRETED, PAGE, SINKS
 from aquaserve.kernels.triton.hot_encode import find_hot_slab
@@ -81,10 +81,12 @@ def scan_for_decode(
     queries: tl.tensor, rest: tl.tensor, turned: tl.tensor, scale: tl.tensor,
     arena: tl.tensor, blocks: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor,
     bands: tl.tensor, keys: tl.tensor, block_stride: int, parts: int,
+    own: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """A decode's softmax over pages `begin` to `end`: as `hot._scan`, but for `turned` in `unpacked_order`.
 
     A tensor core takes at least 16 rows but only 8 columns, so here tokens are the rows and queries the columns.
+    `own` is their position.
     """
     PAIRS: tl.constexpr = queries.shape[0]
     D: tl.constexpr = queries.shape[1]
@@ -100,7 +102,9 @@ def scan_for_decode(
     zeros = tl.full([PAGE, PAIRS], 0.0, tl.float32)
     peak, total = tl.full([PAIRS], float("-inf"), tl.float32), tl.full([D, PAIRS], 0.0, tl.float32)
     masses, stepped_masses = zeros, zeros  # summed after the loop, since warps must meet for it
-    for page in tl.range(begin, end, num_stages=5):  # set here, it also loads ahead what feeds no product
+    for page in tl.range(
+        begin, end, num_stages=5 if D <= 128 else 3
+    ):  # set here, it also loads ahead what feeds no product
         halves, words = find_hot_slab(arena, tl.load(blocks + page * parts), start, D, block_stride)
         k = _unpack_in_registers(_load_quads(words, k_order, PAGE), k_turn, k_width)
         v = _unpack_in_registers(_load_quads(words, v_order, D), v_turn, v_width)
@@ -111,8 +115,9 @@ def scan_for_decode(
         bias = dot(means, tl.trans(queries), zeros)
         if rest is not None:
             bias = dot(means, tl.trans(rest), bias)
-        scores = ((dot(tl.trans(k), tl.trans(turned), zeros) * _UNIT - centres_score) * k_steps + bias) * scale
+        scores = (dot(tl.trans(k), tl.trans(turned), zeros) * _UNIT - centres_score) * k_steps + bias
         position = token + page * PAGE
+        scores = cap_and_hide(scores, own - position, WINDOW, CAP) * scale
         scores = tl.where((position >= SINKS) & (position < keys), scores, float("-inf"))
         # The values' steps go on the weights. The peak counts their exponents, so that those products suit fp16.
         exponents = (tl.maximum(v_steps, 1 / _UNIT).to(tl.int32, bitcast=True) >> 23) - 127

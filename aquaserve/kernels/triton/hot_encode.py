@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from aquaserve.kernels.layout import ExactPages, HotCode, HotPages
-from aquaserve.kernels.triton.arithmetic import dot, saturate
+from aquaserve.kernels.triton.arithmetic import change_basis, saturate
 from aquaserve.kernels.triton.bands import banded, find_band
 from aquaserve.kernels.triton.constants import BAND, HOT_ENCODE, PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
@@ -69,7 +69,7 @@ def _encode_half(
         centre = saturate(tl.sum(tl.where(token >= first, x, 0.0), 0)[None, :] / (-first + PAGE), tl.float16)
         tl.store(halves + d, centre)
     x = saturate(tl.where(token >= first, x - centre.to(tl.float32), 0.0), tl.float16)
-    z = dot(x, tl.load(analyse + (head * D + tl.arange(0, D)[:, None]) * D + d), tl.full([PAGE, D], 0.0, tl.float32))
+    z = change_basis(x, analyse + (head * D + tl.arange(0, D)[:, None]) * D, d)
     bands += (2 * head + VALUES) * (D // 4)
     scaled = z * tl.load(steps + (2 * head + VALUES) * D + d)
     step = saturate(tl.sqrt(tl.sum(scaled * scaled, 1) / D)[:, None], tl.float16)
@@ -119,7 +119,8 @@ def encode(
     _encode_hot[(len(work), heads.kv, 2 * layers)](
         pages, source.table, hot.arena, hot.table, work.data, code.places, code.mean, code.keys.analyse,
         code.values.analyse, code.bands, code.steps, code.layer, source_layer, heads.kv, heads.size,
-        pages.stride(0), source.table.stride(0), hot.arena.stride(0), hot.table.stride(0), num_warps=8,
+        pages.stride(0), source.table.stride(0), hot.arena.stride(0), hot.table.stride(0),
+        num_warps=max(heads.size // 16, 8),
     )  # fmt: skip
 
 

@@ -49,10 +49,10 @@ def _cut(total: int, sizes: tuple[int, ...]) -> Iterator[tuple[int, int]]:
             start += size
 
 
-def chunks(segments: Worklist, itemsize: int, least_pages: int) -> Iterator[tuple[Share, bool]]:
+def chunks(segments: Worklist, heads: Heads, itemsize: int, least_pages: int) -> Iterator[tuple[Share, bool]]:
     """Divides a list into long chunks that reach so many pages, and the shares between. Says which each one is.
 
-    A chunk's `done` pages are those that `attend_far` takes.
+    A chunk's `done` pages are those that `attend_far` takes. It can't cap scores, or follow a window.
     """
     whole, sealed, rest = Share(segments, range(len(segments))), segments.kind is SealedSegment, 0
     row, size = whole.column("row"), whole.column("size")
@@ -62,6 +62,7 @@ def chunks(segments: Worklist, itemsize: int, least_pages: int) -> Iterator[tupl
         for begin, end in zip([0, *(breaks + 1).tolist()], [*(breaks + 1).tolist(), len(row)], strict=True):
             if size[begin:end].sum() >= LONG_CHUNK and pages[begin:end].max() >= least_pages:
                 seen = (whole.column("keys")[begin:end] // paging.PAGE if sealed else pages[begin:end]).min()
+                seen = 0 if heads.window or heads.softcap else seen
                 if rest < begin:
                     yield Share(segments, range(rest, begin)), False
                 yield Share(segments, range(begin, end), int(seen) // WINDOWS[-1] * WINDOWS[-1]), True
@@ -112,7 +113,7 @@ def _torch_attention(q: Tensor, window: Tensor, scale: float) -> tuple[Tensor, T
     aten, qkv = torch.ops.aten, (q[None], *window[:, None])
     if q.is_cpu:
         found = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, scale=scale)
-    elif card().capability >= 90:
+    elif card().capability >= 90 and q.shape[2] <= 128:  # wider heads need a cuDNN that not every torch has
         found = aten._scaled_dot_product_cudnn_attention(*qkv, None, True, scale=scale)
     else:
         found = aten._scaled_dot_product_flash_attention(*qkv, scale=scale)
@@ -146,7 +147,8 @@ def attend_far(
 
 def build_plans(heads: Heads, dtype: torch.dtype, tokens: int, context: int, device: torch.device) -> None:
     """Runs each shape that chunks of so many tokens, in so long a context, could need."""
-    for size, pages in product(TILES, WINDOWS) if dtype.itemsize == 2 and tokens >= LONG_CHUNK else ():
+    used = dtype.itemsize == 2 and tokens >= LONG_CHUNK and not (heads.window or heads.softcap)
+    for size, pages in product(TILES, WINDOWS) if used else ():
         if size < tokens + TILES[-1] and pages * paging.PAGE < context:
             q = torch.zeros(heads.kv, size * heads.queries // heads.kv, heads.size, dtype=dtype, device=device)
             _torch_attention(q, q.new_zeros(2, heads.kv, pages * paging.PAGE, heads.size), heads.scale)
@@ -158,7 +160,7 @@ def _later(slabs: Slabs, start: int, first: int, count: int) -> Slabs:
 
 def attend_slabs(q: Tensor, heads: Heads, segments: Worklist, slabs: Slabs, into: PartialAttention) -> None:
     """As `attention.attend`, with long chunks' distant pages left to torch."""
-    for share, _ in chunks(segments, slabs.keys.itemsize, WINDOWS[-1]):
+    for share, _ in chunks(segments, heads, slabs.keys.itemsize, WINDOWS[-1]):
         attend(q, slabs.keys, slabs.values, heads, share, into, slabs.table, slabs.layer)
         if share.done:
             start = int(share.column("start" if slabs.table is None else "entry")[0])

@@ -12,6 +12,7 @@ from torch import Tensor
 from aquaserve.config.paging import pages_for
 from aquaserve.kernels.layout import ExactPages, LayerCode, PartialAttention, Records
 from aquaserve.kernels.triton.arithmetic import apply_rope, saturate
+from aquaserve.kernels.triton.attention import first_page
 from aquaserve.kernels.triton.constants import EXPAND, PAGE, REBUILD, SEALED_SEGMENT, SINKS, STRIP
 from aquaserve.kernels.triton.planes import Stage, find_plane, keys_plane, multiply, stages_of, tile_rows, values_plane
 from aquaserve.kernels.triton.prefill import Slabs, attend_slabs
@@ -94,7 +95,7 @@ def _restore(plane: tl.tensor, mean: tl.tensor, row: tl.tensor) -> tl.tensor:
 def _expose(
     keys: tl.tensor, values: tl.tensor, key_mean: tl.tensor, value_mean: tl.tensor, rope: tl.tensor,
     new_keys: tl.tensor, new_values: tl.tensor, arena: tl.tensor, segments: tl.tensor, layer: int,
-    C: tl.constexpr, D: tl.constexpr, block_stride: int,
+    C: tl.constexpr, D: tl.constexpr, block_stride: int, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds the means, applies RoPE, puts the sinks back, and lays each head out as a slab is."""
     index = tl.program_id(2)
@@ -104,6 +105,7 @@ def _expose(
     last = segment - SEALED_SEGMENT.stride
     shares = tl.load(last + SEALED_SEGMENT.start, index > 0, -1) == slot
     done = tl.cdiv(tl.load(last + SEALED_SEGMENT.keys, shares, 0), PAGE)
+    done = first_page(segment, pages > 0, done, True, WINDOW)
 
     row, token = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, PAGE)[None, :]
     d, partner = row % D, row ^ (D // 2)
@@ -133,7 +135,8 @@ def attend_records(q: Tensor, records: Records, segments: Worklist, code: LayerC
     lanes = min(longest, triton.cdiv(_EXPOSING_PROGRAMS, strips * len(segments)))
     _expose[(strips, lanes, len(segments))](
         planes[keys_plane(layer)], planes[values_plane(layer)], *(stage.mean for stage in stages_of(code)),
-        records.rope, keys, values, arena, segments.data, layer, heads.width, heads.size, arena.stride(0), num_warps=8,
+        records.rope, keys, values, arena, segments.data, layer, heads.width, heads.size, arena.stride(0), heads.window,
+        num_warps=8,
     )  # fmt: skip
     attend_slabs(q, heads, segments, Slabs(keys, values, 0), into)
 

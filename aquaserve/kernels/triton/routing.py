@@ -6,18 +6,20 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.kernels.layout import Dispatch, Selector, TopKOutput
+from aquaserve.kernels.triton.arithmetic import sigmoid
 from aquaserve.kernels.triton.dense import row_tiles
 
 _TILE = 8192  # elements for a program of eight warps
+_MOST_COMPARED = tl.constexpr(128)  # experts, each with each. More would spill registers.
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _select(
-    x: tl.tensor, experts: tl.tensor, shares: tl.tensor, stride: int, tokens: int,
+    x: tl.tensor, bias: tl.tensor, experts: tl.tensor, shares: tl.tensor, stride: int, tokens: int,
     E: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr, BY_NORM: tl.constexpr, RENORMALIZE: tl.constexpr,
     TOKENS: tl.constexpr, EXPERTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Top K and softmax. An expert's place is the number that beat it, so one pass finds all K."""
+    """Top K and softmax. An expert's place is the number that beat it, so one pass finds all K of a few."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     expert = tl.arange(0, EXPERTS)[None, :]
     live, run = (token < tokens) & (expert < E), x + token * stride + expert * RUN
@@ -30,28 +32,41 @@ def _select(
         score = tl.sqrt_rn(tl.sum(squares, 2))
     else:
         score = tl.load(run, live, 0.0).to(tl.float32)
+    if bias is not None:  # a selector by sigmoid
+        weight = sigmoid(score)
+        score = weight + tl.load(bias + expert, expert < E, 0.0)
     # NaN would leave the order partial and the places not distinct. Padding loses even to −∞, by its index.
     score = tl.where(expert < E, tl.where(score == score, score, float("inf")), float("-inf"))
 
-    mine, theirs = score[:, None, :], score[:, :, None]
-    beaten = (theirs > mine) | ((theirs == mine) & (expert[:, :, None] < expert[:, None, :]))
-    place = tl.sum(beaten.to(tl.int32), 1)
-    weight = tl.exp(score - tl.max(score, 1)[:, None])
+    if EXPERTS <= _MOST_COMPARED:
+        mine, theirs = score[:, None, :], score[:, :, None]
+        beaten = (theirs > mine) | ((theirs == mine) & (expert[:, :, None] < expert[:, None, :]))
+        place = tl.sum(beaten.to(tl.int32), 1)
+    else:
+        place = tl.full([TOKENS, EXPERTS], K, tl.int32)
+        for k in range(K):
+            best = tl.max(tl.where(place == K, score, float("-inf")), 1)[:, None]
+            first = tl.min(tl.where((place == K) & (score == best), expert, EXPERTS), 1)[:, None]
+            place = tl.where(expert == first, k, place)
+    if bias is None:
+        weight = tl.exp(score - tl.max(score, 1)[:, None])
     if RENORMALIZE:
         weight = tl.where(place < K, weight, 0.0)
+    if RENORMALIZE or bias is None:
+        weight /= tl.sum(weight, 1)[:, None] + 1e-20
     chosen = live & (place < K)
     tl.store(experts + token * K + place, expert, chosen)
-    tl.store(shares + token * K + place, weight / tl.sum(weight, 1)[:, None], chosen)
+    tl.store(shares + token * K + place, weight, chosen)
 
 
-def select(x: Tensor, selector: Selector) -> TopKOutput:
+def select(x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
     shape = len(x), selector.active
     choice = TopKOutput(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
     run, padded = x.shape[1] // selector.experts, triton.next_power_of_2(selector.experts)
     columns = min(triton.next_power_of_2(run), 128, _TILE // padded)
     together = max(1, _TILE // (padded * max(padded, columns)))
     _select[(triton.cdiv(len(x), together),)](
-        x, *choice, x.stride(0), len(x), selector.experts, selector.active, run, selector.by_norm,
+        x, bias, *choice, x.stride(0), len(x), selector.experts, selector.active, run, selector.by_norm,
         selector.renormalize, together, padded, columns, num_warps=8,
     )  # fmt: skip
     return choice

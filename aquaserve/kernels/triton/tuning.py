@@ -24,7 +24,8 @@ from torch import Tensor
 
 from aquaserve.kernels.check.result import relative_error, rounding_limit
 from aquaserve.kernels.layout import ExpertInput, Product, Selector
-from aquaserve.kernels.triton import few_rows, grouped, routing
+from aquaserve.kernels.quantized import QuantizedMatrix
+from aquaserve.kernels.triton import dequantize, few_rows, grouped, routing
 from aquaserve.kernels.triton.graphs import seconds_on_device
 from aquaserve.system.atomic import replacing
 from aquaserve.system.cache_folder import cache_folder
@@ -39,18 +40,19 @@ Run = Callable[[Any, Product], Tensor]  # computes a product with a tile, on inp
 
 def _name(product: Product, size: int) -> str:
     matrix = product.matrix
-    return repr((size, tuple(matrix.data.shape), matrix.data.dtype, matrix.gated, matrix.bias is None, product[1:]))
+    form = (matrix.grid, matrix.group) if isinstance(matrix, QuantizedMatrix) else ()
+    return repr((size, tuple(matrix.data.shape), matrix.dtype, *form, matrix.gated, matrix.bias is None, product[1:]))
 
 
 def _candidates(product: Product, size: int) -> Sequence[Any]:
     """The tiles for so many rows, or for experts so many pairs each. The first serves untuned, and None is cuBLAS."""
     if product.active:
         return grouped.candidates(size, product.matrix)
-    return [*few_rows.candidates(size, product.matrix), None]
+    return [*few_rows.candidates(size, product.matrix), *[None] * (not isinstance(product.matrix, QuantizedMatrix))]
 
 
 def _random(product: Product, *shape: int) -> Tensor:
-    return torch.rand(shape, dtype=product.matrix.data.dtype, device=product.matrix.data.device) - 0.5
+    return torch.rand(shape, dtype=product.matrix.dtype, device=product.matrix.data.device) - 0.5
 
 
 def _dense_run(product: Product, rows: int) -> Run:
@@ -105,7 +107,7 @@ class Tiles:
         return tiles[self._best.get(_name(product, size), 0) % len(tiles)]
 
     def tune(self, products: Iterable[Product], device: torch.device) -> None:
-        sources = inspect.getsource(few_rows), inspect.getsource(grouped)
+        sources = [inspect.getsource(module) for module in (few_rows, grouped, dequantize)]
         facts = repr((torch.cuda.get_device_name(device), torch.__version__, triton.__version__, sources))
         path = cache_folder() / "tiles" / f"{hashlib.sha256(facts.encode()).hexdigest()[:16]}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # then it is made again

@@ -1,9 +1,14 @@
 """The config of an Autonomy-of-Experts checkpoint. docs/aoe.md describes the format."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from aquaserve.models.families.granite import Granite
+from aquaserve.models.families.llama import KERNEL_HEAD_SIZES
+from aquaserve.models.families.unsupported import refuse
+from aquaserve.models.spec import LayerSpec
 from aquaserve.system.errors import UserError
 
 FORMAT_VERSION = 1
@@ -91,6 +96,17 @@ class AoEConfig(PreTrainedConfig):
         self.mlp_only_layers = mlp_only_layers or []
         self.intermediate_size = intermediate_size
         super().__init__(**kwargs)
+
+
+class AoE(Granite):
+    """Reads an AoEConfig."""
+
+    implements = frozenset({"sliding_window"})
+
+    def layer(self, index: int) -> LayerSpec:
+        refuse(self.head_size not in KERNEL_HEAD_SIZES, f"A head size of {self.head_size} (rather than 64, 128 or 256)")
+        selector = self.experts(renormalize=self.config.norm_topk_prob, by_norm=True)
+        return replace(super().layer(index), qk_norm=self.config.qk_norm, selector=selector)
 
 
 # Here rather than with the trainable model, because AutoTokenizer reads the config too, and warns of a type it lacks.

@@ -1,12 +1,12 @@
 """What a config can ask for that the decoder would get wrong. Each is refused by name, before weights are fetched."""
 
-from typing import Any
-
+from aquaserve.kernels.layout import STATE_COLUMNS, TAPS, Recurrence
+from aquaserve.models.families.llama import KERNEL_HEAD_SIZES, Llama
 from aquaserve.system.errors import UserError
 
-HEAD_SIZES = (64, 128)
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+ACTIVATIONS = {"silu", "swish"}
 
 # Fields that change the maths unless they are absent, false or 0.
 _FIELDS = {
@@ -21,24 +21,40 @@ _FIELDS = {
     "rope_interleaved": "RoPE on adjacent pairs",
 }
 _ROPE_FIELDS = {"mrope_section": "Multimodal RoPE", "llama_4_scaling_beta": _FIELDS["llama_4_scaling"]}
+_ROPE_FIELDS |= dict.fromkeys(("short_mscale", "long_mscale"), "A gain for each of LongRoPE's lengths")
 
 
-def refuse_unsupported(config: Any, queries: int, kv: int, size: int) -> None:
-    rope = config.rope_parameters
-    rope_type = rope.get("rope_type", "default")
-    partial = rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None))
-    kinds = sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES)
-    for unsupported, feature in (
-        (size not in HEAD_SIZES, f"A head size of {size} (rather than 64 or 128)"),
-        (queries % kv, f"Sharing {kv} KV heads among {queries} query heads"),
-        (config.hidden_act not in ("silu", "swish"), f"The activation {config.hidden_act!r}"),
-        (kinds, f"A layer of type {', '.join(kinds)} (layer_types)"),
-        (rope.keys() & LAYER_TYPES, "RoPE that differs by layer type (rope_parameters)"),
-        (rope_type not in ROPE_TYPES, f"RoPE scaling of type {rope_type!r}"),
-        (partial not in (None, 1), "RoPE on part of a head (partial_rotary_factor)"),
-        (getattr(config, "is_causal", None) is False, "Attention that is not causal (is_causal)"),
-        *((getattr(config, field, None), f"{feature} ({field})") for field, feature in _FIELDS.items()),
-        *((rope.get(field), f"{feature} ({field})") for field, feature in _ROPE_FIELDS.items()),
-    ):
-        if unsupported:
-            raise UserError(f"{feature} is not supported.")
+def refuse(found: object, feature: str) -> None:
+    if found:
+        raise UserError(f"{feature} is not supported.")
+
+
+def refuse_unsupported(family: Llama) -> None:
+    """Refuses what no family has, and what this one doesn't say that it `implements`."""
+    config, size, implements = family.config, family.head_size, family.implements
+    refuse(size % 2 or size > KERNEL_HEAD_SIZES[-1], f"A head size of {size} (rather than an even one up to 256)")
+    refuse(family.queries % family.kv, f"Sharing {family.kv} KV heads among {family.queries} query heads")
+    activation = getattr(config, "hidden_activation" if "gelu_pytorch_tanh" in implements else "hidden_act")
+    refuse(activation not in ACTIVATIONS | implements, f"The activation {activation!r}")
+    kinds = sorted(set(family.layer_types) - LAYER_TYPES - implements)
+    refuse(kinds, f"A layer of type {', '.join(kinds)} (layer_types)")
+    refuse(getattr(config, "is_causal", None) is False, "Attention that is not causal (is_causal)")
+    for field in _FIELDS.keys() - implements:
+        refuse(getattr(config, field, None), f"{_FIELDS[field]} ({field})")
+    by_type = [config.rope_parameters[kind] for kind in LAYER_TYPES & config.rope_parameters.keys()]
+    for rope in by_type or [config.rope_parameters]:
+        rope_type = rope.get("rope_type", "default")
+        refuse(rope_type not in ROPE_TYPES, f"RoPE scaling of type {rope_type!r}")
+        partial = rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) not in (None, 1)
+        refuse(partial and "partial_rotary_factor" not in implements, "RoPE on part of a head (partial_rotary_factor)")
+        for field in _ROPE_FIELDS.keys() - implements:
+            refuse(rope.get(field), f"{_ROPE_FIELDS[field]} ({field})")
+
+
+def checked_recurrence(shape: Recurrence, taps: int) -> Recurrence:
+    """Returns the shape of a recurrent layer, if the kernels take it."""
+    refuse(taps != TAPS, f"A recurrent layer's convolution of {taps} tokens (rather than {TAPS})")
+    refuse(shape.key_size not in (16, 32, 64, 128, 256), f"A recurrent layer's key size of {shape.key_size}")
+    refuse(shape.value_size % STATE_COLUMNS, f"A recurrent layer's head size of {shape.value_size}")
+    refuse(shape.heads % shape.key_heads, f"Sharing {shape.key_heads} recurrent key heads among {shape.heads} heads")
+    return shape

@@ -8,9 +8,12 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from aquaserve.models.families.aoe import AoEConfig
-from aquaserve.models.families.registry import FAMILIES, make_spec
+from aquaserve.models.families.registry import FAMILIES, VISION_WRAPPERS, make_spec
+from aquaserve.models.quantization.scheme import SUPPORTED
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
+
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -26,22 +29,36 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
+    """A model's config, or that of the text model inside a vision model."""
     fields = read_json(folder / "config.json")
-    family = fields.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise UserError(f"Models of type {family!r} are not supported. These are: {', '.join(FAMILIES)}.")
-    if others := [name for name in fields.get("architectures") or () if not str(name).endswith("ForCausalLM")]:
+    _check_family(family := fields.get("model_type"), (*FAMILIES, *VISION_WRAPPERS))
+    ending = "ForConditionalGeneration" if family in VISION_WRAPPERS else "ForCausalLM"
+    if others := [name for name in fields.get("architectures") or () if not str(name).endswith(ending)]:
         raise UserError(f"The architecture {others[0]} is not supported: it is not a causal language model.")
-    if fields.get("quantization_config"):
-        raise UserError("Quantized weights (quantization_config) are not supported. Use the unquantized model.")
+    if (folder / MODELOPT_CONFIG).exists():
+        raise UserError(f"Weights quantized by NVIDIA's ModelOpt ({MODELOPT_CONFIG}) are not supported. {SUPPORTED}")
     try:
         if family == AoEConfig.model_type:
             return AoEConfig.from_dict(fields)
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except UserError:
         raise
     except Exception as error:  # transformers' validators raise many kinds
         raise UserError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from None
+    if family not in VISION_WRAPPERS:
+        return config
+    text = config.text_config
+    _check_family(text.model_type, tuple(FAMILIES))
+    if fields.get("quantization_config"):
+        text.quantization_config = fields["quantization_config"]
+    text.dtype = config.dtype or text.dtype
+    text.tie_word_embeddings = text.tie_word_embeddings or getattr(config, "tie_word_embeddings", False)
+    return text
+
+
+def _check_family(family: object, known: tuple[str, ...]) -> None:
+    if family not in known:
+        raise UserError(f"Models of type {family!r} are not supported. These are: {', '.join(known)}.")
 
 
 def read_spec(folder: Path, dtype: str = "auto") -> ModelSpec:
@@ -55,8 +72,9 @@ def read_eos_ids(folder: Path, vocab: int) -> frozenset[int]:
     def optional(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).exists() else {}
 
-    for name in ("config.json", "generation_config.json"):
-        ids = optional(name).get("eos_token_id")
+    config = optional("config.json")
+    for fields in (config, config.get("text_config") or {}, optional("generation_config.json")):
+        ids = fields.get("eos_token_id")
         found.update(ids if isinstance(ids, list) else [ids])
     if token := optional("tokenizer_config.json").get("eos_token"):
         text = token.get("content") if isinstance(token, dict) else token

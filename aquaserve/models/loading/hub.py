@@ -16,8 +16,9 @@ from huggingface_hub.file_download import repo_folder_name
 
 from aquaserve.config.settings import NO_MODEL, ModelConfig
 from aquaserve.models.loading.checkpoint import SINGLE_FILE, Checkpoint, weight_files
-from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.configs import MODELOPT_CONFIG, read_spec
 from aquaserve.models.loading.overrides import with_overrides
+from aquaserve.models.quantization.scheme import scheme_for
 from aquaserve.system.cache_folder import cache_folder
 from aquaserve.system.errors import UserError
 
@@ -25,6 +26,7 @@ log = logging.getLogger("aquaserve")
 
 _SMALL_FILES = re.compile(r"[^/]*\.(json|jinja|txt|model)|additional_chat_templates/[^/]*\.jinja")
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
+_GGUF = "GGUF is not supported: name the original model, with --quantization int8 or int4."
 _WHOLE = ".whole"  # ends the name of our own reference
 
 
@@ -33,11 +35,13 @@ def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
     if not config.model:
         raise UserError(NO_MODEL)
     name, overrides = str(config.model), config.hf_overrides
+    if weights and config.quantization:
+        locate_model(config, weights=False)
     folder = locate(name, config.revision, check=not overrides) if weights else locate_config(name, config.revision)
     if overrides:
         folder = with_overrides(folder, overrides, cache_folder() / "models")
     try:
-        read_spec(folder)
+        scheme_for(read_spec(folder).quantization, config.quantization)
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # transformers checks only some fields
         source = "--hf-overrides" if overrides else folder / "config.json"
         raise UserError(f"{source} has a value that can't be used: {error}") from None
@@ -81,6 +85,10 @@ def _download(name: str, snapshot: Path) -> None:
     files, fetch = {file.rfilename for file in siblings or ()}, partial(hf_hub_download, name, revision=snapshot.name)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(fetch, filter(_SMALL_FILES.fullmatch, files)))
+        if MODELOPT_CONFIG in files:
+            read_spec(snapshot)  # which refuses it
+        if any(file.endswith(".gguf") for file in files) and not any(file.endswith(".safetensors") for file in files):
+            raise UserError(f"{name} has its weights only as GGUF. {_GGUF}")
         list(pool.map(fetch, files & ({SINGLE_FILE} if SINGLE_FILE in files else weight_files(snapshot))))
 
 
@@ -112,6 +120,8 @@ def locate_config(name: str, revision: str | None = None) -> Path:
         if revision:
             log.warning("--revision has no effect, since %s is a folder.", name)
         return Path(folder).resolve()
+    if re.search(r"\.gguf$|-gguf(:\w+)?$", name, re.IGNORECASE):
+        raise UserError(_GGUF)
     if os.path.exists(folder):
         raise UserError(f"{name} is a file. Give the model's folder, which holds config.json and safetensors files.")
     with _hub_errors_as_user_errors(name, revision):
@@ -135,6 +145,8 @@ def _hub_errors_as_user_errors(name: str, revision: str | None) -> Iterator[None
     theirs.setLevel(logging.ERROR if level == logging.WARNING else level)  # another level is the user's choice
     try:
         yield
+    except UserError:
+        raise
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -12,6 +12,7 @@ from aquaserve.kv_cache.bundle import Bundle, load_bundle
 from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_eos_ids, read_spec
+from aquaserve.models.quantization.roles import bits_at_load
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
@@ -35,7 +36,11 @@ def model_spec(config: ModelConfig, *, on_gpu: bool | None = None) -> ModelSpec:
 def weight_bytes(config: ModelConfig) -> int:
     spec, checkpoint = model_spec(config), Checkpoint(config.path)
     names = set(checkpoint) - ({"lm_head.weight"} if head_is_tied(spec, checkpoint) else set())
-    return sum(math.prod(checkpoint.shapes[name]) for name in names) * spec.dtype.itemsize
+
+    def bits(name: str) -> float:
+        return bits_at_load(spec.quantization, name) or 8 * checkpoint.itemsizes.get(name, spec.dtype.itemsize)
+
+    return int(sum(math.prod(checkpoint.shapes[n]) * bits(n) for n in names if not n.startswith(spec.unread)) / 8)
 
 
 def runs_on_cpu(config: ModelConfig) -> bool:
@@ -45,7 +50,10 @@ def runs_on_cpu(config: ModelConfig) -> bool:
 def check_weights_fit(config: ModelConfig) -> None:
     """Refuses weights that their device can't hold, since Linux would kill us without a word, or loading take long."""
     needed = weight_bytes(config)
-    advice = "--dtype bfloat16" if model_spec(config).dtype.itemsize > 2 else "a smaller model"
+    spec = model_spec(config)
+    advice = (
+        "a smaller model" if spec.quantization else "--dtype bfloat16" if spec.dtype.itemsize > 2 else "--quantization"
+    )
     if not runs_on_cpu(config):
         if needed > (total := gpu_bytes(best_device())):
             raise UserError(
@@ -71,4 +79,5 @@ def load_model(config: ModelConfig) -> Model:
 def open_bundle(path: Path, config: ModelConfig) -> Bundle:
     """Reads a bundle, and refuses one that is not for this model."""
     spec = model_spec(config)
-    return load_bundle(path, Checkpoint(config.path).fingerprint(), len(spec.layers), spec.heads)
+    chains = [len(group.layers) for group in spec.cache_groups]
+    return load_bundle(path, Checkpoint(config.path).fingerprint(), chains, spec.heads)

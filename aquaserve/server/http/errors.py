@@ -1,8 +1,10 @@
-"""Errors as OpenAI's clients expect them, in a reply of their own or as the last event of a stream."""
+"""Errors as each API's clients expect them, in a reply of their own or as the last event of a stream."""
 
 import logging
+from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 from starlette.responses import Response
 
 from aquaserve.engine.client import ClientTooSlow, EngineUnavailable
@@ -13,6 +15,13 @@ logger = logging.getLogger("aquaserve")
 
 DONE = b"data: [DONE]\n\n"
 _STATUSES: dict[type, int] = {ClientTooSlow: 408, GenerationFailed: 500, EngineUnavailable: 503}
+MESSAGES_PATH, RESPONSES_PATH = "/v1/messages", "/v1/responses"
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 def event(data: bytes) -> bytes:
@@ -22,6 +31,11 @@ def event(data: bytes) -> bytes:
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return b"data: %b\n\n" % data
+
+
+def named_event(fields: dict[str, Any]) -> bytes:
+    """An event that is named for its `type`, as those of Responses and Messages are."""
+    return b"event: %b\n%b" % (fields["type"].encode(), event(to_json(fields)))
 
 
 class ErrorDetail(BaseModel, extra="forbid"):
@@ -58,13 +72,28 @@ class ApiError(Exception):
         logger.error("A request failed unexpectedly.", exc_info=error)
         return ApiError(500, "The server failed unexpectedly. Its log has the cause.")
 
-    def json(self) -> bytes:
+    def _fields(self, path: str) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        if path.startswith(MESSAGES_PATH):
+            kind = _ANTHROPIC_KINDS.get(self.status, kind.replace("server", "api"))
+            overflow = "prompt is too long. " * (self.code == "context_length_exceeded")  # its agents match on that
+            return {"type": "error", "error": {"type": kind, "message": overflow + str(self)}}
         kind = "rate_limit_error" if self.status == 429 else kind
-        detail = ErrorDetail(message=str(self), type=kind, param=self.param, code=self.code)
-        return Error(error=detail).model_dump_json().encode()
+        return Error(error=ErrorDetail(message=str(self), type=kind, param=self.param, code=self.code)).model_dump()
 
-    def response(self, headers: dict[str, str]) -> Response:
+    def last_events(self, path: str) -> bytes:
+        """Ends a stream from this path."""
+        fields = self._fields(path)
+        if path.startswith(MESSAGES_PATH):
+            return named_event(fields)
+        if not path.startswith(RESPONSES_PATH):
+            return event(to_json(fields)) + DONE
+        detail = fields["error"] | {"code": self.code or fields["error"]["type"]}
+        failed = {"type": "response.failed", "response": {"object": "response", "status": "failed", "error": detail}}
+        return named_event(detail | fields | {"type": "error"}) + named_event(failed)
+
+    def response(self, headers: dict[str, str], path: str = "") -> Response:
+        """The error in the dialect of the request's path."""
         if self.status == 429:
             headers = headers | {"retry-after": "1"}
-        return Response(self.json(), self.status, headers, "application/json")
+        return Response(to_json(self._fields(path)), self.status, headers, "application/json")

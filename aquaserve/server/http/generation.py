@@ -20,7 +20,7 @@ from aquaserve.engine.info import EngineInfo
 from aquaserve.frontend.frontend import Generation, whole_choices
 from aquaserve.frontend.input_processor import PreparedRequest
 from aquaserve.frontend.request import ChoiceOutput
-from aquaserve.server.http.errors import DONE, ApiError, event
+from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.limits import Service
 
 logger = logging.getLogger("aquaserve")
@@ -52,7 +52,7 @@ class GenerationResponse(Response):
 
     def __init__(self, service: Service, translate: Translator, id_prefix: str) -> None:
         super().__init__()
-        self._service, self._id = service, f"{id_prefix}-{uuid.uuid4().hex}"
+        self._service, self._id = service, id_prefix + uuid.uuid4().hex
         self._translate = partial(translate, self._id)
         self._arrival = time.monotonic()
         self._generation: Generation | None = None
@@ -73,9 +73,9 @@ class GenerationResponse(Response):
             error = ApiError.of(cause)
             status = error.status
             if self._streaming:
-                await send({"type": "http.response.body", "body": event(error.json()) + DONE})
+                await send({"type": "http.response.body", "body": error.last_events(scope["path"])})
             else:
-                await error.response(headers)(scope, receive, send)
+                await error.response(headers, scope["path"])(scope, receive, send)
         finally:
             self._record(scope["path"], status)
 
@@ -93,7 +93,8 @@ class GenerationResponse(Response):
                 if reply.streams:
                     await self._stream(self._generation, reply, prepared.request.echo, headers, send)
                 else:
-                    body = await self._gather(self._generation, reply, prepared.request.echo)
+                    scored = prepared.request.params.prompt_logprobs is not None
+                    body = await self._gather(self._generation, reply, prepared.request.echo or scored)
                     await Response(body, 200, headers, "application/json")(request.scope, request.receive, send)
             finally:
                 watcher.cancel()

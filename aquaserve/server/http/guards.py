@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
@@ -17,6 +18,7 @@ OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 
 def with_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
     """Adds the key check and, around it, CORS: a preflight has no key, and a page must be able to read a 401."""
+    app = _with_single_slashes(app)
     app = RequireKey(app, config.api_key) if config.api_key else app
     if not config.allowed_origins:
         return app
@@ -30,26 +32,37 @@ def with_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
     )
 
 
+def _with_single_slashes(app: ASGIApp) -> ASGIApp:
+    """A client whose base URL ends in a slash sends two."""
+
+    async def tidied(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "")
+        await app({**scope, "path": re.sub("/+", "/", path)} if "//" in path else scope, receive, send)
+
+    return tidied
+
+
 class RequireKey:
     """Middleware that answers 401 unless a request has one of the keys."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._digests = [_digest(key) for key in keys]
+        self._digests = [_digest(key) for key in keys if key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._admits(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
-        error = ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
-        await error.response({"www-authenticate": "Bearer"})(scope, receive, send)
+        error = ApiError(
+            401, "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.", code="invalid_api_key"
+        )
+        await error.response({"www-authenticate": "Bearer"}, scope["path"])(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        offered = _digest(key.strip())
+        offered = _digest(key.strip() if scheme.lower() == "bearer" else ""), _digest(headers.get("x-api-key", ""))
         # Every digest is compared, so the time tells neither a key's length nor which one matched.
-        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        return matches > 0 and scheme.lower() == "bearer"
+        return sum(hmac.compare_digest(one, digest) for one in offered for digest in self._digests) > 0
 
 
 def _digest(key: str) -> bytes:

@@ -11,7 +11,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from aquaserve.engine.client import EngineClient
 from aquaserve.frontend.frontend import Frontend
@@ -53,6 +54,15 @@ class Service:
             yield
         finally:
             self._queued -= 1
+
+    async def answer(self, request: Request, work: Callable[[bytes], Response]) -> Response:
+        """The reply that `work` makes of the body, or its error."""
+        try:
+            return await self.take(request, work)
+        except ClientDisconnect:
+            return Response(status_code=400)  # which nobody reads
+        except Exception as cause:
+            return ApiError.of(cause).response({}, request.scope["path"])
 
     async def take(self, request: Request, work: Callable[[bytes], T]) -> T:
         """Reads the body, and gives what `work` makes of it, off the event loop."""

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from aquaserve.engine.client import EngineClient
-from aquaserve.engine.info import CalibrationStatus
+from aquaserve.engine.info import CalibrationStatus, DraftCounts
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -91,6 +91,9 @@ class Metrics(Collector):
         if status := self._engine.calibration:
             yield from self._calibration(status, stats.deferred)
 
+        if stats.speculation:
+            yield from self._speculation(stats.speculation)
+
         if stats.expert_load:
             experts = CounterMetricFamily(
                 "aquaserve:expert_tokens", "Tokens that each expert took.", labels=["model_name", "layer", "expert"]
@@ -99,6 +102,21 @@ class Metrics(Collector):
                 for expert, tokens in enumerate(loads):
                     experts.add_metric([self._name, str(layer), str(expert)], tokens)
             yield experts
+
+    def _speculation(self, counts: DraftCounts) -> Iterator[Metric]:
+        for metric, meaning, value in (
+            ("drafts", "Drafts checked.", counts.drafts),
+            ("draft_tokens", "Tokens in those drafts.", counts.tokens),
+            ("accepted_tokens", "Drafted tokens that were accepted.", sum(counts.accepted)),
+        ):
+            single = CounterMetricFamily(f"vllm:spec_decode_num_{metric}", meaning, labels=["model_name"])
+            single.add_metric([self._name], value)
+            yield single
+        metric, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", ["model_name", "position"]
+        by_position = CounterMetricFamily(metric, "Accepted tokens, by their place in the draft.", labels=labels)
+        for position, accepted in enumerate(counts.accepted):
+            by_position.add_metric([self._name, str(position)], accepted)
+        yield by_position
 
     def _calibration(self, status: CalibrationStatus, deferred: int) -> Iterator[Metric]:
         labels = ["model_name", "state", "stage"]

@@ -3,20 +3,23 @@
 import time
 from typing import Any
 
+from aquaserve.frontend.input_processor import PreparedRequest
 from aquaserve.frontend.request import ChoiceOutput, TokenScore
 from aquaserve.server.http.errors import DONE, event
 from aquaserve.server.openai import responses as api
 from aquaserve.server.openai.requests import Body, ChatBody
 from aquaserve.tokenizer.detokenizer import Vocabulary
-from aquaserve.tokenizer.tool_calls import CallDelta
+from aquaserve.tokenizer.tools.calls import CallDelta
+from aquaserve.worker.request import Logprob
 
 
 class OpenAIReply:
     """Serializes one request's outputs as a completion or a chat completion, whole or streamed."""
 
-    def __init__(self, id: str, model: str, body: Body, prompt_tokens: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, id: str, model: str, body: Body, prepared: PreparedRequest, vocabulary: Vocabulary) -> None:
         self.streams, self._chat, self._options = body.stream, isinstance(body, ChatBody), body.stream_options
-        self._prompt_tokens, self._vocabulary = prompt_tokens, vocabulary
+        self._body, self._prepared, self._vocabulary = body, prepared, vocabulary
+        self._prompt_tokens, self._reasoning_tokens = prepared.prompt_tokens, 0
         kind = ("chat.completion.chunk" if body.stream else "chat.completion") if self._chat else "text_completion"
         self._head: dict[str, Any] = {"id": id, "object": kind, "created": int(time.time()), "model": model}
         self._chunk = api.ChatCompletionChunk if self._chat else api.CompletionChunk
@@ -26,7 +29,10 @@ class OpenAIReply:
         events, options = [], self._options
         for output in outputs:
             generated += output.num_tokens
-            chunk = self._chunk(**self._head, choices=[self.choice(output)])
+            self._reasoning_tokens += output.num_reasoning_tokens
+            chunk = self._chunk(
+                **self._head, choices=[self.choice(output)], **self._of_prompt(output) if self._chat else {}
+            )
             if options.include_usage:
                 chunk.usage = self._usage(generated, cached) if options.continuous_usage_stats else None
             events.append(event(chunk.dump()))
@@ -38,14 +44,36 @@ class OpenAIReply:
 
     def whole(self, choices: list[ChoiceOutput], generated: int, cached: int) -> bytes:
         kind = api.ChatCompletion if self._chat else api.Completion
-        return kind(**self._head, choices=list(map(self.choice, choices)), usage=self._usage(generated, cached)).dump()
+        self._reasoning_tokens = sum(choice.num_reasoning_tokens for choice in choices)
+        fields = self._head | (self._of_prompt(choices[0]) if self._chat else {})
+        return kind(**fields, choices=list(map(self.choice, choices)), usage=self._usage(generated, cached)).dump()
+
+    def _of_prompt(self, output: ChoiceOutput) -> dict[str, Any]:
+        """What was asked about a choice's prompt. It comes with the first output."""
+        body, fields = self._body, dict[str, Any]()
+        if output.first and body.return_token_ids:
+            fields["prompt_token_ids"] = self._prepared.choices[output.choice][0].tokens
+        if output.first and (count := body.prompt_logprobs) is not None:
+            scored = zip(self._prepared.choices[output.choice][0].tokens[1:], output.prompt_logprobs or (), strict=True)
+            fields["prompt_logprobs"] = [None, *(self._ranked(token, logprob, count) for token, logprob in scored)]
+        return fields
+
+    def _ranked(self, token: int, logprob: Logprob, count: int) -> dict[str, api.RankedLogprob]:
+        found: dict[int, tuple[float, int | None]] = {token: (logprob.value, None)}
+        found |= {id: (value, rank) for rank, (id, value) in enumerate(logprob.top[:count], 1)}
+        return {
+            str(id): api.RankedLogprob(logprob=value, rank=rank, decoded_token=self._vocabulary.label(id))
+            for id, (value, rank) in found.items()
+        }
 
     def choice(self, output: ChoiceOutput) -> Any:
         score = self._chat_logprobs if self._chat else self._completion_logprobs
         shared: dict[str, Any] = {"index": output.choice, "finish_reason": output.finish}
         shared["logprobs"] = None if output.scores is None else score(output.scores)
+        shared |= {"stop_reason": output.stop_reason} if output.finish else {}
+        shared |= {"token_ids": output.token_ids} if self._body.return_token_ids else {}
         if not self._chat:
-            return api.CompletionChoice(text=output.text, **shared)
+            return api.CompletionChoice(text=output.text, **shared, **self._of_prompt(output))
         message = api.ReplyMessage(content=output.text or (None if output.calls or output.reasoning else ""))
         if output.first:
             message.role = "assistant"
@@ -63,6 +91,7 @@ class OpenAIReply:
             completion_tokens=generated,
             total_tokens=self._prompt_tokens + generated,
             prompt_tokens_details=api.PromptTokensDetails(cached_tokens=cached),
+            completion_tokens_details=api.CompletionTokensDetails(reasoning_tokens=self._reasoning_tokens),
         )
 
     def _call(self, call: CallDelta) -> api.ReplyToolCall:

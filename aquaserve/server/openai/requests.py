@@ -1,26 +1,24 @@
 """OpenAI's request bodies. Types are checked here, and the ranges that the engine depends on in `engine.info`."""
 
-import contextlib
-import json
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, ValidationError, field_validator
 
-from aquaserve.frontend.json_limits import check_parts, excess
+from aquaserve.frontend.json_limits import check_parts
 from aquaserve.frontend.request import MAX_CHOICES, Chat, GenerationRequest, OutputFormat, ToolSpec
+from aquaserve.server.http.json_body import JsonObject, load_json, validated
+from aquaserve.server.openai.messages import MAX_MESSAGES, MAX_TOOLS, AllowedTools, Message, Tool, effort_variables
+from aquaserve.server.openai.output_formats import ANY_OBJECT, Alternatives, ResponseFormat, Schema, StructuredOutputs
 from aquaserve.system.errors import InvalidRequest
 from aquaserve.worker.request import MAX_LOGPROBS, SamplingParams
 
 MAX_N = 128
-MAX_MESSAGES = 8192
-MAX_TOOLS = 512  # and calls in a message
-MAX_ALTERNATIVES = 8192  # in structured_outputs.choice
+MAX_BAD_WORDS = 128  # and characters in each
+MAX_ALLOWED_TOKENS = 1 << 18
 MAX_DETOKENIZED = 1 << 20  # tokens, each of which may stand for a hundred bytes
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -36,24 +34,17 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "web_search_options": (),
     "moderation": (),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "store": (False,),
     "guided_grammar": (),
+    "grammar": ("",),
+    "ebnf": ("",),
     "guided_whitespace_pattern": (),
     "structural_tag": (),
     "thinking_token_budget": (),
     "use_beam_search": (False,),
-    "allowed_token_ids": (),
     "logits_processors": ([],),
     "repetition_detection": (),
     "logprob_token_ids": ([],),
-    "bad_words": ([],),
-    "prompt_logprobs": (),
     "prompt_embeds": (),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
-    "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "chat_template": (),
     "documents": ([],),
@@ -65,82 +56,23 @@ _ONLY_IN_CHATS: dict[str, tuple[object, ...]] = {
     "continue_final_message": (False,),
 }
 
+NO_LIMIT = 2**62 + 1  # what a max_tokens of −1 becomes
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
-_ANY_OBJECT = {"type": "object"}
-_TRANSLATED = {"max_tokens", "stop_token_ids", "logprobs"}
+_TRANSLATED = {"max_tokens", "stop_token_ids", "allowed_token_ids", "logprobs", "prompt_logprobs"}
 _SAMPLING_FIELDS = {field.name for field in dataclass_fields(SamplingParams)} - _TRANSLATED  # these pass as they are
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class _Object(BaseModel):
-    """A JSON object in a request. A field that is null counts as absent."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("must be a JSON object")
-        return {name: value for name, value in fields.items() if value is not None}
-
-
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     """Whether a stream reports token usage: in a last chunk, and optionally in every chunk too."""
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-def _parsed_if_text(schema: Any) -> Any:
-    if not isinstance(schema, str):
-        return schema
-    check_parts(schema)
-    return from_json(schema)
-
-
-_Schema = Annotated[dict[str, Any], BeforeValidator(_parsed_if_text)]
-_Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNATIVES)]
-
-
-class StructuredOutputs(_Object):
-    """vLLM's way to constrain the answer: to a JSON Schema, any JSON object, a regex or one of some choices."""
-
-    json_: _Schema | None = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: _Alternatives | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_what_is_supported(cls, fields: Any) -> Any:
-        options = ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties")
-        for name in ("grammar", "structural_tag", *options):
-            if isinstance(fields, dict) and fields.get(name):
-                raise ValueError(f"{name} is not supported by this server")
-        return fields
-
-
-class JsonSchema(_Object):
-    """The JSON Schema that the answer must match."""
-
-    schema_: _Schema = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(_Object):
-    """The format of the answer: free text, any JSON object, or JSON that matches a schema."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and not self.json_schema:
-            raise ValueError("the type json_schema needs the field json_schema")
-        return self
-
-
-class Body(_Object):
+class Body(JsonObject):
     """The fields that completions and chats share. A sampling field left at None takes the model's default."""
 
     refused: ClassVar = _UNSUPPORTED | _ONLY_IN_CHATS
@@ -172,9 +104,18 @@ class Body(_Object):
     cache_salt: str = Field("", min_length=1, max_length=MAX_SALT_LENGTH)
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: _Schema | None = None
+    guided_json: Schema | None = None
     guided_regex: str | None = None
-    guided_choice: _Alternatives | None = None
+    guided_choice: Alternatives | None = None
+    json_schema: Schema | None = None  # llama.cpp's and SGLang's
+    regex: str | None = None  # SGLang's
+    format: Any = None  # Ollama's: "json", or a schema
+    allowed_token_ids: list[_Int64] | None = Field(None, min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True)
+    bad_words: list[Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORDS)]] = Field([], max_length=MAX_BAD_WORDS)
+    truncate_prompt_tokens: Annotated[_Int64, Field(ge=-1)] | None = None
+    include_stop_str_in_output: bool = False
+    prompt_logprobs: _LogprobCount | None = None
+    return_token_ids: bool = False
 
     def to_request(self, defaults: SamplingParams) -> GenerationRequest:
         """Translates the body. `defaults` are the model's. Raises InvalidRequest."""
@@ -183,32 +124,40 @@ class Body(_Object):
     def _request(self, prompts: Any, defaults: SamplingParams, logprobs: int | None, tokens: int) -> GenerationRequest:
         """Builds either route's request. `tokens` is the route's default max_tokens, if the context has room."""
         asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequest("prompt_logprobs can't be streamed.", "prompt_logprobs")
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
+        scored = [count for count in (logprobs if self.echo else None, self.prompt_logprobs) if count is not None]
         params = replace(
             defaults,
             **self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True),
             max_tokens=tokens if asked is None else asked,
             stop_token_ids=frozenset(self.stop_token_ids),
             logprobs=logprobs,
-            prompt_logprobs=logprobs if self.echo else None,
+            prompt_logprobs=max(scored, default=None),
+            allowed_token_ids=frozenset(self.allowed_token_ids or ()),
         )
         return GenerationRequest(
             prompts,
             params,
             self.n,
-            fit_max_tokens=asked is None,
+            fit_max_tokens=asked is None or asked == NO_LIMIT,
             stop=tuple(filter(None, self.stop)),
             output_format=self._output_format(),
             echo=self.echo,
             add_bos=self.add_special_tokens is not False,
             skip_special_tokens=self.skip_special_tokens,
+            include_stop=self.include_stop_str_in_output,
+            bad_words=tuple(self.bad_words),
+            truncate_to=self.truncate_prompt_tokens,
         )
 
     def _output_format(self) -> OutputFormat | None:
-        kind, given, vllms = self.response_format.type, self.response_format.json_schema, self.structured_outputs
+        vllms, ollamas = self.structured_outputs, ANY_OBJECT if self.format == "json" else self.format
         shapes: list[tuple[str, str, Any]] = [
-            ("response_format", "json_schema", given.schema_ if given and kind == "json_schema" else None),
-            ("response_format", "json_schema", _ANY_OBJECT if kind == "json_object" else None),
-            ("structured_outputs", "json_schema", _ANY_OBJECT if vllms.json_object else None),
+            ("response_format", "json_schema", self.response_format.wanted),
+            ("structured_outputs", "json_schema", ANY_OBJECT if vllms.json_object else None),
             ("structured_outputs", "json_schema", vllms.json_),
             ("structured_outputs", "regex", vllms.regex),
             ("structured_outputs", "choices", vllms.choice),
@@ -216,7 +165,17 @@ class Body(_Object):
             ("guided_regex", "regex", self.guided_regex),
             ("guided_choice", "choices", self.guided_choice),
         ]
-        asked = [OutputFormat(param, **{name: value}) for param, name, value in shapes if value is not None]
+        others: list[tuple[str, str, Any]] = [
+            ("json_schema", "json_schema", self.json_schema),
+            ("regex", "regex", self.regex or None),
+            ("format", "json_schema", ollamas if isinstance(ollamas, dict) else None),
+        ]
+        asked, foreign = (
+            [OutputFormat(param, **{name: value}) for param, name, value in own if value is not None]
+            for own in (shapes, others)
+        )
+        if foreign:  # such a field may come beside one that says the same, or only that the answer is JSON
+            asked = [one for one in asked if one[1:] != foreign[0][1:] and one.json_schema != ANY_OBJECT] + foreign
         if len(asked) > 1:
             name = asked[1].param
             raise InvalidRequest(f"An answer can be constrained in only one way, and {name} adds a second.", name)
@@ -226,6 +185,11 @@ class Body(_Object):
     @classmethod
     def _stop_as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("max_tokens", "max_completion_tokens", mode="before")
+    @classmethod
+    def _no_limit(cls, tokens: Any) -> Any:
+        return NO_LIMIT if type(tokens) is int and tokens == -1 else tokens  # as llama.cpp has it
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -238,19 +202,13 @@ class Body(_Object):
     @classmethod
     def parse(cls, raw: bytes, model_names: Sequence[str] = ()) -> Self:
         """Reads a body. Raises InvalidRequest, which names the first fault and doesn't quote the body."""
-        fields = _load_json(raw)
+        fields = load_json(raw)
         if not isinstance(fields, dict):
             raise InvalidRequest("The body must be a JSON object.")
         for name, harmless in cls.refused.items():
             if fields.get(name) is not None and fields[name] not in harmless:
                 raise unsupported(name)
-        try:
-            body = cls.model_validate(fields)
-        except ValidationError as faults:
-            fault = faults.errors(include_input=False)[0]
-            param = "".join(f"[{at}]" if isinstance(at, int) else f".{at[:40]}" for at in fault["loc"])[1:]
-            param = param.removesuffix(".[key]")
-            raise InvalidRequest(f"Invalid {param}: {fault['msg'].removeprefix('Value error, ')}.", param) from None
+        body = validated(cls, fields)
         if body.best_of not in (None, 1, body.n):
             raise InvalidRequest("best_of is not supported, unless it equals n.", "best_of")
         if model_names and body.model and body.model not in model_names:
@@ -283,94 +241,6 @@ class CompletionBody(Body):
         return None if logprobs is False else logprobs
 
 
-_Name = Annotated[str, Field(min_length=1, max_length=256)]
-
-
-class Function(_Object):
-    """A function that the model may call, with a JSON Schema of its parameters."""
-
-    name: _Name
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
-
-
-class Tool(_Object):
-    """A tool that is offered to the model or, in tool_choice, the one that it must call."""
-
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class CalledFunction(_Object):
-    """The name and the arguments of a function that the assistant called."""
-
-    name: str
-    arguments: Any = ""
-
-    def parsed_arguments(self) -> Any:
-        """The arguments as templates take them. Those that were cut short, or are past the limits, stay text."""
-        if isinstance(self.arguments, str):
-            with contextlib.suppress(InvalidRequest):
-                if not excess([parsed := _load_json(self.arguments.encode())]):
-                    return parsed or {}
-        return self.arguments or {}
-
-
-class ToolCall(_Object):
-    """A tool call in an earlier message of the assistant's."""
-
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(_Object):
-    """One message of a chat. Its content is a string or a list of text parts."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None  # its older name
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_call_id: str | None = None
-    function_call: None = None
-    audio: None = None
-
-    def for_template(self) -> dict[str, Any]:
-        """The message as templates take it. They ask whether a field is there, so an empty one is left out."""
-        fields = self.model_dump(exclude_none=True)
-        for dumped, call in zip(fields["tool_calls"], self.tool_calls, strict=True):
-            dumped["function"]["arguments"] = call.function.parsed_arguments()
-        if not self.tool_calls:
-            del fields["tool_calls"]
-        if thought := self.reasoning or self.reasoning_content:
-            fields["reasoning"] = fields["reasoning_content"] = thought
-        return fields
-
-    @field_validator("function_call", "audio", mode="before")
-    @classmethod
-    def _only_text(cls, value: Any) -> None:
-        if value:
-            raise ValueError("not supported by this server")
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        texts = []
-        for part in content:
-            kind = part.get("type", "text") if isinstance(part, dict) else "text"
-            if kind != "text":
-                raise ValueError(f"only text parts are supported, not {str(kind)[:40]}")
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                raise ValueError('each part must be {"type": "text", "text": a string}')
-            texts.append(part["text"])
-        return "\n".join(texts)
-
-
 class ChatBody(Body):
     """The body of /v1/chat/completions."""
 
@@ -384,10 +254,10 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None  # unless the final message is continued
     continue_final_message: bool = False
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-    reasoning_effort: Literal["none"] | None = None
+    reasoning_effort: str | None = None
 
     def to_request(self, defaults: SamplingParams) -> GenerationRequest:
         if self.echo or self.add_special_tokens:
@@ -401,15 +271,21 @@ class ChatBody(Body):
             message = "continue_final_message and add_generation_prompt cannot both be true."
             raise InvalidRequest(message, "continue_final_message")
         variables = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+        choice, allowed = self.tool_choice, None
+        if isinstance(choice, Tool):
+            allowed, choice = frozenset([choice.function.name]), "required"
+        elif isinstance(choice, AllowedTools):
+            listed = choice.allowed_tools
+            choice, allowed = listed.mode, frozenset(tool.function.name for tool in listed.tools)
         return Chat(
             messages=[message.for_template() for message in self.messages],
-            variables=({"enable_thinking": False} if self.reasoning_effort else {}) | variables,
+            variables=effort_variables(self.reasoning_effort) | variables,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             tools=[ToolSpec(**dict(tool.function)) for tool in self.tools],
-            tool_choice="required" if isinstance(self.tool_choice, Tool) else self.tool_choice,
-            only_tool=self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None,
-            parallel_tool_calls=self.parallel_tool_calls,
+            tool_choice=choice,
+            allowed_tools=allowed,
+            parallel_tool_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
             include_reasoning=self.include_reasoning,
         )
 
@@ -426,7 +302,9 @@ class ChatBody(Body):
         try:
             return validate(choice)
         except ValidationError:
-            raise ValueError('must be none, auto, required or {"type": "function", "function": {"name": …}}') from None
+            raise ValueError(
+                "must be none, auto, required, a function with its name, or allowed_tools with its list"
+            ) from None
 
 
 class TokenizeBody(Body):
@@ -460,19 +338,3 @@ def unknown_model(served: str) -> InvalidRequest:
 
 def unsupported(name: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is not supported by this server.", name)
-
-
-def _load_json(raw: bytes) -> Any:
-    try:
-        check_parts(raw)
-    except ValueError as error:
-        raise InvalidRequest(f"The body is too complex: {error}.") from None
-    try:
-        try:
-            return from_json(raw)
-        except ValueError:
-            # A client that cuts a UTF-16 string inside an emoji sends a lone surrogate. Python's parser takes it.
-            text = json.dumps(json.loads(raw), ensure_ascii=False)
-            return from_json(re.sub("[\ud800-\udfff]", "\ufffd", text))
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None

@@ -20,6 +20,23 @@ class PromptTokensDetails(Response):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Response):
+    """How much of the output was reasoning."""
+
+    reasoning_tokens: int
+
+
+class RankedLogprob(Response):
+    """A token that came, or might have, at a place in the prompt. Its rank is known only among the alternatives."""
+
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id. The first token has none.
+
+
 class Usage(Response):
     """The tokens of a request. Each prompt counts once, whatever n is."""
 
@@ -27,6 +44,7 @@ class Usage(Response):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class TopLogprob(Response):
@@ -91,6 +109,10 @@ class CompletionChoice(Response):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] = []
+    prompt_token_ids: list[int] = []
+    prompt_logprobs: PromptLogprobs = []
 
 
 class ChatChoice(Response):
@@ -100,6 +122,8 @@ class ChatChoice(Response):
     message: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
+    stop_reason: str | int | None = None
+    token_ids: list[int] = []
 
 
 class ChatChunkChoice(Response):
@@ -109,6 +133,8 @@ class ChatChunkChoice(Response):
     delta: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] = []
 
 
 class CompletionChunk(Response):
@@ -137,6 +163,7 @@ class ChatCompletionChunk(Response):
     model: str
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
+    prompt_token_ids: list[int] = []
 
 
 class ChatCompletion(Response):
@@ -148,6 +175,8 @@ class ChatCompletion(Response):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    prompt_token_ids: list[int] = []
+    prompt_logprobs: PromptLogprobs = []
 
 
 class Model(Response):

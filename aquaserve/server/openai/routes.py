@@ -2,14 +2,12 @@
 
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
-from starlette.requests import ClientDisconnect
 
 from aquaserve.config.settings import Config
-from aquaserve.frontend.input_processor import PreparedRequest, encode_chat
+from aquaserve.frontend.input_processor import PreparedRequest, encode_chat, most_text_bytes
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.generation import GenerationResponse
 from aquaserve.server.http.limits import Service
@@ -28,8 +26,6 @@ from aquaserve.system.errors import InvalidRequest
 from aquaserve.tokenizer.detokenizer import Detokenizer
 from aquaserve.tokenizer.tokenizer import check_bytes
 
-MAX_TEXT_BYTES = 1 << 20  # or 8 a token of the context. Tokenizing takes up to 350 times a text's size in memory.
-
 
 def _json(reply: api.Response) -> Response:
     return Response(reply.dump(), media_type="application/json")
@@ -45,11 +41,11 @@ class OpenAIRoutes:
     def add_to(self, app: FastAPI) -> None:
         @app.post("/v1/chat/completions")
         async def chat() -> Response:
-            return GenerationResponse(self._service, partial(self._translate, ChatBody), "chatcmpl")
+            return GenerationResponse(self._service, partial(self._translate, ChatBody), "chatcmpl-")
 
         @app.post("/v1/completions")
         async def completions() -> Response:
-            return GenerationResponse(self._service, partial(self._translate, CompletionBody), "cmpl")
+            return GenerationResponse(self._service, partial(self._translate, CompletionBody), "cmpl-")
 
         @app.get("/v1/models")
         async def models() -> Response:
@@ -65,11 +61,11 @@ class OpenAIRoutes:
 
         @app.post("/tokenize")
         async def tokenize(request: Request) -> Response:
-            return await self._answer(request, self._tokenize)
+            return await self._service.answer(request, self._tokenize)
 
         @app.post("/detokenize")
         async def detokenize(request: Request) -> Response:
-            return await self._answer(request, self._detokenize)
+            return await self._service.answer(request, self._detokenize)
 
         @app.get("/tokenizer_info")
         async def tokenizer_info() -> Response:
@@ -81,9 +77,7 @@ class OpenAIRoutes:
     def _translate(self, kind: type[Body], id: str, raw: bytes) -> tuple[PreparedRequest, OpenAIReply]:
         body = kind.parse(raw, self._names)
         prepared = self._inputs.prepare(body.to_request(self._inputs.defaults))
-        return prepared, OpenAIReply(
-            id, self._names[0], body, prepared.prompt_tokens, self._service.frontend.vocabulary
-        )
+        return prepared, OpenAIReply(id, self._names[0], body, prepared, self._service.frontend.vocabulary)
 
     def _card(self, name: str) -> api.Model:
         longest, created = self._engine.info.max_model_len, self._created
@@ -91,20 +85,12 @@ class OpenAIRoutes:
             id=name, object="model", created=created, owned_by="aquaserve", root=self._root, max_model_len=longest
         )
 
-    async def _answer(self, request: Request, work: Callable[[bytes], Response]) -> Response:
-        try:
-            return await self._service.take(request, work)
-        except ClientDisconnect:
-            return Response(status_code=400)  # which nobody reads
-        except Exception as cause:
-            return ApiError.of(cause).response({})
-
     def _tokenize(self, raw: bytes) -> Response:
         body, tokenizer = TokenizeBody.parse(raw, self._names), self._inputs.tokenizer
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("The body must have either prompt or messages.", "prompt")
         longest = self._engine.info.max_model_len
-        most = max(MAX_TEXT_BYTES, 8 * longest)
+        most = most_text_bytes(longest)
         if body.prompt is not None:
             check_bytes(body.prompt.encode(), most, "prompt")
             tokens = list(tokenizer.encode(body.prompt, sys.maxsize, body.add_special_tokens is not False).tokens)

@@ -20,7 +20,20 @@ import torch
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.check.hot import MIXED, random_hot_code
 from aquaserve.kernels.check.sampling import make_draws
-from aquaserve.kernels.layout import Code, ExactPages, ExpertInput, Heads, HotPages, LayerCode, Records, Selector
+from aquaserve.kernels.layout import (
+    Code,
+    ExactPages,
+    ExpertInput,
+    Heads,
+    HotPages,
+    LayerCode,
+    Records,
+    Recurrence,
+    RecurrentWeights,
+    Selector,
+    States,
+)
+from aquaserve.kernels.quantized import Grid, QuantizedWeight
 from aquaserve.kernels.worklist import (
     BlockCopy,
     Decode,
@@ -31,6 +44,7 @@ from aquaserve.kernels.worklist import (
     SealedSegment,
     Segment,
     Split,
+    StateSegment,
     Worklist,
 )
 
@@ -129,10 +143,47 @@ def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
 
 
 def in_bf16(backend):
-    """Llama-3.1-8B, Qwen3-30B-A3B's routed layer, and Granite's as AoE, at numbers of tokens that use every tile."""
+    """Llama-3.1-8B, Qwen3-30B-A3B's routed layer, and Granite's as AoE, in every tile, and both recurrent layers."""
     dense_layer(backend, Heads(32, 8, 128, 0.1, torch.bfloat16), 14336, groups=(1, 2))
     expert_layer(backend, torch.bfloat16, Selector(128, 8, False, True), 2048, 768, 1, (1, 512, 8192))
     expert_layer(backend, torch.bfloat16, Selector(32, 8, True, True), 1024, 512, 341, (1, 8192))
+    for shape in (Recurrence(True, 16, 32, 128, 128), Recurrence(False, 1, 48, 128, 64)):
+        recurrent_layer(backend, shape, torch.bfloat16)
+
+
+def recurrent_layer(backend, shape, dtype):
+    states = States(shape, empty(40_000, 33 << 16, dtype=torch.uint8), empty(768, 40, dtype=torch.int32))
+    weights = RecurrentWeights(*(empty(shape.channels, dtype=torch.float32) for _ in range(5)))
+    x, gates = empty(PAGE, shape.channels + 64, dtype=dtype).split([shape.channels, 64], 1)
+    segments = work(StateSegment(0, PAGE, 0, 0, -1, 0))
+    backend.scan(backend.convolve(x, weights, states, segments, 1), gates, weights, states, segments, 1)
+
+
+def with_wide_heads(backend):
+    """Gemma 2's windowed layer, and Qwen3-Next's 512 experts."""
+    dense_layer(backend, Heads(16, 8, 256, 0.06, torch.bfloat16, 4096, 50.0), 14336, groups=(1,))
+    backend.select(empty(9, 512, dtype=torch.bfloat16), Selector(512, 10, False, True))
+
+
+def quantized(backend):
+    """Each way of unpacking, at Llama-3.1-8B's and Qwen3-30B-A3B's shapes, in each product."""
+    forms = (Grid.INT4, 128, True), (Grid.FP4, 32, False), (Grid.FP8, 4096, False), (Grid.INT8, 64, False)
+
+    def matrix(grid, group, zeros, *shape):
+        scales = empty(*shape[:-1], -(-shape[-1] // group), dtype=torch.float32)
+        codes, zeros = empty(*shape, dtype=torch.uint8), scales if zeros else None
+        return backend.pack(
+            QuantizedWeight(grid, codes, scales, group, torch.bfloat16, zeros, fp8_inputs=True), gated=True
+        )
+
+    x = empty(512, 4096, dtype=torch.bfloat16)
+    for form in forms:
+        for rows in (1, 2, 100, 512):
+            backend.normed_linear(x[:rows], x[0], 1e-5, matrix(*form, 28672, 4096))
+    for form, tokens in zip(forms[:2], (1, 512), strict=True):
+        choice = backend.select(x[:tokens, :128], Selector(128, 8, False, True))
+        dispatch = backend.dispatch(choice, empty(128, dtype=torch.int64))
+        backend.grouped_linear(x[:tokens, :2048], matrix(*form, 128, 1536, 2048), dispatch, ExpertInput.TOKEN)
 
 
 def in_fp32(backend):

@@ -12,7 +12,7 @@ from aquaserve.kernels.worklist import SealedSegment, Worklist
 
 @triton.jit
 def _probe(segments, count, spare, out):
-    segment, size, _, begin, end, _token, _head, _live = find_tile(segments, count, spare, 0, 1, 16, True)
+    segment, size, _, begin, end, _token, _head, _live = find_tile(segments, count, spare, 0, 1, 16, True, 0)
     found = out + tl.program_id(2) * 3
     tl.store(found, tl.where(size > 0, tl.load(segment + SEALED_SEGMENT.row), -1))
     tl.store(found + 1, begin)

@@ -86,7 +86,7 @@ def launched(backend, count):
     work = Worklist(Segment, count, backend.device).fill([Segment(row, 1, 5, 0, 0) for row in range(count)])
     into = backend.empty_attention(torch.empty(count, 256, device=backend.device), shape)
     launch_splits(
-        lambda grid, shared: found.append(shared[5:7]), tile_for(4, 2), shape, Share(work, range(count)), into
+        lambda grid, shared: found.append(shared[5:7]), tile_for(4, 2, 64), shape, Share(work, range(count)), into
     )
     return found
 
@@ -117,3 +117,25 @@ def test_a_long_chunks_distant_pages_go_to_torch_a_window_at_a_time(passes, chec
 def test_a_decodes_fused_attention_matches_the_reference(passes, shape):
     spans = (0, 1), (70, 1), (PAGE - 1, 1), (PAGE, 1), (PAGE + 64, 1), (6 * PAGE + 17, 1)
     passes(check_decodes, CacheCase(heads(*shape), spans[: 6 if shape[2] == 64 else 5]))
+
+
+WINDOWED = {
+    "the least window": CacheCase(Heads(3, 1, 64, 0.125, torch.float16, PAGE), ((0, 2 * PAGE + 70), (PAGE + 1, 1)), 1),
+    "split, capped, with sinks": CacheCase(
+        Heads(2, 1, 64, 0.2, torch.float16, 5 * PAGE + 50, 3.0),
+        ((8 * PAGE + 3, 1), (5 * PAGE + 51, 1), (6 * PAGE, PAGE + 9)),
+        layers=1,
+        learned_sinks=True,
+    ),
+    "heads of 256": CacheCase(Heads(2, 1, 256, 0.06, torch.bfloat16), ((PAGE + 70, 1), (2 * PAGE, PAGE + 9)), 1),
+}
+
+
+@pytest.mark.parametrize("check", [check_exact, check_records, check_hot, check_decodes])
+@pytest.mark.parametrize("name", WINDOWED)
+def test_windows_caps_learned_sinks_and_wide_heads_match_the_reference(passes, name, check):
+    passes(check, WINDOWED[name])
+
+
+def test_hot_copies_of_wide_heads_are_unpacked_for_a_long_chunk(passes):
+    passes(check_hot, CacheCase(Heads(2, 1, 256, 0.06, torch.bfloat16), ((8 * PAGE, 2 * PAGE),), 1))

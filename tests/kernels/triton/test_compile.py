@@ -1,9 +1,18 @@
 import pytest
 
-from tests.kernels.triton.ahead_of_time import compile_for, in_bf16, in_fp16, in_fp32, uncovered
+from tests.kernels.triton.ahead_of_time import (
+    compile_for,
+    in_bf16,
+    in_fp16,
+    in_fp32,
+    quantized,
+    uncovered,
+    with_wide_heads,
+)
 from tests.kernels.triton.worker import Worker
 
-SHARED_KIB = {80: 163, 86: 99, 90: 227}  # the most that one program may have. sm_89 has what sm_86 has.
+# The most that one program may have. sm_80 has more, but sm_86 and sm_89 are given the same code.
+SHARED_KIB = {80: 99, 90: 227}
 MOST_SPILLED = 16  # bytes a thread. Triton 3.9 spills none, and 3.6 spills 8 in one kernel.
 MOST_SET_ASIDE = 320
 PRODUCTS = {"_attend", "_advance", "_subtract", "_analyse", "_grouped_linear", "_attend_hot", "_encode_hot"}
@@ -26,7 +35,8 @@ def compilers():
 
 @pytest.fixture(scope="module")
 def builds(compilers):
-    jobs = [(in_fp32, 86), *((in_bf16, capability) for capability in SHARED_KIB), (in_fp16, 90)]
+    jobs = [(in_fp32, 80), *((in_bf16, capability) for capability in SHARED_KIB), (in_fp16, 90), (with_wide_heads, 80)]
+    jobs += [(quantized, 90), (quantized, 80)]
     return {job: compilers[i % 2].start(compile_for, *job) for i, job in enumerate(jobs)}
 
 
@@ -40,8 +50,8 @@ def kernels(builds, capability):
     return builds[in_bf16, capability].result()
 
 
-def test_every_kernel_in_the_package_is_compiled(compilers, kernels):
-    launched = frozenset(k.kernel for k in kernels)
+def test_every_kernel_in_the_package_is_compiled(compilers, builds, kernels):
+    launched = frozenset(k.kernel for k in kernels + builds[quantized, 90].result())
     assert compilers[0](uncovered, launched) == []
     assert compilers[0](uncovered, launched - {"_gate"}) == ["_gate"]
 
@@ -77,6 +87,20 @@ def test_each_program_of_a_dependent_launch_can_await_the_kernel_before_it(kerne
     assert dependent == (FEW_ROWS if capability >= 90 else set())
 
 
+def test_heads_of_256_with_a_window_and_a_cap_fit_the_smallest_gpu(builds):
+    """The two kernels that turn a whole page at once spill. They have no loop, and run once for a page."""
+    kernels = builds[with_wide_heads, 80].result()
+    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[80] << 10] == []
+    assert {k.kernel for k in kernels if spills(k)} <= {"_encode_hot", "_unpack_pages"}
+
+
+@pytest.mark.parametrize("card", [80, 90])
+def test_quantized_products_fit_and_only_a_gpu_that_has_fp8_is_given_it(builds, card):
+    kernels = builds[quantized, card].result()
+    assert [(k.kernel, k.spilled) for k in kernels if k.shared > SHARED_KIB[card] << 10 or spills(k)] == []
+    assert any("e4m3" in k.ptx for k in kernels) == (card >= 89)
+
+
 def test_odd_shapes_compile_in_fp16(builds):
     kernels = builds[in_fp16, 90].result()
     assert {k.kernel for k in kernels} >= PRODUCTS
@@ -84,6 +108,6 @@ def test_odd_shapes_compile_in_fp16(builds):
 
 
 def test_fp32_fits_the_smallest_gpu_and_never_uses_tf32(builds):
-    kernels = builds[in_fp32, 86].result()
+    kernels = builds[in_fp32, 80].result()
     assert {k.kernel for k in kernels} >= PRODUCTS - {"_unpack_pages"} | FEW_ROWS
-    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[86] << 10 or ".tf32" in k.ptx] == []
+    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[80] << 10 or ".tf32" in k.ptx] == []

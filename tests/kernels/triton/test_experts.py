@@ -15,6 +15,9 @@ CASES = {
     "tied norms": ExpertCase(Selector(24, 5, True, True), torch.float16, inputs=5, scores="tied"),
     "all on one expert": ExpertCase(Selector(8, 1, False, False), torch.float16, tokens=300, scores="crowded"),
     "Granite as AoE": ExpertCase(Selector(32, 8, True, True), torch.bfloat16, tokens=5, inputs=341),
+    "by sigmoid, with biases": ExpertCase(Selector(20, 4, False, True, sigmoid=True), torch.bfloat16, biased=True),
+    "by sigmoid, shares as they are": ExpertCase(Selector(9, 2, False, False, sigmoid=True), torch.float32, tokens=3),
+    "too many to compare": ExpertCase(Selector(130, 3, False, True), torch.float16, 2, 8, 8, scores="tied"),
     "a long prefill": ExpertCase(Selector(8, 2, True, True), torch.float16, tokens=1100, outputs=130, scores="tied"),
 }
 

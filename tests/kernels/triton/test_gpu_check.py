@@ -31,7 +31,7 @@ def test_the_rehearsal_checks_and_times_everything(tmp_path):
     assert sum("× exact's" in row["note"] for row in rows) == 3 * 3
     timed = {row["name"].split(",")[0] for row in rows if row["baseline_seconds"] and row not in ratios}
     kernels = Backend.__abstractmethods__ - NOT_TIMED | {"attend_decodes"}
-    assert timed == kernels | {"gate", "rotate", "expert layer"}
+    assert timed == kernels | {"linear", "rotate", "expert layer"}
     assert [kernel for kernel in kernels if kernel not in far] == ["rms_norm"]
     assert {
         "engine, exact: decode",

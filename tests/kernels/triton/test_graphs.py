@@ -18,6 +18,7 @@ from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import Model
 from aquaserve.worker.graphs import StepGraphs
 from aquaserve.worker.request import Request, SamplingParams
+from tests.models.families import DELTA
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 
@@ -108,3 +109,22 @@ def test_start_up_serves_eagerly_and_says_so_if_graphs_fail_or_are_not_wanted(ru
 def test_start_up_keeps_graphs_that_pass(run, make_model):
     summary = "Decode steps: 3 CUDA graphs, for batches of up to 2 with up to 4 tokens of prompts"
     assert run(start, make_model(**SMALL)[0], None) == (summary, False, True, [None, "length"])
+
+
+def replayed_hybrid(backend, folder):
+    """Greedy tokens from graphs that start-up has checked."""
+    config = EngineConfig(kv_cache_memory_bytes=1 << 20, max_model_len=8, max_num_batched_tokens=4, max_num_seqs=2)
+    engine = Engine(load(backend, folder), config, warm=True)
+    with mock.patch.object(StepGraphs, "replay", autospec=True, side_effect=StepGraphs.replay) as replay:
+        outputs = list(engine.run([Request(0, (5, 6, 7), SamplingParams(4, 0, hidden_states=True))]))
+    states = torch.cat([part for output in outputs for part in output.hidden_states])
+    return replay.call_count, [output.token for output in outputs], engine.decoder.logits(states).float().cpu()
+
+
+def test_replays_advance_a_recurrent_state_once(run, make_model):
+    kinds = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    sizes = DELTA | SMALL | kinds | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "intermediate_size": 32}
+    folder, model = make_model("qwen3_5_text", **sizes)
+    replays, tokens, logits = run(replayed_hybrid, folder)
+    assert replays == 4
+    assert relative_error(logits, model(torch.tensor([[5, 6, 7, *tokens[:-1]]])).logits[0]) < 0.01

@@ -6,9 +6,10 @@
 namespace aquaserve {
 namespace {
 
-constexpr int QUERY_ROWS = 96;  // queries that share a pass over the keys
-constexpr int SPLIT_PAGES = 8;  // a lone token's context is cut into tasks of this many pages
-static_assert(MAX_HEAD <= RUN && PAGE == RUN);
+constexpr int QUERY_ROWS = 96;       // queries that share a pass over the keys
+constexpr int SPLIT_PAGES = 8;       // a lone token's context is cut into tasks of this many pages
+constexpr float UNSEEN = -0x1p100f;  // as in layout.py
+static_assert(MAX_HEAD <= 2 * RUN && PAGE == RUN);
 
 // Some of a segment's queries of one KV head, on some pages. Row r is token r / G and query head r % G of the group.
 struct Task {
@@ -29,20 +30,42 @@ INLINE void merge(Sums& sums, const float* out, float top, float total, int size
     sums.top = both, sums.total = sums.total * ours + total * theirs;
 }
 
+// Rows as wide as a head, as a left operand for each run of them.
+template <int ROWS>
+struct HeadRows {
+    float runs[MAX_HEAD / RUN][ROWS][RUN];
+    INLINE float* at(int row, int i) { return runs[i / RUN][row] + i % RUN; }
+
+    // c = these rows times b[size][columns], added to c if `accumulate`.
+    template <class B>
+    INLINE void times(int rows, int size, const B* b, int columns, float* c, ptrdiff_t c_stride,
+                      bool accumulate = false, Prefetch ahead = {}) {
+        for (int i = 0; i < size; i += RUN)
+            gemm({at(0, i), rows}, min(RUN, size - i), b + i * columns, columns, columns, c, c_stride, accumulate || i,
+                 i ? Prefetch{} : ahead);
+    }
+};
+
+// The first key that a query sees, when both count from the same position.
+INLINE int first_seen(const Heads& heads, int position) {
+    return heads.window ? max(position - heads.window + 1, 0) : 0;
+}
+
 // A task's own memory.
 struct Room {
-    float queries[QUERY_ROWS][RUN];  // times the softmax's scale
+    HeadRows<QUERY_ROWS> queries;  // times the softmax's scale
     float scores[QUERY_ROWS][PAGE];
-    int reach[QUERY_ROWS];  // how many keys each row sees
+    int first[QUERY_ROWS], reach[QUERY_ROWS];  // each row sees the keys from one, and before the other
     Sums sums[QUERY_ROWS];
-    float spare[3 * PAGE * MAX_HEAD];  // the form's
+    alignas(64) float spare[3 * PAGE * MAX_HEAD];  // the form's
 };
 
 INLINE Room& room_of_this_thread() { return *(Room*)workspace(Area::Private, sizeof(Room)); }
 
 // A form has:
 //   CAUSAL                                   each token sees one more key than the last, and `into` is overwritten
-//   visible(segment)                         how many keys its first token sees
+//   visible(segment)                         where the keys that its first token sees end
+//   position(segment)                        that token's position. Both count from the start of page 0.
 //   begin(task, room)                        is called once the queries are in the room
 //   add_page(segment, page, task, room, sums)
 //   end(segment, task, room, sums)           is called once, with the sums over all the pages, and the queries
@@ -56,11 +79,13 @@ void attend(Rows q, const Heads& heads, Worklist<S> work, PartialAttention into,
             const S& segment = work.rows[s];
             for (int row = 0; row < segment.size * group; row += QUERY_ROWS) {
                 const int rows = min(QUERY_ROWS, segment.size * group - row);
-                const int pages = ceil_div(form.visible(segment) + Form::CAUSAL * ((row + rows - 1) / group), PAGE);
+                const int begin = first_seen(heads, form.position(segment)) / PAGE;
+                const int end = ceil_div(form.visible(segment) + Form::CAUSAL * ((row + rows - 1) / group), PAGE);
+                const int pages = end - begin;
                 const int splits = segment.size == 1 ? ceil_div(pages, SPLIT_PAGES) : 1;
                 for (int head = 0; head < heads.kv; ++head)
                     for (int i = 0; i < splits; ++i, ++count) {
-                        const int first = pages * i / splits, last = pages * (i + 1) / splits;
+                        const int first = begin + pages * i / splits, last = begin + pages * (i + 1) / splits;
                         const int partial = splits > 1 ? partials : -1;
                         if (tasks) tasks[count] = {s, head, row, rows, first, last, i ? 0 : splits, partial};
                         if (splits > 1) partials += rows;
@@ -83,7 +108,8 @@ void attend(Rows q, const Heads& heads, Worklist<S> work, PartialAttention into,
         const S& segment = work.rows[task.segment];
         each_row(task, [&](int r, int token, int head) {
             for (int i = 0; i < size; i += LANES)
-                put(room.queries[r] + i, load(q[segment.row + token] + head * size + i) * heads.scale);
+                put(room.queries.at(r, i), load(q[segment.row + token] + head * size + i) * heads.scale);
+            room.first[r] = first_seen(heads, form.position(segment) + token);
             room.reach[r] = form.visible(segment) + Form::CAUSAL * token;
         });
     };

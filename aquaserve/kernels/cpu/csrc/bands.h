@@ -37,14 +37,14 @@ INLINE void with_codes(int width, const uint32_t* words, F&& f) {
 // The code of a number is this much above it, in steps.
 INLINE float centre_of(int width) { return ((1 << width) - 1) / 2.f; }
 
-// Packs z[depth][columns], which is in steps and whose rows are RUN apart.
-INLINE void pack_codes(const float* z, int depth, int columns, int width, uint32_t* words) {
+// Packs z[depth][columns], which is in steps and whose rows are `stride` apart.
+INLINE void pack_codes(const float* z, int stride, int depth, int columns, int width, uint32_t* words) {
     const int n = 32 / width;
     for (int row = 0; row < depth; row += n, words += columns)
         for (int c = 0; c < columns; c += LANES) {
             Words word{};
             for (int i = 0; i < n; ++i) {
-                const Vec lifted = load(z + (row + i) * RUN + c) + float(1 << (width - 1));
+                const Vec lifted = load(z + (row + i) * stride + c) + float(1 << (width - 1));
                 const Vec clamped = min(max(lifted, Vec{}), splat((1 << width) - 1));  // NaN becomes 0
                 word |= Words(__builtin_convertvector(clamped, Ints)) << (i % 2 * 16 + i / 2 * width);
             }
@@ -117,11 +117,11 @@ void weigh_band(const float* weights, int rows, const B* b, float* c, const void
         Ints total{};
 #pragma GCC unroll 4
         for (int chain = 0; chain < CHAINS; ++chain) total += sums[chain][i / VECTORS][i % VECTORS];
-        put(c + i / VECTORS * RUN + i % VECTORS * LANES, Vec(total));
+        put(c + i / VECTORS * MAX_HEAD + i % VECTORS * LANES, Vec(total));
     }
 }
 
-// weights[rows][PAGE], of int16, times the values' codes, as int32 in c[rows][RUN].
+// weights[rows][PAGE], of int16, times the values' codes, as int32 in c[rows][MAX_HEAD].
 INLINE void times_values(const float* weights, int rows, const Bands& values, float* c, const uint32_t* next,
                          float* spare) {
     constexpr int MOST = LANES / 2;  // rows whose sums the registers hold
@@ -130,11 +130,12 @@ INLINE void times_values(const float* weights, int rows, const Bands& values, fl
         with_codes(width, words, [&](auto* b) {
             if (rows > UNPACK_ROWS) return unpack_codes(b, PAGE, BAND, spare + first, size);
             for (int r = 0; r < rows; r += MOST)
-                weigh_band<MOST>(weights + r * RUN, rows - r, b, c + r * RUN + first, next + (words - values.words));
+                weigh_band<MOST>(weights + r * RUN, rows - r, b, c + r * MAX_HEAD + first,
+                                 next + (words - values.words));
         });
     });
     if (rows > UNPACK_ROWS)
-        gemm({weights, rows}, PAGE / 2, (const Codes<16>*)spare, size, size, c, RUN, false,
+        gemm({weights, rows}, PAGE / 2, (const Codes<16>*)spare, size, size, c, MAX_HEAD, false,
              ahead_of(values, next, values.words, values.end()));
 }
 

@@ -65,6 +65,12 @@ void keep_sinks(const Heads& heads, const T* slab, T* sinks) {
         }
 }
 
+// Caps a row of scores, and hides those before the `first` that its query sees.
+INLINE void cap_and_hide(float* scores, int columns, float softcap, int first) {
+    for (int i = 0; softcap && i < columns; i += LANES) put(scores + i, soft_cap(load(scores + i), softcap));
+    for (int i = 0; i < min(first, columns); ++i) scores[i] = UNSEEN;
+}
+
 // Turns a row of scores, of which the first `seen` count, into weights, and rescales the sums so far to match.
 INLINE void softmax_step(float* scores, int seen, int columns, Sums& sums, int size) {
     Vec tops = splat(sums.top);
@@ -109,15 +115,20 @@ struct SlabForm {
 
     // `next` will be read after `slab`, whose first `skipped` keys no query sees.
     template <class T>
-    static void add_slab(const T* slab, const T* next, int size, int page, int rows, Room& room, Sums* sums,
+    static void add_slab(const T* slab, const T* next, const Heads& heads, int page, int rows, Room& room, Sums* sums,
                          int skipped = 0) {
+        const int size = heads.size;
         const T* values = slab + size * (PAGE + skipped);
         const int first = page * PAGE + skipped;
         const int keys = min(PAGE - skipped, room.reach[rows - 1] - first), columns = round_up(keys, PANEL);
         const int bytes = sizeof(T) * size;  // of a token's values
-        times({room.queries[0], rows}, size, slab + skipped, PAGE, columns, room.scores[0], PAGE, false,
-              {values, keys * bytes}, room);
-        for (int r = 0; r < rows; ++r) softmax_step(room.scores[r], room.reach[r] - first, columns, sums[r], size);
+        for (int i = 0; i < size; i += RUN)
+            times({room.queries.at(0, i), rows}, min(RUN, size - i), slab + i * PAGE + skipped, PAGE, columns,
+                  room.scores[0], PAGE, i, {values + keys * i, int(sizeof(T)) * keys * min(RUN, size - i)}, room);
+        for (int r = 0; r < rows; ++r) {
+            cap_and_hide(room.scores[r], columns, heads.softcap, room.first[r] - first);
+            softmax_step(room.scores[r], room.reach[r] - first, columns, sums[r], size);
+        }
         times({room.scores[0], rows}, keys, values, size, size, sums->out, sizeof(Sums) / sizeof(float), true,
               {next, next == slab ? 0 : PAGE * bytes}, room);
     }
@@ -129,10 +140,11 @@ struct ExactForm : SlabForm {
     const ExactPages& pages;
     int layer;
 
-    int visible(const Segment& s) const { return s.position + 1 - s.first / PAGE * PAGE; }
+    int position(const Segment& s) const { return s.position - s.first / PAGE * PAGE; }
+    int visible(const Segment& s) const { return position(s) + 1; }
     void add_page(const Segment& s, int page, const Task& task, Room& room, Sums* sums) const {
         auto slab = [&](int p) { return slab_of<const T>(pages, s.entry + p, layer, task.head); };
-        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first / PAGE)), pages.heads.size, page, task.rows,
+        add_slab(slab(page), slab(min(page + 1, s.position / PAGE - s.first / PAGE)), pages.heads, page, task.rows,
                  room, sums, page ? 0 : s.first % PAGE);
     }
 };

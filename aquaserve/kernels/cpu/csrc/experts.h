@@ -6,26 +6,30 @@
 namespace aquaserve {
 namespace {
 
-void select(int rows, Rows x, Selector selector, TopKOutput out) {
+void select(int rows, Rows x, Selector selector, const float* bias, TopKOutput out) {
     const int experts = selector.experts, active = selector.active, run = x.width / experts;
     for_rows(rows, x.width + 4 * experts * active, [&](int row) {
         auto* scores = (float*)workspace(Area::Private, (sizeof(float) + sizeof(bool)) * experts);
         auto* taken = (bool*)(scores + experts);
         for (int e = 0; e < experts; ++e) {
             scores[e] = selector.by_norm ? sqrtf(sum_of_squares(x[row] + e * run, run)) : x[row][e];
+            if (selector.sigmoid) scores[e] = 1 / (1 + expf(-scores[e]));
             taken[e] = false;
         }
+        auto merit = [&](int e) { return bias ? scores[e] + bias[e] : scores[e]; };
         int32_t* chosen = out.experts + ptrdiff_t(row) * active;
         for (int k = 0; k < active; ++k) {
             int best = -1;
             for (int e = 0; e < experts; ++e)
-                if (!taken[e] && (best < 0 || scores[e] > scores[best])) best = e;
+                if (!taken[e] && (best < 0 || merit(e) > merit(best))) best = e;
             taken[chosen[k] = best] = true;
         }
         const float top = scores[chosen[0]];
         float total = 0;
         for (int e = 0; e < experts; ++e)
-            if (taken[e] || !selector.renormalize) total += scores[e] = expf(scores[e] - top);
+            if (taken[e] || !selector.renormalize)
+                total += scores[e] = selector.sigmoid ? scores[e] : expf(scores[e] - top);
+        if (selector.sigmoid) total = selector.renormalize ? total + 1e-20f : 1;
         for (int k = 0; k < active; ++k) out.shares[ptrdiff_t(row) * active + k] = scores[chosen[k]] / total;
     });
 }

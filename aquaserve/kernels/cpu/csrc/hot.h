@@ -10,7 +10,7 @@
 namespace aquaserve {
 namespace {
 
-constexpr float INT16_LIMIT = 32767;  // times 255, 128 times over, it still fits an int32
+constexpr float INT16_LIMIT = 32767;  // times 255, MAX_HEAD times over, it still fits an int32
 constexpr float LN_2 = 0.69314718f;
 
 // The parts of one head's share of a hot copy. layout.HotCode describes them.
@@ -38,8 +38,8 @@ INLINE Vec keep_steps(Vec squares, int size, Half* steps) {
 
 template <class T>
 void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head, int size, int sinks) {
-    auto* x = (float (*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * RUN);
-    auto* z = x + PAGE;
+    auto* x = (float (*)[RUN])workspace(Area::Private, sizeof(float) * 2 * PAGE * MAX_HEAD);
+    auto* z = x + MAX_HEAD;
 
     for (int i = 0; i < size; ++i) {
         Vec sum{};
@@ -49,32 +49,37 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
         for (int t = 0; t < PAGE; t += LANES)
             put(x[i] + t, lane_numbers() + t < sinks ? Vec{} : load(slab + i * PAGE + t) - mean);
     }
-    gemm({code.from_keys + head * size * RUN, size}, size, x[0], RUN, PAGE, z[0], RUN);
+    gemm({code.from_keys + head * size * round_up(size, RUN), size}, size, x[0], RUN, PAGE, z[0], RUN);
     for (int t = 0; t < PAGE; t += LANES) {
         Vec squares{};
         for (int i = 0; i < size; ++i) squares += square(load(z[i] + t) * code.key_steps[head * size + i]);
         const Vec inverse = keep_steps(squares, size, to.key_steps + t);
         for (int i = 0; i < size; ++i) put(z[i] + t, load(z[i] + t) * inverse);
     }
-    to.keys.each([&](int first, int width, uint32_t* words) { pack_codes(z[first], BAND, PAGE, width, words); });
+    to.keys.each([&](int first, int width, uint32_t* words) { pack_codes(z[first], RUN, BAND, PAGE, width, words); });
 
+    auto& values = *(HeadRows<PAGE>*)x;
+    float* const turned = z[0];  // [PAGE][size]
     for (int t = 0; t < PAGE; ++t)
         for (int i = 0; i < size; i += LANES)
-            put(x[t] + i, t < sinks ? Vec{} : load(slab + (PAGE + t) * size + i) - load(code.mean + head * size + i));
-    gemm({x[0], PAGE}, size, (const Half*)code.from_values + head * size * size, size, size, z[0], RUN);
+            put(values.at(t, i),
+                t < sinks ? Vec{} : load(slab + (PAGE + t) * size + i) - load(code.mean + head * size + i));
+    values.times(PAGE, size, (const Half*)code.from_values + head * size * size, size, turned, size);
     for (int t = 0; t < PAGE; t += LANES) {
         Vec squares;
         for (int lane = 0; lane < LANES; ++lane) {
             Vec sum{};
             for (int i = 0; i < size; i += LANES)
-                sum += square(load(z[t + lane] + i) * load(code.value_steps + head * size + i));
+                sum += square(load(turned + (t + lane) * size + i) * load(code.value_steps + head * size + i));
             squares[lane] = sum_of(sum);
         }
         const Vec inverse = keep_steps(squares, size, to.value_steps + t);
         for (int lane = 0; lane < LANES; ++lane)
-            for (int i = 0; i < size; i += LANES) put(z[t + lane] + i, load(z[t + lane] + i) * inverse[lane]);
+            for (float *at = turned + (t + lane) * size, *end = at + size; at < end; at += LANES)
+                put(at, load(at) * inverse[lane]);
     }
-    to.values.each([&](int first, int width, uint32_t* words) { pack_codes(z[0] + first, PAGE, BAND, width, words); });
+    to.values.each(
+        [&](int first, int width, uint32_t* words) { pack_codes(turned + first, size, PAGE, BAND, width, words); });
 }
 
 void encode_hot(int, HotPages hot, Worklist<HotEncodeItem> work, HotCode code, ExactPages source, int source_layer) {
@@ -111,21 +116,23 @@ struct HotForm {
         float queries[QUERY_ROWS][RUN], weights[QUERY_ROWS][RUN];  // as int16
         float codes[PAGE * MAX_HEAD / 2];                          // as int16 too
         float steps[2][PAGE];
+        float wide[QUERY_ROWS][MAX_HEAD];                            // a product as wide as a head
         float unit[QUERY_ROWS], offset[QUERY_ROWS];                  // which turn a dot product into a score in base 2
         float top[QUERY_ROWS], total[QUERY_ROWS], lift[QUERY_ROWS];  // of a page's weights
     };
     static_assert(sizeof(Spare) <= sizeof(Room::spare));
 
+    int position(const SealedSegment& s) const { return s.position; }
     int visible(const SealedSegment& s) const { return s.keys; }
 
     void begin(const Task& task, Room& room) const {
         Spare& spare = *(Spare*)room.spare;
         const int size = hot.heads.size;
         const Half* matrix = (const Half*)code.from_queries + task.head * size * size;
-        gemm({room.queries[0], task.rows}, size, matrix, size, size, room.scores[0], PAGE, false,
-             {code.to_values + task.head * size * size, 2 * size * size});
+        room.queries.times(task.rows, size, matrix, size, spare.wide[0], MAX_HEAD, false,
+                           {code.to_values + task.head * size * size, 2 * size * size});
         for (int r = 0; r < task.rows; ++r) {
-            const float* q = room.scores[r];
+            const float* q = spare.wide[r];
             Vec most = splat(1e-30f);
             for (int i = 0; i < size; i += LANES) most = max(most, max(load(q + i), -load(q + i)));
             const float unit = max_of(most) / INT16_LIMIT;
@@ -160,9 +167,21 @@ struct HotForm {
         for (int r = 0; r < task.rows; ++r) {
             Vec scores[PAGE / LANES], tops = splat(-INFINITY), bias{}, total{};
             Words sum{};
+            for (int i = 0; i < size; i += LANES) bias += load(room.queries.at(r, i)) * load(slab.mean + i);
+            float mean_score = sum_of(bias);  // which all the page's keys share
             for (int v = 0; v < PAGE / LANES; ++v) {
                 const Vec dot = load_int32(room.scores[r] + v * LANES) * spare.unit[r] - spare.offset[r];
-                scores[v] = v * LANES < seen ? dot * load(spare.steps[0] + v * LANES) : splat(-INFINITY);
+                scores[v] = dot * load(spare.steps[0] + v * LANES);
+            }
+            if (const float cap = hot.heads.softcap) {
+                for (Vec& score : scores) score = soft_cap(score + mean_score / LN_2, cap / LN_2);
+                mean_score = 0;
+            }
+            if (const int hidden = room.first[r] - page * PAGE; hidden > 0)
+                for (int v = 0; v < PAGE / LANES; ++v)
+                    scores[v] = lane_numbers() + v * LANES < hidden ? splat(UNSEEN) : scores[v];
+            for (int v = 0; v < PAGE / LANES; ++v) {
+                if (v * LANES >= seen) scores[v] = splat(-INFINITY);
                 if (!v && !page) scores[v] = lane_numbers() < SINKS ? splat(-INFINITY) : scores[v];
                 tops = max(tops, scores[v]);
             }
@@ -172,19 +191,18 @@ struct HotForm {
                 total += weight;
                 put_int16((int16_t*)spare.weights[r] + v * LANES, weight * load(spare.steps[1] + v * LANES), sum);
             }
-            for (int i = 0; i < size; i += LANES) bias += load(room.queries[r] + i) * load(slab.mean + i);
-            spare.top[r] = top * LN_2 + sum_of(bias), spare.total[r] = sum_of(total);
+            spare.top[r] = top * LN_2 + mean_score, spare.total[r] = sum_of(total);
             spare.lift[r] = sum_of_int16(sum);
         }
 
-        times_values(spare.weights[0], task.rows, slab.values, room.scores[0], next.values.words, spare.codes);
+        times_values(spare.weights[0], task.rows, slab.values, spare.wide[0], next.values.words, spare.codes);
         for (int r = 0; r < task.rows; ++r) {
             const bool higher = spare.top[r] > sums[r].top;
             const Vec fade = exp(splat(-fabsf(spare.top[r] - sums[r].top)));
             const Vec ours = higher ? fade : splat(1), theirs = higher ? splat(1) : fade, scale = theirs * unit;
             for (int i = 0; i < size; i += LANES) {
                 const Vec mixed =
-                    load_int32(room.scores[r] + i) - spare.lift[r] * centre_of(slab.values.widths[i / BAND]);
+                    load_int32(spare.wide[r] + i) - spare.lift[r] * centre_of(slab.values.widths[i / BAND]);
                 put(sums[r].out + i, load(sums[r].out + i) * ours + mixed * scale);
             }
             sums[r].top = max(sums[r].top, spare.top[r]);
@@ -195,31 +213,34 @@ struct HotForm {
     // Takes the sums out of the values' basis, and adds the sinks.
     void end(const SealedSegment& s, const Task& task, Room& room, Sums* sums) const {
         const int size = hot.heads.size, width = width_of(hot.heads);
+        auto& mixes = *(HeadRows<QUERY_ROWS>*)room.spare;
         for (int r = 0; r < task.rows; ++r)
             for (int i = 0; i < size; i += LANES) {
-                put(room.scores[r] + i, load(sums[r].out + i));
+                put(mixes.at(r, i), load(sums[r].out + i));
                 put(sums[r].out + i, load(code.mean + task.head * size + i) * sums[r].total);
             }
-        gemm({room.scores[0], task.rows}, size, (const Half*)code.to_values + task.head * size * size, size, size,
-             sums->out, sizeof(Sums) / sizeof(float), true);
+        mixes.times(task.rows, size, (const Half*)code.to_values + task.head * size * size, size, sums->out,
+                    sizeof(Sums) / sizeof(float), true);
         with_type(hot.heads.dtype, [&](auto type) {
             const auto* sinks = sinks_of<decltype(type)>(hot.heads, hot.arena, s.sinks, code.layer, task.head);
-            for (int r = 0; r < task.rows; ++r) {
-                Vec scores = splat(-INFINITY);
+            for (int r = 0; r < task.rows && room.first[r] < SINKS; ++r) {
+                Vec scores{};
                 for (int t = 0; t < SINKS; ++t) {
                     Vec dot{};
                     for (int i = 0; i < size; i += LANES)
-                        dot += load(room.queries[r] + i) * load(sinks + t * width + i);
+                        dot += load(room.queries.at(r, i)) * load(sinks + t * width + i);
                     scores[t] = sum_of(dot);
                 }
+                if (hot.heads.softcap) scores = soft_cap(scores, hot.heads.softcap);
+                scores = lane_numbers() >= room.first[r] && lane_numbers() < SINKS ? scores : splat(-INFINITY);
                 const float top = max_of(scores);
                 const Vec weights = exp(scores - top);
                 for (int i = 0; i < size; i += LANES) {
                     Vec mixed{};
                     for (int t = 0; t < SINKS; ++t) mixed += weights[t] * load(sinks + (SINKS + t) * width + i);
-                    put(room.scores[r] + i, mixed);
+                    put(room.spare + i, mixed);
                 }
-                merge(sums[r], room.scores[r], top, sum_of(weights), size);
+                merge(sums[r], room.spare, top, sum_of(weights), size);
             }
         });
     }

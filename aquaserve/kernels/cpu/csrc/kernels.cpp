@@ -7,13 +7,15 @@
 #include "hot.h"
 #include "linear.h"
 #include "records.h"
+#include "recurrent.h"
 #include "sampling.h"
 
 namespace aquaserve {
 
 extern const Kernels ISA = {
-    embed,        copy,           rms_norm, linear, select, dispatch,   grouped_linear, combine,       rotate_and_store,
-    attend_exact, attend_records, rebuild,  encode, expand, encode_hot, attend_hot,     adjust_logits, draw,
+    embed,          copy,       rms_norm,         linear,       gate,           select,        dispatch,
+    grouped_linear, combine,    rotate_and_store, attend_exact, attend_records, rebuild,       encode,
+    expand,         encode_hot, attend_hot,       convolve,     scan,           adjust_logits, draw,
 };
 
 }  // namespace aquaserve

@@ -7,13 +7,16 @@
 namespace aquaserve {
 
 constexpr int PAGE = 128, SINKS = 4, BAND = 16;
-constexpr int MAX_HEAD = 128;      // a query is one run of a left operand
+constexpr int TAPS = 4, STATE_COLUMNS = 32;
+constexpr int MAX_HEAD = 256;
 constexpr int PANEL = 32;          // columns of a matrix that lie together
 constexpr int INPUT_NORM = 32700;  // of a token's numbers, once they are rounded to int16 for an IntegerMatrix
 constexpr int RUN = 128;           // words of a row of a left operand that lie together
 
 enum class Dtype { Float32, Float16, BFloat16 };
 enum class ExpertInput { Token, Pair, Expert };
+enum class Grid { Int8, Int4, Fp4, None };
+enum class Activation { Silu, Gelu, Clamped, Sigmoid };
 
 // Activations. Their number of rows comes with each call, so that a recorded step can be replayed on any.
 struct Rows {
@@ -31,22 +34,30 @@ struct Escape {
 
 // A layer's weights: [experts][panels][inputs][PANEL], or, for bf16 dot products, […][inputs / 2][PANEL][2], or, if it
 // has scales, 12-bit: [experts][panels][inputs / 8][3][PANEL] words.
-// Half of each panel of a gated matrix is the gate's columns, and the other half the columns that they gate.
+// If it has a grid, a panel is a row of groups, each: fp16 scales[PANEL], perhaps fp16 zeros[PANEL], and
+// words[][PANEL]. A word's bytes hold inputs 0, 2, 1 and 3; or, of 4 bits, inputs 0 to 3 in their low halves and 4 to 7
+// in the high. Half of each panel of a gated matrix is the gate's columns, and the other half the columns that they
+// gate.
 struct Matrix {
     const char* data;
     Dtype dtype;
-    const float* bias;  // [panels][PANEL], or null
+    const float* bias;  // [experts][panels][PANEL], or null
     int experts, panels, outputs, inputs;
     ptrdiff_t panel_bytes;
     bool gated;
+    Activation activation;
     const float* scales;           // [experts][panels][PANEL], or null
     const int32_t* escape_starts;  // [experts · panels + 1]
     const Escape* escapes;
+    Grid grid;
+    int group, columns;  // the last without its padding
+    bool has_zeros;
+    const int32_t* order;  // [experts][columns]: the input that each column multiplies, or null
 };
 
 struct Selector {
     int experts, active;
-    bool by_norm, renormalize;
+    bool by_norm, renormalize, sigmoid;
 };
 struct TopKOutput {
     int32_t* experts;
@@ -66,7 +77,8 @@ struct Dispatch {
         static constexpr const char* FIELDS = #__VA_ARGS__; \
     }
 WORK_ROW(Segment, row, size, position, first, entry);
-WORK_ROW(SealedSegment, row, size, keys, start, sinks);
+WORK_ROW(SealedSegment, row, size, keys, start, sinks, position);
+WORK_ROW(StateSegment, row, size, source, target, snapshot, snapshot_after);
 WORK_ROW(RebuildItem, block, slot);
 WORK_ROW(EncodeItem, entry, page, block, slot, sinks);
 WORK_ROW(HotEncodeItem, entry, page, target, sinks);
@@ -82,6 +94,8 @@ struct Heads {
     int queries, kv, size;
     float scale;
     Dtype dtype;
+    int window;
+    float softcap;
 };
 struct Arena {
     uint8_t* data;
@@ -137,6 +151,20 @@ struct HotPages {
     int parts;
 };
 
+struct Recurrence {
+    bool delta_rule;
+    int key_heads, heads, key_size, value_size, tile_channels, state_tiles, tiles;
+};
+struct RecurrentWeights {
+    const float *taps, *bias, *rate, *step_bias, *skip;
+};
+struct States {
+    Recurrence shape;
+    Arena arena;
+    const int32_t* table;
+    int parts, tiles_per_block;
+};
+
 struct PartialAttention {
     Rows out, lse;
 };
@@ -156,7 +184,8 @@ struct Kernels {
     void (*copy)(int rows, Rows x, Rows out);
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows residual, Rows out);
     void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
-    void (*select)(int rows, Rows x, Selector, TopKOutput out);
+    void (*gate)(int rows, Rows x, Rows gates, Activation, const float* bias, Rows out);
+    void (*select)(int rows, Rows x, Selector, const float* bias, TopKOutput out);
     void (*dispatch)(int rows, TopKOutput, int64_t* load, int experts, Dispatch out);
     void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, ExpertInput, Rows gate, Rows out);
     void (*combine)(int rows, Rows x, TopKOutput, Rows residual, float scale, Rows out);
@@ -169,6 +198,8 @@ struct Kernels {
     void (*expand)(int rows, Records, Worklist<ExpandItem>, LayerCode, ExactPages target);
     void (*encode_hot)(int rows, HotPages, Worklist<HotEncodeItem>, HotCode, ExactPages source, int source_layer);
     void (*attend_hot)(int rows, Rows q, HotPages, Worklist<SealedSegment>, HotCode, PartialAttention into);
+    void (*convolve)(int rows, Rows x, RecurrentWeights, States, Worklist<StateSegment>, int layer, Rows out);
+    void (*scan)(int rows, Rows x, Rows gates, RecurrentWeights, States, Worklist<StateSegment>, int layer, Rows out);
     void (*adjust_logits)(int rows, Rows logits, const Draw*, const int16_t* counts, const int32_t* masks, Rows out);
     void (*draw)(int rows, Rows logits, const Draw*, int16_t* counts, int32_t* tokens);
 };

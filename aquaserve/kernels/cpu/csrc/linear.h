@@ -31,6 +31,16 @@ void rms_norm(int rows, Rows x, const float* gain, int run, float eps, Rows resi
     });
 }
 
+void gate(int rows, Rows x, Rows gates, Activation activation, const float* bias, Rows out) {
+    const int run = x.width / gates.width;
+    for_rows(rows, x.width, [&](int row) {
+        auto act = [&](int i, int n, Vec g) { put(out[row] + i, activate(load(x[row] + i, n), g, activation), n); };
+        if (run == 1 && !bias) return for_vectors(x.width, [&](int i, int n) { act(i, n, load(gates[row] + i, n)); });
+        for (int g = 0; g < gates.width; ++g)
+            for_vectors(run, [&](int i, int n) { act(g * run + i, n, splat(gates[row][g] + (bias ? bias[g] : 0))); });
+    });
+}
+
 // RMS normalization of the inputs, unless `gain` is null.
 struct Norm {
     const float* gain;
@@ -58,6 +68,25 @@ INLINE void pack_row(const float* x, int inputs, Norm norm, float* to, ptrdiff_t
     }
 }
 
+// Writes row `row` of a block's left operand, for a quantized matrix.
+void pack_rounded(const float* x, const Matrix& m, Norm norm, const Block& block, int row, float* to) {
+    auto* normed = (float*)workspace(Area::Private, sizeof(float) * (m.inputs + padded_columns(m)));
+    if (norm.gain) {
+        const float scale = 1 / sqrtf(sum_of_squares(x, m.inputs) / m.inputs + norm.eps);
+        for_vectors(m.inputs,
+                    [&](int i, int n) { put(normed + i, load(x + i, n) * scale * load(norm.gain + i, n), n); });
+        x = normed;
+    }
+    if (m.order || m.columns < padded_columns(m)) {
+        float* columns = normed + m.inputs;
+        for (int i = 0; i < padded_columns(m); ++i)
+            columns[i] = i >= m.columns ? 0 : x[m.order ? m.order[ptrdiff_t(block.expert) * m.columns + i] : i];
+        x = columns;
+    }
+    const int first = row / TILE_ROWS * TILE_ROWS, rows = min(TILE_ROWS, block.rows - first);
+    (m.grid == Grid::Int8 ? round_row<false> : round_row<true>)(x, m, to + first * row_words(m), rows, row - first);
+}
+
 // Rows starts[e] to starts[e + 1] go through expert e. input(row) gives a row, and output(row, column, y, lanes)
 // takes a vector of its result.
 template <class B, class Input, class Output>
@@ -78,8 +107,11 @@ void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, 
     auto* packed = (float*)workspace(Area::Shared, sizeof(float) * rows * words);
     for_rows(rows, m.inputs, [&](int row) {
         const Block& block = blocks[block_of[row]];
-        float* to = packed + ptrdiff_t(block.first) * words + (row - block.first) * RUN;
-        pack_row<B>(input(row), m.inputs, norm, to, block.rows * RUN);
+        float* to = packed + ptrdiff_t(block.first) * words;
+        if constexpr (std::is_same_v<B, Quantized>)
+            pack_rounded(input(row), m, norm, block, row - block.first, to);
+        else
+            pack_row<B>(input(row), m.inputs, norm, to + (row - block.first) * RUN, block.rows * RUN);
     });
 
     // A thread's tasks are neighbours, so each fetches the next one's weights.
@@ -101,7 +133,7 @@ void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, 
                 const Vec gate_scale = at(m.scales, i, 1), gate_bias = at(m.bias, i, 0);
                 for (int r = 0; r < block.rows; ++r) {
                     Vec y = load(sums[r] + p * PANEL + j) * scale + bias;
-                    if (m.gated) y *= silu(load(sums[r] + p * PANEL + i) * gate_scale + gate_bias);
+                    if (m.gated) y = activate(y, load(sums[r] + p * PANEL + i) * gate_scale + gate_bias, m.activation);
                     output(block.first + r, column + i, y, n);
                 }
             });

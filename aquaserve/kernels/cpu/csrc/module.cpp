@@ -48,6 +48,8 @@ T* read(handle h, As<T*>) {
     return h.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(h.attr("data_ptr")()));
 }
 ExpertInput read(handle h, As<ExpertInput>) { return ExpertInput(nb::cast<int>(nb::int_(h))); }
+Activation read(handle h, As<Activation>) { return Activation(nb::cast<int>(nb::int_(h))); }
+Grid read(handle h, As<Grid>) { return h.is_none() ? Grid::None : Grid(nb::cast<int>(nb::int_(h))); }
 Dtype read(handle h, As<Dtype>) {
     const std::string name = nb::str(h).c_str();
     if (name == "torch.float32") return Dtype::Float32;
@@ -66,12 +68,13 @@ Arena read(handle h, As<Arena>) { return {convert<uint8_t*>(h), any(h).stride(0)
 Matrix read(handle h, As<Matrix>) {
     const Any m = any(h), data = m["data"];
     const ptrdiff_t panel_bytes = data.stride(1) * int(data["itemsize"]);
-    return {data,        data["dtype"], m["bias"],  data.size(0), data.size(1),       m["outputs"],
-            m["inputs"], panel_bytes,   m["gated"], m["scales"],  m["escape_starts"], m["escapes"]};
+    return {data,         data["dtype"], m["bias"],  data.size(0),    data.size(1),   m["outputs"],
+            m["inputs"],  panel_bytes,   m["gated"], m["activation"], m["scales"],    m["escape_starts"],
+            m["escapes"], m["grid"],     m["group"], m["columns"],    m["has_zeros"], m["order"]};
 }
 Selector read(handle h, As<Selector>) {
     const Any s = any(h);
-    return {s["experts"], s["active"], s["by_norm"], s["renormalize"]};
+    return {s["experts"], s["active"], s["by_norm"], s["renormalize"], s["sigmoid"]};
 }
 TopKOutput read(handle h, As<TopKOutput>) { return {any(h)["experts"], any(h)["shares"], any(h)["experts"].size(1)}; }
 Dispatch read(handle h, As<Dispatch>) { return {any(h)["pairs"], any(h)["starts"], any(h)["pairs"].size(1)}; }
@@ -82,7 +85,8 @@ Worklist<T> read(handle h, As<Worklist<T>>) {
 }
 Heads read(handle h, As<Heads>) {
     const Any heads = any(h);
-    return {heads["queries"], heads["kv"], heads["size"], heads["scale"], heads["dtype"]};
+    return {heads["queries"], heads["kv"],     heads["size"],   heads["scale"],
+            heads["dtype"],   heads["window"], heads["softcap"]};
 }
 ExactPages read(handle h, As<ExactPages>) {
     const Any p = any(h);
@@ -112,6 +116,19 @@ HotCode read(handle h, As<HotCode>) {
         c["layer"],     c["keys"]["widths"], c["values"]["widths"], c["key_steps"],         c["value_steps"],
         c["from_keys"], c["mean"],           c["from_queries"],     c["values"]["analyse"], c["values"]["synthesize"],
         c["places"]};
+}
+Recurrence read(handle h, As<Recurrence>) {
+    const Any r = any(h);
+    return {r["delta_rule"], r["key_heads"],     r["heads"],       r["key_size"],
+            r["value_size"], r["tile_channels"], r["state_tiles"], r["tiles"]};
+}
+RecurrentWeights read(handle h, As<RecurrentWeights>) {
+    const Any w = any(h);
+    return {w["taps"], w["bias"], w["rate"], w["step_bias"], w["skip"]};
+}
+States read(handle h, As<States>) {
+    const Any s = any(h);
+    return {s["shape"], s["arena"], s["table"], s["table"].size(1), s["tiles_per_block"]};
 }
 
 template <class... Args, size_t... I>
@@ -156,6 +173,7 @@ NB_MODULE(_native, m) {
     nb::dict rows;
 #define ROW(Name) rows[#Name] = Name::FIELDS
     ROW(Segment), ROW(SealedSegment), ROW(RebuildItem), ROW(EncodeItem), ROW(HotEncodeItem), ROW(ExpandItem);
+    ROW(StateSegment);
     m.attr("WORK_ROWS") = rows;
     m.def("available", available);
     m.def("threads", threads);
@@ -179,8 +197,9 @@ NB_MODULE(_native, m) {
 
     nb::class_<Kernels> kernels(m, "Kernels");
 #define KERNEL(name) define(kernels, #name, &Kernels::name)
-    KERNEL(embed), KERNEL(copy), KERNEL(rms_norm), KERNEL(linear);
+    KERNEL(embed), KERNEL(copy), KERNEL(rms_norm), KERNEL(linear), KERNEL(gate);
     KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
     KERNEL(rotate_and_store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
     KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(adjust_logits), KERNEL(draw);
+    KERNEL(convolve), KERNEL(scan);
 }

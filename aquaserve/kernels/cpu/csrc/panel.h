@@ -1,20 +1,19 @@
 // Rows times a panel or two of a layer's weights.
 #pragma once
 
-#include "gemm.h"
+#include "quantized.h"
 
 namespace aquaserve {
 namespace {
 
-constexpr int WIDE = 2 * PANEL;
 constexpr int FEW_ROWS = ACCUMULATORS / 3;  // they leave the registers that unpacking needs
-constexpr int STREAM_AHEAD = 4096;          // bytes
 constexpr int SLICE = 64;                   // unpacked rows of two panels, which stay in the L1 cache
 constexpr float PLACEHOLDER = 0x1p-15f;     // what a 12-bit matrix holds in place of an escaped weight
 
 // Calls f with a value of the type that the matrix is made of.
 template <class F>
 INLINE void with_weights(const Matrix& m, F&& f) {
+    if (m.grid != Grid::None) return f(Quantized{});
     if (m.scales) return f(Packed12{});
     with_type(m.dtype, [&](auto type) {
         f(std::conditional_t < BF16_DOTS && std::is_same_v<decltype(type), BFloat>, BFloatPair, decltype(type) > {});
@@ -25,6 +24,10 @@ INLINE void with_weights(const Matrix& m, F&& f) {
 template <class B>
 INLINE int depth_of(const Matrix& m) {
     return int(m.panel_bytes / (STEP_ROWS<B> * PANEL * sizeof(B))) * FIELDS<B>;
+}
+template <>
+INLINE int depth_of<Quantized>(const Matrix& m) {
+    return row_words(m);
 }
 
 // Bound by memory, so the weights are unpacked in registers, as they stream by.
@@ -92,12 +95,20 @@ void times_panels(Left a, const Matrix& m, ptrdiff_t first, int panels, float (*
             }
 }
 
+template <>
+void times_panels<Quantized>(Left a, const Matrix& m, ptrdiff_t first, int panels, float (*sums)[WIDE]) {
+    for (int i = 0; i < WIDE; i += 16) __builtin_prefetch(m.scales + first * PANEL + i);
+    for (int p = 0; p < panels; ++p) times_quantized(a, m, m.data + (first + p) * m.panel_bytes, sums[0] + p * PANEL);
+}
+
 // The weights of one output, times `scale`.
 template <class B>
 void read_output(const Matrix& m, int output, float scale, float* to) {
     const int panel = output / PANEL;
     const B* column = (const B*)(m.data + panel * m.panel_bytes) + output % PANEL;
-    if constexpr (std::is_same_v<B, Packed12>) {
+    if constexpr (std::is_same_v<B, Quantized>) {
+        read_quantized(m, output, scale, to);
+    } else if constexpr (std::is_same_v<B, Packed12>) {
         const float own = m.scales[output];
         for (int i = 0; i < m.inputs; ++i) {
             const auto pair =

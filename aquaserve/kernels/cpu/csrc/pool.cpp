@@ -104,7 +104,9 @@ void run_tasks(int count, void (*task)(void*, int), void* context) {
             pool.shares[t].range.store(start(t + 1) << 32 | start(t), std::memory_order_release);
     ++pool.job;
     if (pool.sleepers.load()) {
-        { std::lock_guard lock(pool.mutex); }
+        {
+            std::lock_guard lock(pool.mutex);
+        }
         pool.wake.notify_all();
     }
     pool.drain(0);

@@ -203,12 +203,13 @@ struct RecordForm : SlabForm {
     const Records& records;
     const LayerCode& code;
 
+    int position(const SealedSegment& s) const { return s.position; }
     int visible(const SealedSegment& s) const { return s.keys; }
     void add_page(const SealedSegment& s, int page, const Task& task, Room& room, Sums* sums) const {
         const int size = records.heads.size, width = width_of(records.heads);
         float* slab = room.spare;
         expand_head(records, code, s.start + page, page, task.head, slab);
-        if (!page)
+        if (!page && first_seen(records.heads, s.position) < SINKS)
             with_type(records.heads.dtype, [&](auto type) {
                 const auto* sinks =
                     sinks_of<decltype(type)>(records.heads, records.arena, s.sinks, code.layer, task.head);
@@ -218,7 +219,7 @@ struct RecordForm : SlabForm {
                         slab[(PAGE + t) * size + i] = load_one(sinks + (SINKS + t) * width + i);
                     }
             });
-        add_slab(slab, slab, size, page, task.rows, room, sums);
+        add_slab(slab, slab, records.heads, page, task.rows, room, sums);
     }
 };
 

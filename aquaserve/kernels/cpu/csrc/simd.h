@@ -217,7 +217,18 @@ INLINE Vec rough_exp2(Vec x) {
     return Vec(Words(series) + (Words(shifted) << 23));
 }
 
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (1 + exp(-x)); }
+INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (1 + exp(x * (2 / cap))); }
+
+// layout.Activation has the formulas.
+INLINE Vec activate(Vec x, Vec g, Activation activation) {
+    if (activation == Activation::Silu) return x * silu(g);
+    if (activation == Activation::Gelu) return x * g * sigmoid(g * (1.59576912f + 0.07135482f * g * g));
+    if (activation == Activation::Sigmoid) return x * sigmoid(g);
+    g = min(splat(7.f), g);
+    return (min(splat(7.f), max(splat(-7.f), x)) + 1) * g * sigmoid(1.702f * g);
+}
 
 }  // namespace
 }  // namespace aquaserve

@@ -1,6 +1,6 @@
 // The server's figures, from /metrics. Replicas each have their own samples, which are summed.
 
-const FORMS = { record: "records", hot: "hot copies", exact: "exact" };
+const FORMS = { record: "records", hot: "hot copies", exact: "exact", state: "recurrent states" };
 const KEPT = { adaptive: "record", aqua: "record", direct: "hot" }; // the form that every page has, by mode
 const STAGES = { text: "writing text", sensitivity: "measuring sensitivity", fit: "fitting codes", loss: "measuring loss" };
 const HISTORY = 60; // readings of the speed
@@ -87,13 +87,14 @@ function showCache(metric) {
   const form = KEPT[config.cache_dtype];
   const kept = held("bytes", form, "device");
   const plain = (kept * 16) / bits;
-  $("saved").textContent = size(Math.max(0, plain - used));
+  const paged = used - held("bytes", "state", "device"); // recurrent states are the same in any cache
+  $("saved").textContent = size(Math.max(0, plain - paged));
   $("saving").textContent = !form
     ? "This cache is not compressed."
     : !kept
       ? `Pages are kept once a conversation passes ${config.block_size} tokens.`
-      : `At 16 bits these pages would take ${size(plain)}. They take ${size(used)}` +
-        (used > kept ? `, and ${size(kept)} as ${FORMS[form]} alone.` : ".");
+      : `At 16 bits these pages would take ${size(plain)}. They take ${size(paged)}` +
+        (paged > kept ? `, and ${size(kept)} as ${FORMS[form]} alone.` : ".");
 }
 
 function showExperts(metric) {
