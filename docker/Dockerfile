@@ -34,7 +34,7 @@ RUN case "$DEVICE" in \
 # If the C++ fails to compile, pip installs the package without it. The import makes that fail the build.
 COPY . .
 # hadolint ignore=DL3013
-RUN pip install '.[ray]' \
+RUN pip install '.[ray,otel]' \
     && python -I -c 'import aquaserve.kernels.cpu._native' \
     && if [ "$DEVICE" = cpu ]; then pip uninstall --yes triton; fi
 

@@ -2,12 +2,12 @@
 
 import argparse
 import re
+import textwrap
 from pathlib import Path
 
-from aquaserve.cli import vllm_flags
 from aquaserve.cli.main import COMMANDS
 from aquaserve.cli.parser import CommandParser, add_settings
-from aquaserve.config import settings
+from aquaserve.config import settings, vllm_flags
 
 Rows = list[tuple[str, ...]]
 
@@ -42,7 +42,7 @@ def _refused_rows() -> Rows:
     refusals = vllm_flags.REFUSED_VALUES | {flag: (reason,) for flag, reason in vllm_flags.REFUSED_SWITCHES.items()}
     alike: dict[tuple[str, ...], list[str]] = {}
     for flag, refusal in refusals.items():
-        alike.setdefault(refusal, []).append(f"`{flag}`")
+        alike.setdefault((*refusal, *vllm_flags.SUBSTITUTED.get(flag, ())), []).append(f"`{flag}`")
     rows = [
         (", ".join(flags), ", ".join(f"`{v}`" for v in values), _code(why)) for (why, *values), flags in alike.items()
     ]
@@ -51,7 +51,8 @@ def _refused_rows() -> Rows:
 
 def _section(name: str) -> str:
     if name == "ignored":
-        return "".join(f"- `{flag}`\n" for flag in sorted((*vllm_flags.IGNORED_SWITCHES, *vllm_flags.IGNORED_VALUES)))
+        ignored = *vllm_flags.IGNORED_SWITCHES, *vllm_flags.IGNORED_VALUES, *vllm_flags.IGNORED_LISTS
+        return textwrap.fill(", ".join(f"`{flag}`" for flag in sorted(ignored)), 120, break_on_hyphens=False) + "\n"
     head, *rows = (
         "| " + " | ".join(row) + " |\n" for row in (_refused_rows() if name == "refused" else _flag_rows(name))
     )

@@ -37,7 +37,7 @@ def llm(tiny):
 @pytest.fixture
 def scripted(tiny, monkeypatch):
     """Makes an LLM whose engine starts at once, and says its prompt back."""
-    monkeypatch.setattr("aquaserve.llm.partial", lambda *_: ScriptedEngine)
+    monkeypatch.setattr("aquaserve.llm.api.partial", lambda *_: ScriptedEngine)
     return lambda: aquaserve.LLM(tiny[0], kv_cache="exact")
 
 
@@ -113,7 +113,7 @@ def test_bad_input_names_its_cause_and_leaves_the_object_usable(llm):
 
 
 def test_bad_options_are_refused_before_an_engine_starts(tiny, monkeypatch):
-    monkeypatch.setattr("aquaserve.llm.BlockingFrontend", None)
+    monkeypatch.setattr("aquaserve.llm.api.BlockingFrontend", None)
     for options, message in (
         ({"kv_cache": "fp8"}, "adaptive"),
         ({"kv_cache_memory_bytes": -1}, "not a size"),
@@ -130,7 +130,7 @@ def test_every_setting_of_the_engine_is_a_keyword_and_those_of_the_server_are_no
     def keep(load, config):
         raise LookupError(config)
 
-    monkeypatch.setattr("aquaserve.llm.BlockingFrontend", keep)
+    monkeypatch.setattr("aquaserve.llm.api.BlockingFrontend", keep)
     settings = {"max_num_seqs": 3, "max_num_batched_tokens": "1K", "enable_prefix_caching": False, "kv_cache": "exact"}
     with pytest.raises(LookupError) as caught:
         aquaserve.LLM(tiny[0], revision=None, dtype="half", **settings)
@@ -147,7 +147,7 @@ def test_every_setting_of_the_engine_is_a_keyword_and_those_of_the_server_are_no
 
 
 def test_an_engine_that_cannot_start_says_why_and_leaves_no_thread(tiny, monkeypatch):
-    monkeypatch.setattr("aquaserve.llm.partial", lambda *_: refuse_to_load)
+    monkeypatch.setattr("aquaserve.llm.api.partial", lambda *_: refuse_to_load)
     before = set(threading.enumerate())
     with pytest.raises(RuntimeError, match="Mamba is not supported"):
         aquaserve.LLM(tiny[0], kv_cache="exact")

@@ -13,6 +13,7 @@ class Series:
     name: str
     points: Points
     joined: bool = True
+    labels: tuple[str, ...] = ()  # of each point, if they have any
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tqdm import tqdm
 
@@ -36,6 +37,15 @@ class Stage:
     seconds: float  # until its last reply ended
     cpu_seconds: float  # the load tester's own
     replies: list[Reply]
+
+    @property
+    def applied(self) -> Load:
+        """The load that the server really met, which a stage of few requests can leave far from the one asked for."""
+        if self.load.concurrency or len(self.replies) < 2:
+            changes = sorted(change for reply in self.replies for change in ((reply.sent, 1), (reply.end, -1)))
+            return Load(max(1, *accumulate(step for _, step in changes)))
+        times = [reply.sent for reply in self.replies]
+        return Load(rate=(len(times) - 1) / max(max(times) - min(times), 1e-9))
 
     @property
     def throughput(self) -> float:
@@ -109,12 +119,12 @@ class Driver:
             yield await self.run(load)
 
     async def sweep(self) -> AsyncIterator[Stage]:
-        """Adds users until throughput levels off, and then offers shares of that throughput."""
+        """Adds users until throughput levels off or each has one request, and then offers shares of that throughput."""
         best = 0.0
         for concurrency in SWEEP_USERS:
-            yield (stage := await self.run(Load(concurrency)))
+            yield (stage := await self.run(Load(int(min(concurrency, self.requests)))))
             grew, best = stage.throughput > best * SWEEP_GAIN, max(best, stage.throughput)
-            if not grew:
+            if not grew or concurrency >= self.requests:
                 break
         for share in SWEEP_SHARES if best else ():
             yield await self.run(Load(rate=share * best))

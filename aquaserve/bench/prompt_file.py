@@ -1,5 +1,6 @@
-"""Reads a user's own workload: text with a prompt on each line, or JSON Lines."""
+"""Reads a user's own workload: text with a prompt on each line, JSON Lines, or a JSON array."""
 
+import json
 from pathlib import Path
 
 from aquaserve.bench.workloads import Turn
@@ -29,10 +30,28 @@ def _turn(value: object, where: str, max_tokens: int, chat: bool) -> Turn:
     return Turn(tuple(messages), int(limit))
 
 
+def _array(text: str, path: Path) -> list[object] | None:
+    """The items of a file that is one JSON array. Text may start with a bracket too, unless it is named .json."""
+    if not text.lstrip().startswith("["):
+        return None
+    try:
+        items = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() == ".json":
+            raise UserError(f"{path} is not valid JSON: {error}.") from None
+        return None
+    if not items:
+        raise UserError(f"{path} has no prompts.")
+    return list(items)
+
+
 def read_prompts(path: Path, max_tokens: int, chat: bool) -> list[Turn]:
     suffix, text = path.suffix.lower(), read_text(path)
     if suffix in (".csv", ".tsv"):
         raise UserError(f"{path} is a table. Give text with a prompt on each line, or JSON Lines.")
+    if suffix != ".txt" and (items := _array(text, path)) is not None:
+        records = ({"prompt": item} if isinstance(item, str) else item for item in items)
+        return [_turn(one, f"{path}, item {number},", max_tokens, chat) for number, one in enumerate(records, 1)]
     if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and text.lstrip().startswith("{")):
         return [_turn(value, f"{path}, line {number},", max_tokens, chat) for number, value in read_json_lines(path)]
     lines = filter(None, map(str.strip, text.split("\n")))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from importlib.resources import files
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ COLUMNS: dict[str, Callable[[Figures], str]] = {
     "first p99 ms": _milliseconds("first_token", "p99"),
     "gap p50 ms": _milliseconds("between_tokens", "p50"),
     "gap p99 ms": _milliseconds("between_tokens", "p99"),
+    "whole p50 ms": _milliseconds("latency", "p50"),
+    "whole p99 ms": _milliseconds("latency", "p99"),
 }
 
 
@@ -40,19 +43,35 @@ def table_line(stage: Figures | None) -> str:
     return f"{load:<15}" + "".join(f" {cell:>{max(len(name), 6) + 1}}" for name, cell in cells)
 
 
+def _short_name(stage: Figures) -> str:
+    applied = stage["applied"]
+    return f"×{applied['concurrency']}" if applied["concurrency"] else f"{applied['rate']:.3g}/s"
+
+
+def _by_load(stages: list[Figures], kind: str) -> list[Figures]:
+    return sorted((stage for stage in stages if stage["applied"][kind]), key=lambda stage: stage["applied"][kind])
+
+
 def _charts(stages: list[Figures]) -> list[Chart]:
     kinds = {
-        "fixed users": sorted((s for s in stages if s["concurrency"]), key=lambda s: s["concurrency"]),
-        "Poisson": sorted((s for s in stages if s["rate"]), key=lambda s: s["rate"]),
+        "fixed users": _by_load(stages, "concurrency"),
+        "Poisson": _by_load(stages, "rate"),
     }
 
+    def series(name: str, own: list[Figures], point: Callable[[Figures], tuple[float, float]]) -> Series:
+        labels = () if name.endswith("p50") else tuple(map(_short_name, own))  # its p99 stands right above it
+        return Series(name, list(map(point, own)), labels=labels)
+
     def against_throughput(title: str, name: str) -> Chart:
-        series = [
-            Series(f"{kind}, {cut}", [(s["output_tokens_per_second"], s[name][cut] * 1000) for s in own if s[name]])
+        def point(cut: str) -> Callable[[Figures], tuple[float, float]]:
+            return lambda stage: (stage["output_tokens_per_second"], stage[name][cut] * 1000)
+
+        lines = [
+            series(f"{kind}, {cut}", [stage for stage in own if stage[name]], point(cut))
             for kind, own in kinds.items()
             for cut in ("p50", "p99")
         ]
-        return Chart.of(title, "output tokens a second", "ms", series)
+        return Chart.of(title, "output tokens a second", "ms", lines)
 
     def each_request(title: str, name: str) -> Chart:
         series = []
@@ -61,10 +80,11 @@ def _charts(stages: list[Figures]) -> list[Chart]:
             series.append(Series(stage["name"], points[:: 1 + len(points) // MOST_POINTS], joined=False))
         return Chart.of(title, "seconds into the stage", "ms", series)
 
-    good = [Series(kind, [(s["requests_per_second"], s["goodput"]) for s in own]) for kind, own in kinds.items()]
+    good = [series(kind, own, itemgetter("requests_per_second", "goodput")) for kind, own in kinds.items()]
     return [
         against_throughput("Time to first token", "first_token"),
         against_throughput("Time between tokens", "between_tokens"),
+        against_throughput("Time for a whole request", "latency"),
         Chart.of("Goodput", "requests a second", "within the target", good),
         each_request("Each request's first token", "first_token"),
         each_request("Each request's mean time a token", "per_token"),

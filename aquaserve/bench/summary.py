@@ -46,8 +46,9 @@ def summarize(stage: Stage, target: Target) -> dict[str, Any]:
     done = [reply for reply in stage.replies if not reply.error]
     prompt_tokens, output_tokens = sum(r.prompt_tokens for r in done), sum(r.output_tokens for r in done)
     return {
-        "name": str(stage.load),
+        "name": str(stage.applied),
         **asdict(stage.load),
+        "applied": asdict(stage.applied),
         "seconds": stage.seconds,
         "sent": len(stage.replies),
         "failed": len(stage.replies) - len(done),

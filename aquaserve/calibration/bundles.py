@@ -39,6 +39,8 @@ def locate_files(config: Config, *, runs_here: bool = True) -> Config:
                 revision=speculation.revision,
                 hf_overrides=None,
                 quantization=None,
+                tokenizer=None,
+                tokenizer_revision=None,
                 folder=None,
             )
         )

@@ -25,7 +25,7 @@ class InterimEngine(Engine):
         self._files, model = files, load_model(files)
         ops, spec = model.decoder.ops, model.decoder.spec
         if config.kv_cache_dir:  # a folder that can't be used is refused now, and not minutes later
-            DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
+            DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES, config.kv_cache_dir_max_age)
         sketch = shape_only_bundle(spec, first_widths(settings.method, settings.bits))
         self._promised = forecast(ops, spec, config, sketch, weight_bytes=0).max_length
         if on_gpu := ops.device.type != "cpu":
@@ -49,9 +49,7 @@ class InterimEngine(Engine):
         The old cache is freed first, since the new one is sized to take its memory.
         """
         config = replace(config, reserved_bytes=0)
-        overlap, self.overlap = self.overlap, False
-        outputs = self.step() if self._pending else []
-        self.overlap, requests = overlap, self.runner.requests
+        outputs, requests = self.finish_pending(), self.runner.requests
         del self.runner
         _collect()
         manager = self._compressed(config) if config.kv_bundle else None

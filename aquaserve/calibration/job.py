@@ -18,6 +18,7 @@ from typing import Self
 from aquaserve.calibration.progress import STAGES, ProgressMeter, meter
 from aquaserve.config.settings import Config
 from aquaserve.engine.info import CalibrationStatus
+from aquaserve.system import logs
 from aquaserve.system.children import start_child
 from aquaserve.system.errors import UserError
 
@@ -137,8 +138,7 @@ def _give_way() -> None:
 def main() -> int:
     parent = Connection(int(sys.argv[1]))
     order: _Order = parent.recv()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    log.setLevel(logging.INFO)
+    logs.configure()
     if order.background:
         _give_way()
         meter.set(ProgressMeter(parent.send))
@@ -159,5 +159,6 @@ def main() -> int:
         log.exception("Calibration met an unexpected error.")
         parent.send(f"{type(error).__name__}: {str(error).rstrip('.')}.")
     else:
+        logs.flush()
         os._exit(0)  # unloading torch takes seconds, and many more while it is paused
     return 1

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the workload")
     add = group.add_mutually_exclusive_group().add_argument
     add("--workload", choices=SHAPES, help="(default: chat)")
-    add("--prompts", type=Path, metavar="FILE", help="your own: a prompt on each line, or JSON Lines")
+    add("--prompts", type=Path, metavar="FILE", help="your own: a prompt on each line, JSON Lines or a JSON array")
     add = group.add_argument
     add("--input-tokens", type=count, metavar="N", help="new in each turn (default, here and below: the workload's)")
     add("--output-tokens", type=count, metavar="N", help="in each reply")
@@ -78,6 +78,9 @@ def _workload(args: argparse.Namespace, shape: WorkloadShape) -> dict[str, Any]:
 
 
 def _warn(stage: dict[str, Any]) -> None:
+    kind = "concurrency" if stage["concurrency"] else "rate"
+    if not math.isclose(stage["applied"][kind] or 0, stage[kind], rel_tol=0.2 * (kind == "rate")):
+        log.warning("The %s was to be %g, but %d requests made it %s.", kind, stage[kind], stage["sent"], stage["name"])
     for message, count in list(stage["errors"].items())[:3]:
         log.warning("%d failed: %s", count, message)
     if stage["client_cpu"] > BUSY:

@@ -6,13 +6,15 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from aquaserve.cli import bench, calibrate, convert, doctor, evaluate, serve
+from aquaserve.cli import bench, calibrate, convert, doctor, evaluate, run_batch, serve
 from aquaserve.cli.parser import CommandParser
+from aquaserve.system import logs
 from aquaserve.system.errors import UserError
 from aquaserve.system.version import __version__
 
 COMMANDS = {
     "serve": serve,
+    "run-batch": run_batch,
     "calibrate": calibrate,
     "eval": evaluate,
     "convert": convert,
@@ -34,13 +36,17 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("aquaserve").setLevel(logging.INFO)
+    log_format = getattr(args, "log_format", "text")
+    logs.configure(log_format, getattr(args, "log_level", "INFO"))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a container's first process ignores it otherwise
     try:
         return COMMANDS[args.command].run(args)
     except UserError as error:
-        print(f"aquaserve: error: {error}", file=sys.stderr)
+        logs.flush()
+        if log_format == "json":
+            logging.getLogger("aquaserve").error("%s", error)
+        else:
+            print(f"aquaserve: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -9,16 +9,24 @@ from typing import Any, Self, TypeVar
 from aquaserve.config.option import flag_of, option, options_of
 from aquaserve.config.speculation import SpeculativeConfig, speculative_config
 from aquaserve.config.values import (
+    MAX_LOGPROBS,
     api_key,
     dtype_name,
+    duration,
+    generation_defaults,
+    hub_token,
     json_object,
+    logprob_count,
     number,
     quantization_name,
     share,
     size,
     size_or_auto,
     string_list,
+    url_prefix,
+    user_path,
 )
+from aquaserve.system import logs
 from aquaserve.system.errors import UserError
 from aquaserve.system.user_files import read_chat_template
 
@@ -27,7 +35,8 @@ TOOL_PARSERS = (
     *("hermes", "llama3_json", "granite", "mistral", "qwen3_coder", "qwen3_xml"),
     *("glm45", "pythonic", "olmo3", "openai"),
 )
-REASONING_PARSERS = ("qwen3", "deepseek_r1", "glm45", "openai_gptoss")
+REASONING_PARSERS = ("qwen3", "deepseek_r1", "glm45", "mistral", "olmo3", "openai_gptoss")
+USUAL_LOGPROBS = 20  # alternatives, as OpenAI allows
 LARGE_GPU = 70 * 10**9  # bytes
 DISK_CACHE_BYTES = 16 << 30
 NO_MODEL = "Name a model: one on the Hugging Face hub, or a folder."
@@ -76,7 +85,11 @@ class ModelConfig:
         quantization_name,
         short="-q",
     )
-    folder: Path | None = None  # where its files are, with the overrides and the quantization applied
+    tokenizer: str | None = option(None, "a name or a folder to take the tokenizer from", unset="MODEL")
+    tokenizer_revision: str | None = option(None, "its branch, tag or commit", unset="main, or for MODEL --revision")
+    download_dir: Path | None = option(None, "where models from the hub are kept", user_path, unset="HF_HUB_CACHE")
+    hf_token: str | None = option(None, "for a gated or private model", hub_token, unset="HF_TOKEN", secret=True)
+    folder: Path | None = None  # where its files are, with the tokenizer, the overrides and the quantization applied
     keeps_fp32: bool = False  # on a GPU too, since pages on disk are found by the dtype that they were made in
 
     @property
@@ -139,6 +152,9 @@ class EngineConfig:
     )
     kv_cache_dir: Path | None = option(None, "a folder that also keeps records, across restarts", Path)
     kv_cache_dir_bytes: int | None = option(None, "the most that it may hold", size, unset="16 GiB")
+    kv_cache_dir_max_age: float | None = option(
+        None, "its pages are deleted once unused for so long, such as 24h", duration, unset="never"
+    )
     kv_bundle: Path | None = option(None, "a file that calibrate wrote", Path, unset="made once, and cached")
     enable_prefix_caching: bool = option(True, "reuse the pages of prompts that begin alike")
     speculative_config: SpeculativeConfig | None = option(
@@ -161,7 +177,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class ChatConfig:
-    """How chats are rendered, and replies limited and parsed."""
+    """How requests are rendered, sampled and ranked, and their replies limited and parsed."""
 
     chat_template: str | None = option(
         None, "Jinja, a file of it, or a JSON file with a chat_template", unset="the model's"
@@ -175,10 +191,26 @@ class ChatConfig:
     reasoning_parser: str | None = option(
         None, "gives thinking a field of its own", choices=REASONING_PARSERS, unset="by the API and the family"
     )
+    generation_config: dict[str, Any] | None = option(
+        None,
+        "whose defaults for sampling: auto is the model's, vllm is nobody's, or a folder with a generation_config.json",
+        generation_defaults,
+        unset="auto",
+    )
     override_generation_config: dict[str, Any] | None = option(
         None, "a JSON object of defaults for sampling; its max_new_tokens limits every reply", json_object
     )
     fit_max_tokens: bool = option(False, "lower a max_tokens that the context has no room for, rather than refuse it")
+    seed: int | None = option(
+        None,
+        "requests with no seed draw theirs from this, in their order",
+        number(int, -(2**63), 2**64),
+        unset="random",
+    )
+    max_logprobs: int = option(
+        USUAL_LOGPROBS, f"alternatives that a request may ask for, up to {MAX_LOGPROBS:,}", logprob_count
+    )
+    scheduling_policy: str = option("fcfs", "whether a request's priority counts", choices=("fcfs", "priority"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +219,16 @@ class ServerConfig:
 
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes any that is free", number(int, 0, 65535))
+    uds: Path | None = option(None, "a Unix socket to listen on, in place of the host and port", user_path)
+    root_path: str = option(
+        "", "a prefix under which a proxy serves the API; paths work with and without it", url_prefix
+    )
+    ssl_certfile: Path | None = option(None, "a certificate chain in PEM, which turns TLS on", user_path)
+    ssl_keyfile: Path | None = option(None, "its private key", user_path, unset="in the same file")
+    ssl_ca_certs: Path | None = option(None, "the authorities that clients' certificates must come from", user_path)
+    ssl_cert_reqs: int = option(0, "a client's certificate is 1 optional, or 2 required", number(int, 0, 2), unset="0")
+    ssl_ciphers: str | None = option(None, "for TLS 1.2, in OpenSSL's syntax", unset="Python's")
+    enable_ssl_refresh: bool = option(False, "load those files again when they change")
     served_model_name: tuple[str, ...] = option(
         (), "names that clients may send; replies and metrics carry the first", unset="MODEL", repeated=True
     )
@@ -202,6 +244,12 @@ class ServerConfig:
     drain_seconds: float = option(20, "for running requests to finish after SIGTERM", number(float, 0, 86400))
     replicas: int | None = option(None, "copies of the model to run, on Ray Serve", number(int, 1, 1024))
     ray_address: str | None = option(None, "the cluster that they run on", unset="one on this machine")
+    log_format: str = option("text", "of the lines on standard error", choices=logs.FORMATS)
+    log_level: str = option(
+        "INFO", "above INFO, requests have no line", str.upper, choices=("DEBUG", "INFO", "WARNING", "ERROR")
+    )
+    otlp_traces_endpoint: str | None = option(None, "an OpenTelemetry collector, which gets a span for each request")
+    behind_gateway: bool = False  # which strips the root path, and counts statuses
     max_unfinished: int = 4096  # choices running or waiting; more get a 429
 
 
@@ -240,11 +288,14 @@ class Config:
     def _refuse_idle(self, settings: Mapping[str, Any]) -> None:
         """Refuses a setting that would do nothing, which is more likely a mistake than not."""
         mode, tiers = self.engine.cache_mode, ("kv_host_memory_bytes", "kv_cache_dir")
+        tls = [name for name in options_of(ServerConfig) if "ssl" in name]
         for idle, names, reason in (
             (mode == "exact", (*options_of(CalibrationConfig), "kv_bundle"), "with --kv-cache exact"),
             ("record" not in PATHS[mode], tiers, f"with --kv-cache {mode}, which has no records"),
             (not self.engine.enable_prefix_caching, tiers, "without prefix caching"),
-            (not self.engine.kv_cache_dir, ("kv_cache_dir_bytes",), "without --kv-cache-dir"),
+            (not self.engine.kv_cache_dir, ("kv_cache_dir_bytes", "kv_cache_dir_max_age"), "without --kv-cache-dir"),
+            (not self.server.ssl_certfile, tls, "without --ssl-certfile"),
+            (not self.server.ssl_ca_certs, ("ssl_cert_reqs",), "without --ssl-ca-certs"),
             (not self.server.replicas, ("ray_address",), "without --replicas"),
         ):
             if idle and (name := next(filter(settings.get, names), None)):

@@ -1,12 +1,19 @@
 """Parsers for the kinds of value that settings take. Each reads text, and names what is wrong with it."""
 
 import json
+import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from aquaserve.system.errors import UserError
+from aquaserve.system.user_files import read_text
+
+MAX_LOGPROBS = 1024  # alternatives, whatever --max-logprobs says
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -39,6 +46,47 @@ def share(text: str) -> float:
         if 0 < (value := float(text[:-1]) / 100 if text.endswith("%") else float(text)) < 1:
             return value
     raise ArgumentTypeError(f"{text!r} is not a share between 0 and 1, such as 1% or 0.01")
+
+
+def duration(text: str) -> float:
+    """Seconds, from a number with an optional unit."""
+    if (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", text)) and float(found[1]) * _SECONDS[found[2]] >= 1:
+        return float(found[1]) * _SECONDS[found[2]]
+    raise ArgumentTypeError(f"{text!r} is not a time of a second or more, such as 3600, 90m, 24h or 7d")
+
+
+def logprob_count(text: str) -> int:
+    """As in vLLM, −1 is as many as can be had."""
+    count = int(number(int, -1, 2**63)(text))
+    return MAX_LOGPROBS if count < 0 else min(count, MAX_LOGPROBS)
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def url_prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w.~/-]*", text):
+        raise ArgumentTypeError(f"{text!r} is not the start of a path, such as /llm")
+    return "".join(f"/{part}" for part in text.split("/") if part)
+
+
+def generation_defaults(text: str) -> dict[str, Any] | None:
+    """The fields that replace the model's generation_config.json: None for `auto`, none for `vllm`, or a folder's."""
+    if text in ("auto", "vllm"):
+        return None if text == "auto" else {}
+    path = user_path(text)
+    try:
+        return json_object(read_text(path := path / "generation_config.json" if path.is_dir() else path))
+    except UserError as error:
+        raise ArgumentTypeError(f"{error} Give auto, vllm or a folder") from None
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"{path} does not hold a JSON object") from None
+
+
+def hub_token(text: str) -> str | None:
+    """vLLM takes `true` for the token that `hf auth login` stored, which is the default."""
+    return None if text.lower() == "true" or not text.strip() else api_key(text)
 
 
 def dtype_name(text: str) -> str:

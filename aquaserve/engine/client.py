@@ -8,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Protocol, Self
 
 from aquaserve.config.settings import EngineConfig
 from aquaserve.engine.info import CalibrationStatus, EngineInfo, EngineStats
-from aquaserve.engine.loop import LENGTH, PING, EngineCommand, Loader, StepReport, frame
+from aquaserve.engine.loop import LENGTH, PING, CacheReset, EngineCommand, Loader, StepReport, frame
 from aquaserve.engine.process import EngineProcess
 from aquaserve.system.errors import UserError
 from aquaserve.worker.grammar import GrammarVocabulary
@@ -119,6 +120,7 @@ class EngineClient(asyncio.Protocol):
         self.stopped = asyncio.Event()
         self._stall_seconds = stall_seconds
         self._batches: dict[int, RequestBatch] = {}  # by the id of each unfinished request
+        self._resets: deque[asyncio.Future[bool]] = deque()
         self._next_id = 0
         self._commands = 0
         self._vocabulary: GrammarVocabulary | None = None
@@ -177,8 +179,17 @@ class EngineClient(asyncio.Protocol):
         batch = RequestBatch(self, range(self._next_id, self._next_id + len(work)))
         self._next_id = batch.ids.stop
         self._batches.update(dict.fromkeys(batch.ids, batch))
-        self._send(EngineCommand(add=tuple(Request(id, *item) for id, item in zip(batch.ids, work, strict=True))))
+        requests = (Request(id, *item, batch.ids.start) for id, item in zip(batch.ids, work, strict=True))
+        self._send(EngineCommand(add=tuple(requests)))
         return batch
+
+    async def reset_prefix_cache(self, reset: CacheReset) -> bool:
+        """Has the engine forget its cached prefixes. Returns False if running requests kept it from that."""
+        if self.failure:
+            raise EngineUnavailable(self.failure)
+        self._resets.append(done := asyncio.get_running_loop().create_future())
+        self._send(EngineCommand(reset=reset))
+        return await asyncio.shield(done)
 
     def abort(self, ids: Sequence[int]) -> None:
         """Ends these requests, of which no further output is delivered. Finished ones are ignored."""
@@ -218,6 +229,8 @@ class EngineClient(asyncio.Protocol):
         batches, self._batches = self._batches, {}
         for batch in set(batches.values()):
             batch.fail(EngineUnavailable(reason))
+        while self._resets:
+            self._resets.pop().set_result(False)
         if self._loaded and not self._loaded.done():
             self._loaded.set_exception(UserError(reason))
 
@@ -267,6 +280,9 @@ class EngineClient(asyncio.Protocol):
         self.stats = report.stats or self.stats
         if report.info:
             self._switched(report.info)
+        for done in report.resets:
+            log.info("Forgot the cached prefixes." if done else "Kept the cached prefixes, since requests are running.")
+            self._resets.popleft().set_result(done)
         for id, error in report.refused.items():
             if batch := self._batches.get(id):
                 batch.fail(error)

@@ -78,8 +78,11 @@ class Engine:
         runner = ModelRunner(self.model, cache, tokens, seqs, make_tiers(cache, self.decoder.spec, config, bundle))
         decoding = warm_up(runner, seqs, config.enforce_eager) if warm else None
         self.runner, self.info = runner, describe(runner, config, bundle, decoding)
-        tiers = runner.tiers
-        return KVCacheManager(cache.layout, config.enable_prefix_caching, bool(tiers), bool(tiers and tiers.host))
+        return self._empty_cache(config.enable_prefix_caching)
+
+    def _empty_cache(self, prefix_caching: bool) -> KVCacheManager:
+        tiers = self.runner.tiers
+        return KVCacheManager(self.runner.cache.layout, prefix_caching, bool(tiers), bool(tiers and tiers.host))
 
     @classmethod
     def load(cls, model: ModelConfig, config: EngineConfig) -> Self:
@@ -121,6 +124,24 @@ class Engine:
         self.decoder.logits(self.decoder.embed(self.runner.ids[:1].zero_())).sum().item()
         return outputs + [EngineOutput(id, finish="error", error="The engine failed on this request.") for id in failed]
 
+    def finish_pending(self) -> list[EngineOutput]:
+        """Runs one step without overlap, if that is what it takes to leave none open."""
+        overlap, self.overlap = self.overlap, False
+        outputs = self.step() if self._pending else []
+        self.overlap = overlap
+        return outputs
+
+    def reset_prefix_cache(self, disk: bool) -> list[EngineOutput]:
+        """Forgets every cached page, those on `disk` only if asked. Unfinished requests compute theirs again."""
+        outputs, old = self.finish_pending(), self.scheduler.cache
+        with self.decoder.ops.exclusive():
+            self.runner.cache.settle()
+        if self.runner.tiers:
+            self.runner.tiers.clear(disk)
+        empty = self._empty_cache(old.enable_prefix_caching)
+        empty.num_rebuilds = old.num_rebuilds
+        return outputs + self.scheduler.replace_cache(empty)
+
     def run(self, requests: Iterable[Request]) -> Iterator[EngineOutput]:
         """Runs these requests to their ends. Unlike `step`, it lets a failure through."""
         for request in requests:
@@ -153,6 +174,7 @@ class Engine:
             self.runner.sample(step)
             if previous:
                 outputs += scheduler.update(previous.plan, results)
+            scheduler.postpone(plan, step.postponed)
             if self.overlap and step.allows_overlap and not (speculator and speculator.wants_next_step):
                 self._pending = step
             elif speculator and step.drafted:
@@ -160,7 +182,7 @@ class Engine:
                 outputs += scheduler.update(plan, results)
             else:
                 outputs += scheduler.update(plan, step.results())
-        if tiers and not (previous or plan.chunks or plan.cache_operations.rebuilds or plan.cache_operations.installs):
+        if tiers and not (previous or step.states or plan.cache_operations.rebuilds or plan.cache_operations.installs):
             tiers.wait(IDLE_SECONDS)
         scheduler.charge(plan, time.perf_counter() - start)
         if speculator:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
 
+from aquaserve.config.values import MAX_LOGPROBS
 from aquaserve.system.errors import InvalidRequest, context_overflow
-from aquaserve.worker.request import MAX_LOGPROBS, SamplingParams
+from aquaserve.worker.request import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol, runtime_checkable
+from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.info import EngineInfo, EngineStats
+from aquaserve.system import logs
 from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
 from aquaserve.worker.request import EngineOutput, Request
@@ -49,6 +50,7 @@ class EngineInterface(Protocol):
     def abort(self, id: int, /) -> None: ...
     def step(self) -> list[EngineOutput]: ...
     def stats(self) -> EngineStats: ...
+    def reset_prefix_cache(self, disk: bool) -> list[EngineOutput]: ...
 
 
 @runtime_checkable
@@ -61,6 +63,13 @@ class SwitchesCache(Protocol):
 Loader = Callable[[], EngineInterface]  # runs in the child, so it must pickle
 
 
+class CacheReset(NamedTuple):
+    """A request to forget the cached prefixes."""
+
+    running: bool = False  # even if there are unfinished requests, which then start over
+    disk: bool = False
+
+
 @dataclass(frozen=True)
 class EngineCommand:
     """What the parent asks of the engine."""
@@ -69,6 +78,7 @@ class EngineCommand:
     abort: tuple[int, ...] = ()
     vocabulary: GrammarVocabulary | None = None  # for the grammars of this command and later ones
     switch_to: EngineConfig | None = None  # the cache to replace the engine's with
+    reset: CacheReset | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class StepReport:
     commands: int  # how many the engine has taken since start-up
     busy: bool
     info: EngineInfo | None = None  # if the cache was replaced
+    resets: tuple[bool, ...] = ()  # whether each that was asked for was done
 
 
 def frame(message: object) -> bytes:
@@ -177,7 +188,7 @@ def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
             outputs.append(EngineOutput(request.id, finish="error", error="The engine failed to take the request."))
 
     while True:
-        outputs, refused, info = [], {}, None
+        outputs, refused, info, resets = [], {}, None, []
         # An idle engine sleeps on its next command. Counting first keeps a flood of commands from starving the steps.
         taken = parent.inbox.qsize() or int(not engine.busy)
         for _ in range(taken):
@@ -198,6 +209,9 @@ def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
                 outputs += engine.switch_cache(command.switch_to)
                 info = engine.info
                 gc.freeze()
+            if command.reset:
+                resets.append(command.reset.running or not engine.stats().running)
+                outputs += engine.reset_prefix_cache(command.reset.disk) if resets[-1] else []
         if compiling.waiting:
             for request, compiled in compiling.ready():
                 add(request, compiled)
@@ -207,14 +221,15 @@ def _serve(engine: EngineInterface, parent: _ParentSocket) -> NoReturn:
         now = time.monotonic()
         if taken or now >= stats_due or not engine.busy or any(output.finish for output in outputs):
             stats, stats_due = engine.stats(), now + _STATS_SECONDS
-        parent.send(StepReport(outputs, refused, stats, commands, engine.busy or bool(compiling.waiting), info))
+        busy = engine.busy or bool(compiling.waiting)
+        parent.send(StepReport(outputs, refused, stats, commands, busy, info, tuple(resets)))
 
 
 def main() -> NoReturn:
     # A supervisor may signal every process at once. The parent then drains, and needs the engine to do so.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s engine: %(message)s")
+    logs.configure(source="engine")
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     parent = _ParentSocket(connection)
@@ -234,4 +249,5 @@ def main() -> NoReturn:
     except Exception:
         logger.exception("The engine failed.")
     finally:
+        logs.flush()
         os._exit(1)  # without waiting for the threads of an engine in an unknown state

@@ -7,6 +7,7 @@ from itertools import product
 import torch
 
 from aquaserve.config.paging import PAGE, pages_for
+from aquaserve.config.settings import USUAL_LOGPROBS
 from aquaserve.kernels.backend import SupportsGraphs
 from aquaserve.kernels.transfer import reserve_pinned
 from aquaserve.kv_cache.layout import CacheLayout, PageAddress
@@ -16,7 +17,7 @@ from aquaserve.scheduler.sequence import Sequence
 from aquaserve.system.errors import UserError
 from aquaserve.worker.graphs import StepGraphs
 from aquaserve.worker.model_runner import ModelRunner
-from aquaserve.worker.request import MAX_LOGPROBS, Request, SamplingParams
+from aquaserve.worker.request import Request, SamplingParams
 
 log = logging.getLogger("aquaserve")
 
@@ -63,7 +64,7 @@ def _rehearse(runner: ModelRunner, layout: CacheLayout, requests: list[Request])
 def _request(runner: ModelRunner, id: int, length: int, longest: int, count: int = 3) -> Request:
     """A request with a prompt of about this length, which uses every part of the sampler."""
     prompt = tuple((id + i) % runner.decoder.spec.vocab for i in range(max(1, min(length, longest - count))))
-    reported = MAX_LOGPROBS if length > PAGE else None
+    reported = USUAL_LOGPROBS if length > PAGE else None
     params = SamplingParams(min(count, longest - len(prompt)), top_p=0.9, ignore_eos=True, logprobs=reported)
     return Request(id, prompt, replace(params, presence_penalty=0.1, logit_bias={0: 1}) if id % 2 == 0 else params)
 

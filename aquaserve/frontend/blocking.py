@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import threading
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
 
 from aquaserve.config.settings import Config
 from aquaserve.engine.client import EngineClient, EngineUnavailable
@@ -11,6 +13,8 @@ from aquaserve.engine.loop import Loader
 from aquaserve.frontend.frontend import Frontend
 from aquaserve.frontend.input_processor import PreparedRequest
 from aquaserve.frontend.request import ChoiceOutput
+
+T = TypeVar("T")
 
 CLOSED = "This LLM is closed."
 
@@ -54,8 +58,12 @@ class BlockingFrontend:
         if threading.current_thread() is not self._thread:  # the garbage collector may call this from any thread
             self._thread.join()
 
-    def complete(self, requests: list[PreparedRequest]) -> list[ChoiceOutput]:
+    def complete(self, requests: list[PreparedRequest], on_finish: Callable[[int], object]) -> list[ChoiceOutput]:
         """Waits for whole choices. Whatever interrupts the wait also takes the requests out of the engine."""
+        return self.wait(lambda: self.started.result().complete(*requests, on_finish=on_finish))
+
+    def wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs a coroutine on the loop, and cancels it if the wait is interrupted."""
         future = None
         try:
             with self._lock:
@@ -63,7 +71,7 @@ class BlockingFrontend:
                     raise EngineUnavailable(CLOSED)
                 if not self._thread.is_alive():
                     raise EngineUnavailable("An LLM can't be used in a process that was forked after it was made.")
-                future = asyncio.run_coroutine_threadsafe(self.started.result().complete(*requests), self._loop)
+                future = asyncio.run_coroutine_threadsafe(work(), self._loop)
             return future.result()
         except CancelledError:
             raise EngineUnavailable(CLOSED) from None

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from aquaserve.config.settings import ChatConfig
 from aquaserve.models.loading.configs import read_json
 from aquaserve.system.errors import UserError
 from aquaserve.worker.request import SamplingParams
@@ -37,15 +38,22 @@ def _checked(kind: type[BaseModel], fields: dict[str, Any], source: object) -> d
         raise UserError(f"Cannot use {source}: Invalid {fault['loc'][0]}: {fault['msg']}.") from None
 
 
-def read_sampling_defaults(folder: Path, overrides: dict[str, Any] | None = None) -> SamplingParams:
+def read_sampling_defaults(folder: Path, config: ChatConfig) -> SamplingParams:
     path = folder / "generation_config.json"
-    fields = _checked(_ModelDefaults, read_json(path) if path.exists() else {}, path)
-    fields |= _checked(_Overrides, overrides or {}, _FLAG)
+    if config.generation_config is None:
+        fields = _checked(_ModelDefaults, read_json(path) if path.exists() else {}, path)
+    else:
+        fields = _checked(_ModelDefaults, config.generation_config, "--generation-config")
+    fields |= _checked(_Overrides, config.override_generation_config or {}, _FLAG)
     return SamplingParams(**{name: value for name, value in fields.items() if name != "max_new_tokens"})
 
 
-def read_reply_limit(overrides: dict[str, Any] | None) -> int:
-    return _checked(_Overrides, overrides or {}, _FLAG).get("max_new_tokens", sys.maxsize)
+def read_reply_limit(config: ChatConfig) -> int:
+    """The operator's max_new_tokens. That of the model's own generation_config.json is no limit."""
+    given = {"max_new_tokens": (config.generation_config or {}).get("max_new_tokens")}
+    fields = _checked(_Overrides, given, "--generation-config")
+    fields |= _checked(_Overrides, config.override_generation_config or {}, _FLAG)
+    return fields.get("max_new_tokens", sys.maxsize)
 
 
 def read_family(folder: Path) -> str:

@@ -7,7 +7,7 @@ with frontend.generate(prepared) as generation:
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Self
 
@@ -59,6 +59,9 @@ class Generation:
                 continue  # the engine ran on past a stop string
             if output.finish == "error":
                 raise _failure(choice.prepared, output)
+            if output.progress:
+                news.append(choice.progress(output))
+                continue
             if choice.prepared.request.echo and not choice.tokens:
                 news.append(new := await asyncio.to_thread(choice.push, output, arrival))  # decodes the whole prompt
             else:
@@ -97,7 +100,7 @@ class Frontend:
     async def start(cls, engine: EngineClient, folder: Path, chat: ChatConfig) -> Self:
         """Loads the tokenizer in a model's folder while the engine loads, and waits for that. Raises UserError."""
         tokenizer = Tokenizer.load(folder, chat.chat_template, chat.tool_call_parser, chat.default_chat_template_kwargs)
-        defaults = read_sampling_defaults(folder, chat.override_generation_config)
+        defaults = read_sampling_defaults(folder, chat)
         await engine.connect()
         return cls(engine, InputProcessor(engine, tokenizer, defaults, chat, read_family(folder)))
 
@@ -105,10 +108,17 @@ class Frontend:
         """Submits requests together. Their choices are numbered in order, from the first one's to the last one's."""
         return Generation(self.engine, requests, self.vocabulary)
 
-    async def complete(self, *requests: PreparedRequest) -> list[ChoiceOutput]:
-        """Generates to the end, and returns the whole choices."""
+    async def complete(
+        self, *requests: PreparedRequest, on_finish: Callable[[int], object] = int
+    ) -> list[ChoiceOutput]:
+        """Generates to the end, and returns the whole choices. `on_finish` hears how many more have ended."""
+        outputs: list[ChoiceOutput] = []
         with self.generate(*requests) as generation:
-            return whole_choices([output async for outputs in generation for output in outputs])
+            async for news in generation:
+                outputs += news
+                if ended := sum(bool(output.finish) for output in news):
+                    on_finish(ended)
+        return whole_choices(outputs)
 
     def close(self) -> None:
         self.inputs.trial.close()

@@ -1,6 +1,8 @@
 """Turns a request into work that the engine is sure to accept. Slow, so a server runs it off the event loop."""
 
 import hashlib
+import logging
+import random
 import sys
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -27,6 +29,8 @@ from aquaserve.tokenizer.tools.calls import ToolCallOptions
 from aquaserve.tokenizer.tools.formats import CALL, CHANNEL, MESSAGE
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
 from aquaserve.worker.request import SamplingParams
+
+logger = logging.getLogger("aquaserve")
 
 MAX_ECHOED = 1 << 22  # prompt tokens × n × (1 + logprobs), all of which the reply holds in memory at once
 MAX_TEXT_BYTES = 1 << 20
@@ -103,12 +107,14 @@ class InputProcessor:
         """`defaults` are the model's, on which an API's dialect sets what its client sent."""
         self.tokenizer, self.defaults, self.trial = tokenizer, defaults, GrammarTrial()
         self._engine, self._config = engine, config
-        self._longest_reply = read_reply_limit(config.override_generation_config)
+        self._longest_reply = read_reply_limit(config)
+        self._seeds = None if config.seed is None else random.Random(config.seed)
+        self._warned_of_priority = False
         added, template, parser = tokenizer.vocabulary.added, tokenizer.template, config.reasoning_parser
         self._in_channels = parser == "openai_gptoss" or template.tool_format.syntax == "channels"
         needed = (CHANNEL, MESSAGE) if self._in_channels else (OPEN, CLOSE)
         has_tags = all(tag in added for tag in needed)
-        if (parser or self._in_channels) and not has_tags:
+        if (parser not in (None, "olmo3") or self._in_channels) and not has_tags:  # OLMo spells its tags out
             asker = "--reasoning-parser" if parser else "The format of gpt-oss"
             raise UserError(f"{asker} needs the tokens {' and '.join(needed)}, which this model lacks.")
         self._can_split = bool(parser) or any(tag in template.source for tag in (OPEN, CLOSE, "[THINK]"))
@@ -120,6 +126,8 @@ class InputProcessor:
             source = (
                 "--override-generation-config"
                 if config.override_generation_config
+                else "--generation-config"
+                if config.generation_config
                 else "the model's generation_config.json"
             )
             raise UserError(f"Cannot use {source}: {error}") from None
@@ -193,8 +201,10 @@ class InputProcessor:
     ) -> PreparedRequest:
         """`ends` are tokens that stop it, beyond those that were asked for."""
         info, asked, choices = self._engine.info, request.params, []
+        self._check_logprobs(request)
         asked = replace(
             asked,
+            priority=self._priority(request.priority),
             top_k=0 if asked.top_k == -1 else min(asked.top_k, info.vocab_size),  # vLLM's clients switch it off by −1
             max_tokens=min(asked.max_tokens, self._longest_reply),
             stop_token_ids=asked.stop_token_ids | ends,
@@ -211,13 +221,31 @@ class InputProcessor:
             room = max(1, info.max_model_len - len(prompt.tokens)) if fits else asked.max_tokens
             params = replace(asked, max_tokens=min(asked.max_tokens, room))
             validate(prompt.tokens, params, info)
-            choices += [(prompt, replace(params, seed=_seed(asked.seed, number))) for number in range(request.n)]
+            seed = self._seeds.getrandbits(63) if self._seeds and asked.seed is None else asked.seed
+            choices += [(prompt, replace(params, seed=_seed(seed, number))) for number in range(request.n)]
         count, scored = sum(len(prompt.tokens) for prompt, _ in choices[:: request.n]), asked.prompt_logprobs
         if (request.echo or scored is not None) and count * request.n * (1 + (scored or 0)) > MAX_ECHOED:
             name = "echo" if request.echo else "prompt_logprobs"
             raise InvalidRequest(f"With {name}, prompt tokens × n × (1 + logprobs) must be at most {MAX_ECHOED}.", name)
         marks = marks_for(request.stop, self._special) if request.skip_special_tokens else {}
         return PreparedRequest(request, tuple(choices), count, stop_marks=marks)
+
+    def _check_logprobs(self, request: GenerationRequest) -> None:
+        params, most = request.params, self._config.max_logprobs
+        own = "top_logprobs" if isinstance(request.prompts, Chat) else "logprobs"
+        for name, count in ((own, params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if count is not None and count > most:
+                raise InvalidRequest(f"{name} must be at most {most}, the server's --max-logprobs.", name)
+
+    def _priority(self, asked: Any) -> int:
+        if self._config.scheduling_policy != "priority":
+            if asked and not self._warned_of_priority:
+                self._warned_of_priority = True
+                logger.warning("A request has a priority, which counts only with --scheduling-policy priority.")
+            return 0
+        if type(asked) is not int or abs(asked) >= 2**63:
+            raise InvalidRequest("priority must be a whole number that fits in 64 bits.", "priority")
+        return asked
 
     def _spellings(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         """Each word's tokens, alone and after a space."""

@@ -29,6 +29,7 @@ def join_outputs(outputs: Sequence[ChoiceOutput]) -> ChoiceOutput:
         token_ids=[token for output in outputs for token in output.token_ids],
         num_reasoning_tokens=sum(output.num_reasoning_tokens for output in outputs),
         prompt_logprobs=outputs[0].prompt_logprobs,
+        num_cached=outputs[0].num_cached,
     )
 
 
@@ -77,8 +78,15 @@ class OutputProcessor:
         return ChoiceOutput(
             self._index, first, len(ids), echo + text, None if self._params.logprobs is None else scores, self.finish,
             reasoning if self.prepared.include_reasoning else "", calls, output.hidden_states, arrival, ids,
-            len(ids) * (thought or self._splitter.in_thought), reason, output.prompt_logprobs,
+            len(ids) * (thought or self._splitter.in_thought), reason, output.prompt_logprobs, output.cached_tokens,
+            output.started,
         )  # fmt: skip
+
+    def progress(self, output: EngineOutput) -> ChoiceOutput:
+        """Takes an output that comes before the first token's."""
+        return ChoiceOutput(
+            self._index, False, 0, "", None, None, num_cached=output.cached_tokens, progress=output.progress
+        )
 
     def _decode(self, output: EngineOutput, tag: str) -> str:
         """The text that a token completes, less the tag that it is. An EOS or stop token is scored, but not shown."""

@@ -60,6 +60,7 @@ class GenerationRequest:
     include_stop: bool = False  # the stop string, or stop token, stays in the text
     bad_words: tuple[str, ...] = ()
     truncate_to: int | None = None  # keeps only so many of a prompt's last tokens; −1 is as many as fit
+    priority: Any = 0  # as the client sent it. It is checked only where it counts.
 
 
 class TokenScore(NamedTuple):
@@ -87,3 +88,6 @@ class ChoiceOutput(NamedTuple):
     num_reasoning_tokens: int = 0
     stop_reason: str | int | None = None  # the stop string or stop token that ended it
     prompt_logprobs: Sequence[Logprob] | None = None  # in the first, from the prompt's second token
+    num_cached: int = 0  # of the prompt's tokens; in the first, and with `progress`
+    started: float = 0  # in the first: when the engine began on it
+    progress: int = 0  # if not 0, so many of the prompt's tokens are done, and this is no token's output

@@ -19,6 +19,8 @@ died, and counts the folder anew. Nothing is synced: what a power cut tears fail
 A count also lists the pages by age. Whatever is stored or used later, by any server, is younger than all of that
 list, so its oldest unchanged page is the least recently used of all. The folder is counted again only when the list
 runs out, which takes a use or an eviction for each page on it. That count also mends what changed behind our back.
+
+With a `max_age`, a thread removes from that list the pages that have gone unused for longer.
 """
 
 import errno
@@ -31,6 +33,7 @@ import struct
 import threading
 import time
 import uuid
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -55,6 +58,7 @@ _LEDGER_BYTES = _TOTALS.size + 4
 
 _LOCK_SECONDS = 5.0  # a frozen server must not hang the others
 _WARNING_INTERVAL_SECONDS = 60.0  # between two warnings of one kind
+_SWEEP_SECONDS = 60.0  # at most, between two searches for expired pages
 
 
 class _StoreError(Exception):
@@ -64,9 +68,9 @@ class _StoreError(Exception):
 class DiskStore:
     """An LRU store of pages on disk. Thread-safe. After start-up nothing raises: a fault is a miss and a warning."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, max_age: float | None = None) -> None:
         self.path = folder.absolute() / SUBFOLDER
-        self.max_bytes = max_bytes
+        self.max_bytes, self.max_age = max_bytes, max_age
         self._damaged: set[bytes] = set()  # keys whose files look whole but failed their checksum
         self._warned: dict[tuple[str, str], float] = {}
         self._last_use = 0
@@ -81,6 +85,10 @@ class DiskStore:
             if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT):
                 raise UserError(f"Cannot keep the KV cache in {self.path}: {_cause(error)}.") from None
             self._warn("count its pages", error)  # these pass, and meanwhile pages can be read
+        if max_age:
+            self.expire()
+            pause = min(max_age / 10, _SWEEP_SECONDS)
+            threading.Thread(target=_sweep, args=(weakref.ref(self), pause), name="kv-expiry", daemon=True).start()
 
     def get(self, key: bytes) -> bytearray | None:
         with self._warn_on_error("read a page"), self._folder() as directory, suppress(FileNotFoundError):
@@ -118,6 +126,30 @@ class DiskStore:
             for key in keys:
                 with suppress(FileNotFoundError):
                     self._mark_used(directory, _name(key))
+
+    def expire(self) -> None:
+        """Removes the pages that no server has used for `max_age` seconds."""
+        assert self.max_age
+        limit = time.time_ns() - int(self.max_age * 1e9)
+        with self._warn_on_error("remove old pages"), self._folder(make=True) as directory:  # noqa: SIM117
+            with self._write_access(directory):
+                self._remove_older(directory, limit)
+                if not self._by_age:
+                    self._recount(directory)
+                    self._remove_older(directory, limit)
+
+    def _remove_older(self, directory: int, limit: int) -> None:
+        while self._by_age and self._by_age[-1][0] < limit:
+            _, name = self._by_age.pop()
+            if (status := _file_status(directory, name)) and status.st_mtime_ns < limit:
+                self._drop(directory, name)
+
+    def clear(self) -> None:
+        """Removes every page, of all servers."""
+        with self._warn_on_error("remove its pages"), self._folder(make=True) as directory:  # noqa: SIM117
+            with self._write_access(directory, recount=True):
+                while self._by_age:
+                    self._drop(directory, self._by_age.pop()[1])
 
     def usage(self) -> tuple[int, int]:
         """The pages and bytes in the folder, of all servers, as of this one's last write. Never blocks."""
@@ -233,6 +265,16 @@ class DiskStore:
                 return
             self._warned[kind] = now
         logger.warning("The KV cache in %s could not %s: %s.", self.path, *kind)
+
+
+def _sweep(store: "weakref.ref[DiskStore]", pause: float) -> None:
+    """Has a store expire its pages, for as long as anything else uses it."""
+    while True:
+        time.sleep(pause)
+        if not (alive := store()):
+            return
+        alive.expire()
+        del alive
 
 
 def _name(key: bytes) -> str:

@@ -49,6 +49,12 @@ class HostStore:
                 if key in self._entries:
                     self._entries.move_to_end(key)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._free += [slot for _, slots in self._entries.values() for slot in slots]
+            self._entries.clear()
+            self._slots_used = 0
+
     def _make_room(self, slots: int) -> bool:
         while len(self._free) < slots:
             size = min(max(_CHUNK, self._slot_bytes), self._room) // self._slot_bytes * self._slot_bytes

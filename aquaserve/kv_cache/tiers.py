@@ -169,6 +169,17 @@ class TierManager:
         self._to_host.flush()
         self._to_disk.flush()
 
+    def clear(self, disk: bool) -> None:
+        """Forgets every save and fetch that is under way, and empties the host tier and if asked the `disk`."""
+        self._unencoded, self._fetches, self._fetched = [], {}, {}
+        wait_for(self._reads, READ_TIMEOUT_SECONDS)  # what they find on disk goes to the host tier
+        self._to_host.flush()
+        if self.host:
+            self.host.clear()
+        if self.disk and disk:
+            self._to_disk.flush()
+            self.disk.clear()
+
     def _is_snapshot(self, pages: Sequence[PageAddress]) -> bool:
         return pages[0].group == len(self._cache.groups)
 

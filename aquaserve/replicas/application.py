@@ -15,6 +15,7 @@ from aquaserve.replicas.files import Files
 from aquaserve.replicas.gateway import Gateway
 from aquaserve.replicas.replica import Blueprint, Replica
 from aquaserve.replicas.router import ConversationRouter
+from aquaserve.system import logs
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}  # a request has its one line already
 
@@ -26,7 +27,7 @@ def bind_replicas(config: Config, cores: float | None, load: Load = load_engine)
     engine = replace(engine, kv_cache_dir=pages and pages.expanduser().absolute())  # they work in another directory
     blueprint = Blueprint(
         load=load,
-        config=replace(config, engine=engine, server=replace(server, allowed_origins=())),  # CORS is the gateway's
+        config=replace(config, engine=engine, server=replace(server, behind_gateway=True)),
         model_files=Files.of_model(config.model.path),
         bundle_file=Files.of(bundle.parent, [bundle.name]) if bundle and not calibrates_beside(config) else None,
         origin=ray.get_runtime_context().get_node_id(),
@@ -51,8 +52,9 @@ def bind_replicas(config: Config, cores: float | None, load: Load = load_engine)
 class Ingress:
     """The gateway, behind Ray's own proxy."""
 
-    def __init__(self, replicas: DeploymentHandle, config: ServerConfig) -> None:
-        self._gateway = Gateway(replicas, config)
+    def __init__(self, replicas: DeploymentHandle, config: ServerConfig, model_name: str) -> None:
+        logs.configure(config.log_format, config.log_level, force=True)
+        self._gateway = Gateway(replicas, config, model_name)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._gateway.app
@@ -67,4 +69,4 @@ def bind_service(config: Config, cores: float | None) -> serve.Application:
         max_ongoing_requests=2 * config.server.max_unfinished * (config.server.replicas or 1),
         graceful_shutdown_timeout_s=config.server.drain_seconds,
         logging_config=QUIET,
-    ).bind(bind_replicas(config, cores), config.server)
+    ).bind(bind_replicas(config, cores), config.server, config.model_names[0])

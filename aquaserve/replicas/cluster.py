@@ -35,6 +35,7 @@ _LOCAL_SETTINGS = {
 
 def import_ray(local: bool) -> None:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would drop requests' lines, as too much alike
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # a line names its replica, and may be JSON
     if local:
         os.environ.update(_LOCAL_SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:

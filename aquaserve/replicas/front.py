@@ -17,14 +17,14 @@ logger = logging.getLogger("aquaserve")
 
 
 async def serve_until_signal(replicas: DeploymentHandle, config: Config) -> None:
-    gateway = Gateway(replicas, config.server)
-    server = WebServer(gateway.app)
+    gateway = Gateway(replicas, config.server, config.model_names[0])
+    server = WebServer(gateway.app, config.server)
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     listener = listen(config.server)
     serving = asyncio.create_task(server.serve([listener]))
-    logger.info("Serving %s at %s/v1", config.model_names[0], url_of(listener))
+    logger.info("Serving %s at %s/v1", config.model_names[0], url_of(listener, config.server))
     calibrating = asyncio.create_task(calibrate_for(replicas, config)) if calibrates_beside(config) else None
 
     async def wait(seconds: float | None) -> None:

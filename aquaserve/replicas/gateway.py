@@ -4,25 +4,29 @@ import asyncio
 import contextlib
 import logging
 from dataclasses import replace
+from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from aquaserve.config.settings import ServerConfig
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.metrics import merge
+from aquaserve.server.http.cache_reset import RESET_PATH, read_reset
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.guards import OPEN_PATHS, with_guards
 from aquaserve.server.http.limits import Bodies
 from aquaserve.server.http.metrics import CONTENT_TYPE
+from aquaserve.server.http.statuses import StatusCounts
 
 logger = logging.getLogger("aquaserve")
 
 _PROBE_SECONDS = 5  # for /health and /metrics. Other requests wait for a replica as long as their clients do.
+_RESET_SECONDS = 120
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers", "client", "server")
 _NO_REPLICA = "No replica is answering."
 
@@ -30,12 +34,13 @@ _NO_REPLICA = "No replica is answering."
 class Gateway:
     """Relays each request to a replica, and merges the replicas' metrics."""
 
-    def __init__(self, replicas: DeploymentHandle, config: ServerConfig) -> None:
+    def __init__(self, replicas: DeploymentHandle, config: ServerConfig, model_name: str) -> None:
         self._replicas = replicas
         self._answer = replicas.options(method_name="answer", stream=True)
         self._cuts: set[asyncio.Future[ApiError]] = set()  # one for each request, to end it with an error
+        self._statuses = StatusCounts(model_name)
         # The key is checked here too, so that a stranger's body is neither read nor remembered.
-        self.app = with_guards(self._serve, config)
+        self.app = with_guards(self._serve, config, self._statuses)
         self._bodies = Bodies()
 
     def cut_off(self) -> None:
@@ -51,6 +56,10 @@ class Gateway:
         try:
             if (scope["method"], scope["path"]) == ("GET", "/metrics"):
                 await Response(await self._scrape(), media_type=CONTENT_TYPE)(scope, receive, send)
+            elif (scope["method"], scope["path"]) == ("POST", RESET_PATH):
+                replies = await self._ask_all("reset_prefix_cache", _RESET_SECONDS, read_reset(Request(scope)))
+                done = bool(replies) and all(reply is True for reply in replies)
+                await JSONResponse({"success": done})(scope, receive, send)
             else:
                 call = Call({name: scope[name] for name in _SCOPE if name in scope})
                 if scope["path"] in OPEN_PATHS:
@@ -100,13 +109,17 @@ class Gateway:
                 batches.cancel()
         raise ApiError(503, "The replica that had this request stopped. Try again.")
 
-    async def _scrape(self) -> bytes:
-        replies = []
+    async def _ask_all(self, method: str, seconds: float, *arguments: Any) -> list[Any]:
+        """Each replica's answer, or its exception."""
         with contextlib.suppress(TimeoutError, RayServeException):
-            broadcast = self._replicas.broadcast("scrape")
-            replies = await broadcast.results_async(timeout_s=_PROBE_SECONDS, return_exceptions=True)
+            broadcast = self._replicas.broadcast(method, *arguments)
+            return await broadcast.results_async(timeout_s=seconds, return_exceptions=True)
+        return []
+
+    async def _scrape(self) -> bytes:
+        replies = await self._ask_all("scrape", _PROBE_SECONDS)
         if page := merge(dict(reply for reply in replies if not isinstance(reply, BaseException))):
-            return page
+            return page + self._statuses.text()
         raise ApiError(503, _NO_REPLICA)
 
 

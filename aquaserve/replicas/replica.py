@@ -17,10 +17,12 @@ from aquaserve.calibration.background import Load, calibrates_beside
 from aquaserve.config.settings import Config, EngineConfig
 from aquaserve.engine.client import EngineClient, EngineUnavailable
 from aquaserve.engine.info import CalibrationStatus
+from aquaserve.engine.loop import CacheReset
 from aquaserve.replicas.call import Call, Refusal
 from aquaserve.replicas.cluster import keep_replica_on_loopback
 from aquaserve.replicas.files import Files, Read, read_piece
 from aquaserve.replicas.shares import with_memory
+from aquaserve.system import logs
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
 
@@ -46,11 +48,11 @@ class Replica:
     """The Ray Serve deployment."""
 
     async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
-        logger.addHandler(logging.StreamHandler())  # Ray forwards it, and says from which replica
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
         keep_replica_on_loopback()
-        self._name = serve.get_replica_context().replica_id.unique_id
+        self._name, server = serve.get_replica_context().replica_id.unique_id, blueprint.config.server
+        logs.configure(
+            server.log_format, server.log_level, source=f"replica {self._name}", force=True
+        )  # Ray forwards it
         self._running: set[asyncio.Task[None]] = set()
         config, self._read = _on_this_node(blueprint), _reader(blueprint.origin)
         self._engine_config = _take_share(config.engine)
@@ -107,6 +109,9 @@ class Replica:
                 status = replace(status, state="failed")
         self._engine.follow_calibration(status, config)
         return self._engine.busy
+
+    async def reset_prefix_cache(self, reset: CacheReset) -> bool:
+        return await self._engine.reset_prefix_cache(reset)
 
     async def scrape(self) -> tuple[str, bytes]:
         """This replica's name, and its /metrics. They are empty once its engine is gone."""

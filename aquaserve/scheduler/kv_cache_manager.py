@@ -121,13 +121,22 @@ class KVCacheManager:
 
         That is so if another is computing its next page, as one request's choices do, or if the tiers are busy.
         """
-        wanted = range(sequence.num_pages, sequence.reusable_pages if self.enable_prefix_caching else 0)
-        hit = longest_prefix(self.pool, self.layout, sequence, wanted)
+        wanted, hit = self._wanted(sequence), self.cached_prefix(sequence)
         found = len(hit.pages[0])
         awaited = [wanted[i] for i in (found, hit.matched - 1, hit.matched) if found <= i < len(wanted)]
         if awaited and (fetching >= FETCHERS or any(sequence.key(page) in in_progress for page in awaited)):
             return None
         return hit
+
+    def num_uncached(self, sequence: Sequence) -> int:
+        """How many tokens a waiting sequence would have to compute if it started now, with no help from a tier."""
+        return sequence.length - (sequence.num_pages + len(self.cached_prefix(sequence).pages[0])) * PAGE
+
+    def cached_prefix(self, sequence: Sequence) -> PrefixHit:
+        return longest_prefix(self.pool, self.layout, sequence, self._wanted(sequence))
+
+    def _wanted(self, sequence: Sequence) -> range:
+        return range(sequence.num_pages, sequence.reusable_pages if self.enable_prefix_caching else 0)
 
     def admit(self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]) -> bool:
         """Gives a waiting sequence its cached pages and blocks for the rest. Returns False if they don't fit."""
@@ -226,6 +235,7 @@ class KVCacheManager:
         sequence.num_computed = sequence.exact_from = pages * PAGE
         sequence.cold, sequence.fetch_id, sequence.fetches_more, sequence.room = [], None, False, 0
         self._sliding.pop(sequence, None)
+        self._installs.pop(sequence, None)
         if self._on_records == {sequence}:
             self.pool.reclaim_from_scratch()
         self._on_records.discard(sequence)

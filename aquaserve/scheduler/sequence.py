@@ -1,11 +1,24 @@
 """A request as the scheduler follows it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kv_cache.block_pool import Page, RequestPages, first_key, next_key
 from aquaserve.kv_cache.layout import BlockTable
 from aquaserve.worker.request import FinishReason, Logprob, Request
+
+
+class Rank(NamedTuple):
+    """A sequence's place in line. The least goes first, and the greatest is the first to be preempted."""
+
+    priority: int = 0
+    surplus: bool = False  # it is beyond its request's share
+    arrival: int = 0
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        """A waiting sequence may preempt one whose precedence is greater."""
+        return self.priority, self.surplus
 
 
 class Sequence:
@@ -14,6 +27,10 @@ class Sequence:
     def __init__(self, request: Request, eos_token_ids: frozenset[int]) -> None:
         self.request, self.id, self.prompt, self.params = request, request.id, request.prompt, request.params
         self.tokens = list(request.prompt)
+        self.group, self.rank = request.id if request.group is None else request.group, Rank()
+        self.overtaken = 0  # by shorter prompts, while it was first in line and didn't fit
+        self.started = 0.0  # when it was first given work, by the monotonic clock
+        self.postponed = False  # a worker holds its next token's logits, and has yet to draw from them
         self.max_length = len(self.prompt) + self.params.max_tokens
         ignores_eos = self.params.ignore_eos and not self.params.grammar
         self.stops = self.params.stop_token_ids | (frozenset() if ignores_eos else eos_token_ids)
@@ -43,6 +60,10 @@ class Sequence:
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.prompt)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return self.length - self.num_computed
 
     @property
     def num_pages(self) -> int:

@@ -33,8 +33,8 @@ class HttpServer:
     async def start(self) -> str:
         """Waits for the engine, then listens. Returns the server's URL."""
         app, self._frontend = await start_app(self._engine, self._config)
-        self._uvicorn, listener = WebServer(app), listen(self._config.server)
-        url = url_of(listener)
+        self._uvicorn, listener = WebServer(app, self._config.server), listen(self._config.server)
+        url, self._tracer = url_of(listener, self._config.server), app.state.tracer
         self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
         logger.info("Serving %s at %s/v1", self._config.model_names[0], url)
         if calibrates_beside(self._config):
@@ -73,6 +73,8 @@ class HttpServer:
         self._uvicorn.end_now()
         await asyncio.gather(self._serving, stopped)
         self._frontend.close()
+        if self._tracer:
+            self._tracer.close()
         return int(failed)
 
 

@@ -11,6 +11,7 @@ from aquaserve.config.settings import Config
 from aquaserve.engine.info import EngineInfo
 from aquaserve.frontend.request import MAX_CHOICES
 from aquaserve.server.anthropic.request import MessagesBody
+from aquaserve.server.http.cache_reset import RESET_PATH, ResetQuery
 from aquaserve.server.http.errors import Error
 from aquaserve.server.http.guards import OPEN_PATHS
 from aquaserve.server.openai import responses as api
@@ -59,6 +60,7 @@ def document(config: Config, info: EngineInfo) -> Schema:
 
     names = {"enum": config.model_names}
     model_id = {"name": "id", "in": "path", "required": True, "schema": _STRING, "example": config.model_names[0]}
+    switches = [{"name": name, "in": "query", "schema": _BOOLEAN} for name in ResetQuery.model_fields]
     paths: dict[str, dict[str, Schema]] = {
         "/v1/chat/completions": {"post": generation("The next message of a chat.", "ChatBody", "ChatCompletion")},
         "/v1/completions": {"post": generation("The continuation of a prompt.", "CompletionBody", "Completion")},
@@ -70,22 +72,28 @@ def document(config: Config, info: EngineInfo) -> Schema:
         "/tokenize": {"post": operation("A text's or a chat's tokens.", _json("Tokens"), _OF_ANY_BODY, "TokenizeBody")},
         "/detokenize": {"post": operation("The tokens' text.", _json("Text"), _OF_ANY_BODY, "DetokenizeBody")},
         "/tokenizer_info": {"get": operation("The special tokens and the chat template.", _json("TokenizerInfo"))},
+        "/version": {"get": operation("The server's version.", {"application/json": {}})},
+        RESET_PATH: {
+            "post": operation("Whether the cached prefixes were forgotten.", {"application/json": {}}, (400, 503))
+            | {"parameters": switches}
+        },
         "/health": {"get": operation("The engine is idle or making progress.", {}, (503,))},
         "/metrics": {"get": operation("Prometheus metrics.", {"text/plain": {}})},
         "/openapi.json": {"get": operation("This document.", {"application/json": {}})},
         "/": {"get": operation("A page that chats with the model.", {"text/html": {}})},
     }
-    components: Schema = {"schemas": _requests(names, info) | _replies()}
+    components: Schema = {"schemas": _requests(names, info, config.chat.max_logprobs) | _replies()}
     if config.server.api_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for closed in (one for path in paths.keys() - OPEN_PATHS for one in paths[path].values()):
             closed["security"] = [{"key": []}]
             closed["responses"]["401"] = _failure(401)
     about = {"title": "aquaserve", "version": __version__}
-    return {"openapi": "3.1.0", "info": about, "paths": paths, "components": components}
+    servers = {"servers": [{"url": config.server.root_path}]} if config.server.root_path else {}
+    return {"openapi": "3.1.0", "info": about, **servers, "paths": paths, "components": components}
 
 
-def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
+def _requests(names: Schema, info: EngineInfo, max_logprobs: int) -> dict[str, Schema]:
     bodies = [(kind, "validation") for kind in (ChatBody, CompletionBody, ResponsesBody, MessagesBody)]
     schemas = models_json_schema(bodies, ref_template=_ref("{model}")["$ref"])[1]["$defs"]  # type: ignore[arg-type]
     chat, completion, message = (schemas[name]["properties"] for name in ("ChatBody", "CompletionBody", "Message"))
@@ -94,7 +102,8 @@ def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
     token = _between(0, info.vocab_size - 1, _INTEGER)
     prompt = _either(_STRING | {"minLength": 1}, _list(token, minItems=1))
     completion["prompt"] = _either(prompt, _list(prompt, minItems=1, maxItems=MAX_CHOICES))
-    completion["logprobs"] = _either(completion["logprobs"], {"const": False})
+    alternatives = chat["top_logprobs"] = _between(0, max_logprobs, _INTEGER)
+    completion["logprobs"] = _either(alternatives, {"const": False})
     part = {"type": "object", "properties": {"type": {"const": "text"}, "text": _STRING}, "required": ["text"]}
     message["content"] = _either(_STRING, _list(part))
     listed = {"ResponsesBody": ["input"], "InputItem": ["content", "summary", "output"], "MessagesBody": ["system"]}
@@ -107,6 +116,9 @@ def _requests(names: Schema, info: EngineInfo) -> dict[str, Schema]:
         fields["min_tokens"] = _between(0, info.max_model_len, _INTEGER)
         fields |= {
             "model": names,
+            "priority": _INTEGER,
+            "prompt_logprobs": alternatives,
+            "return_progress": _BOOLEAN,
             "temperature": _NUMBER | {"minimum": 0},
             "repetition_penalty": _NUMBER | {"exclusiveMinimum": 0},
             "stop": _either(fields["stop"]["items"], fields["stop"]),

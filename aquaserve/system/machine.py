@@ -50,6 +50,7 @@ def available_memory() -> int:
     available = kilobytes * 1024 if kilobytes else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for controller, limit, kinds in (
         ("", "memory.max", ("anon", "shmem")),
+        ("", "memory.high", ("anon", "shmem")),  # past which a process is throttled to a crawl
         ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
     ):
         for group in _groups(controller):

@@ -48,7 +48,7 @@ def make_tiers(cache: KVCache, spec: ModelSpec, config: EngineConfig, bundle: Bu
     host = HostStore(min(wanted, int(HOST_MOST * available)), cache.stored_sizes()[0]) if wanted else None
     if not config.kv_cache_dir:
         return TierManager(cache, b"", host, None, config.max_num_seqs) if host else None
-    disk = DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES)
+    disk = DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES, config.kv_cache_dir_max_age)
     namespace = disk_namespace(spec.for_bundle(bundle, config.cache_mode), bundle_digest(bundle))
     return TierManager(cache, namespace, host, disk, config.max_num_seqs)
 

@@ -2,6 +2,7 @@
 
 llguidance doesn't limit the work of compiling, so a client's grammar must first pass `frontend/grammar_trial.py`.
 It limits that of a mask loosely, so a grammar that once holds up a step is failed for every output that uses it.
+All of a step's masks share a budget, and a draw whose mask doesn't fit in it is postponed.
 """
 
 import time
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _KEPT_GRAMMARS = 32
 MASK_CPU_SECONDS = 0.2  # an ordinary mask takes about a millisecond
+STEP_CPU_SECONDS = 0.025  # after which a step begins no further mask
 
 
 class _TokenizerAdapter:
@@ -76,7 +78,7 @@ class _CompiledGrammar:
     """What all outputs of one grammar share."""
 
     start: "LLMatcher"  # never advanced, only copied
-    too_slow: bool = False
+    slowest: float = 0.0  # of its masks so far, in seconds
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class GrammarMatcher:
         self._matcher: LLMatcher | None = None  # made late, so that a waiting request holds none
         self._taken = prompt_length
 
+    @property
+    def slowest(self) -> float:
+        """The seconds that its grammar's slowest mask took, for any output."""
+        return self._compiled.slowest
+
     def allowed(self, tokens: Sequence[int], vocab_size: int, may_end: bool) -> NDArray[np.int32]:
         """A bit for each token that can follow these. There is always one: where nothing else can, an end does."""
         words = np.zeros(-(-vocab_size // 32), np.uint32)  # a model may pad its vocabulary beyond the tokenizer's
@@ -120,7 +127,7 @@ class GrammarMatcher:
         return words.view(np.int32)
 
     def _mask(self, tokens: Sequence[int]) -> bytes | None:
-        if self._compiled.too_slow:
+        if self.slowest > MASK_CPU_SECONDS:
             return None
         matcher = self._matcher = self._matcher or self._compiled.start.deep_copy()
         began = time.thread_time()
@@ -128,5 +135,5 @@ class GrammarMatcher:
             matcher.consume_token(token)
         self._taken = len(tokens)
         mask = matcher.compute_bitmask()
-        self._compiled.too_slow = time.thread_time() - began > MASK_CPU_SECONDS
+        self._compiled.slowest = max(self.slowest, time.thread_time() - began)
         return None if matcher.is_error() else mask

@@ -1,5 +1,7 @@
 """Launches a plan: its moves between forms and tiers, the forward pass, and the sampling that its requests need."""
 
+import time
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from aquaserve.kv_cache.group import Batch
 from aquaserve.kv_cache.layout import Span
 from aquaserve.kv_cache.tiers import TierManager
 from aquaserve.models.loading.model import Model
+from aquaserve.worker import grammar
 from aquaserve.worker.graphs import StepGraphs
 from aquaserve.worker.logprobs import PendingLogprobs
 from aquaserve.worker.pending_step import PendingStep
@@ -69,6 +72,7 @@ class ModelRunner:
         step = PendingStep(plan, [self.requests[chunk.request_id] for chunk in plan.chunks])
         if plan.chunks:
             self._compute(step, previous)
+        step.states += map(self.requests.__getitem__, plan.redraws)
         if plan.slow and self.ids.is_cuda:  # its time is what the other requests are owed, so it must be the real one
             torch.cuda.current_stream(self.ids.device).synchronize()
         return step
@@ -139,15 +143,16 @@ class ModelRunner:
         """Keeps the hidden states and scores the prompts that were asked for, and checks for overflow."""
         due = set(step.due) if len(step.due) < len(step.states) else None
         for index, (state, span) in enumerate(zip(step.states, batch.spans, strict=True)):
-            if not state.reports and span.end - span.start == 1 and (due is None or index in due):
-                continue  # its draw fails if it overflows
+            draws = span.end - span.start == 1 and not state.matcher and (due is None or index in due)
+            if draws and not state.reports:
+                continue  # its draw fails if it overflows, and can't be postponed
             rows, scored = slice(*batch.rows[index : index + 2]), state.params.prompt_logprobs is not None
             if state.params.hidden_states:
                 step.hidden_states[index] = hidden[rows].clone()
             if scored:
                 step.prompt_logprobs[index] = self._score_prompt(state, span, hidden[rows])
             # Sealing would turn an overflow into plausible numbers, which others would then share.
-            if (scored or span.filled) and (span.end - span.start > 1 or index not in step.due):
+            if (scored or span.filled) and not draws:
                 step.checked[index] = rows
         if step.checked:
             sums = self._row_sums[: len(hidden)] if batch.prompts else hidden.sum(1, dtype=torch.float32)
@@ -156,9 +161,38 @@ class ModelRunner:
     def sample(self, step: PendingStep) -> None:
         """Draws a launched step's tokens. The results of the step before it must have been read."""
         logits, step.logits = step.logits, None
-        if logits is None:
-            return
-        self._draw(step, logits)
+        redraws = list(range(len(step.states) - len(step.plan.redraws), len(step.states)))
+        if constrained := redraws + [index for index in step.due if step.states[index].matcher]:
+            logits = self._with_masks(step, logits, constrained)
+        if logits is not None:
+            self._draw(step, logits)
+
+    def _with_masks(self, step: PendingStep, logits: Tensor | None, constrained: list[int]) -> Tensor | None:
+        """Makes the masks that the step has time for, and postpones the other draws. Returns the logits to draw from.
+
+        The longest wait is always served. Then the quickest grammars go first, so that a slow one delays only itself.
+        """
+        states, (first, *others) = step.states, constrained
+        states[first].allowed(self.sampler.vocab)
+        others.sort(key=lambda index: states[index].slowest_mask)
+        step.postponed, due = {index for index in others if not self._make_mask(step, index)}, step.due
+        if not (step.postponed or step.plan.redraws):
+            return logits
+        for index, row in zip(due, () if logits is None else logits, strict=True):
+            states[index].held_logits = row.clone() if index in step.postponed else row
+        step.due = [index for index in sorted({*due, *constrained}) if index not in step.postponed]
+        return torch.stack([states[index].take_logits() for index in step.due])
+
+    def _make_mask(self, step: PendingStep, index: int) -> bool:
+        """Makes a chunk's next mask, if it has a grammar. Returns False if the step has no time left for that."""
+        if not step.states[index].matcher:
+            return True
+        if step.mask_seconds >= grammar.STEP_CPU_SECONDS:
+            return False
+        began = time.thread_time()
+        step.states[index].allowed(self.sampler.vocab)
+        step.mask_seconds += time.thread_time() - began
+        return True
 
     def verify(self, step: PendingStep, results: StepResults) -> StepResults:
         """Goes on drawing for each chunk while its last token is the one that was drafted.
@@ -168,7 +202,7 @@ class ModelRunner:
         """
         later: dict[int, list[tuple[int, Logprob | None]]] = {index: [] for index in step.drafted}
         last, position = results, 0
-        while due := [index for index in step.drafted if _was_drafted(step, index, position, last)]:
+        while due := [i for i in step.drafted if _was_drafted(step, i, position, last) and self._make_mask(step, i)]:
             assert step.draft_logits is not None
             (rows,) = on_device(self.ids.device, np.array([step.drafted[index][position] for index in due]))
             self._draw(turn := PendingStep(step.plan, step.states, due), step.draft_logits.index_select(0, rows))

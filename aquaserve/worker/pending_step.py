@@ -16,12 +16,12 @@ class PendingStep:
     """A launched step, whose results may still be on the device. Chunks are named by their index in the plan."""
 
     plan: SchedulerOutput
-    states: list[RequestState]  # of each chunk's request
+    states: list[RequestState]  # of each chunk's request, and then of each redraw's
     due: list[int] = field(default_factory=list)  # the chunks that draw a token
     logits: Tensor | None = None  # theirs, until they have drawn
-    drafted: dict[int, range] = field(
-        default_factory=dict
-    )  # chunks with drafts, and the rows of the logits after those
+    postponed: set[int] = field(default_factory=set)  # those that were due, and whose masks had to wait
+    mask_seconds: float = 0.0
+    drafted: dict[int, range] = field(default_factory=dict)  # chunks with drafts, and the logits' rows after those
     draft_logits: Tensor | None = None
     sampled: Tensor | None = None  # the tokens, on the device
     drawers: list[RequestState] = field(default_factory=list)  # whose each of those is
@@ -52,4 +52,5 @@ class PendingStep:
             self.hidden_states,
             overflowed | {index for index, token in tokens.items() if token < 0},
             {index for index, state in enumerate(self.states) if state.matcher and state.matcher.failed},
+            postponed=self.postponed,
         )

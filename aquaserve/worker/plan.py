@@ -41,10 +41,11 @@ class SchedulerOutput:
     cache_operations: CacheOperations = CacheOperations()
     new_blocks: tuple[int, ...] = ()  # those that have changed hands since the last plan
     slow: bool = False  # its requests attend to records, and the others sit it out
+    redraws: tuple[int, ...] = ()  # requests whose draws were postponed, the longest wait first
 
 
 class StepResults(NamedTuple):
-    """What came of a step, by each chunk's index in the plan."""
+    """What came of a step, by each chunk's index in the plan. Its redraws are numbered on from its chunks."""
 
     tokens: Mapping[int, int]  # of the chunks that were due one
     logprobs: Mapping[int, Logprob] = {}
@@ -53,3 +54,4 @@ class StepResults(NamedTuple):
     overflowed: Set[int] = frozenset()  # their activations are not finite
     grammar_failed: Set[int] = frozenset()
     after_drafts: Mapping[int, list[tuple[int, Logprob | None]]] = {}  # the token drawn after each accepted draft
+    postponed: Set[int] = frozenset()  # they were due a token, but the step had no time for their grammars' masks

@@ -3,6 +3,7 @@
 import torch
 
 from aquaserve.config.paging import PAGE
+from aquaserve.config.settings import USUAL_LOGPROBS
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.models.loading.model import Model
@@ -11,7 +12,7 @@ from aquaserve.worker.logprobs import PendingLogprobs
 from aquaserve.worker.model_runner import LOGIT_ROWS, ModelRunner
 from aquaserve.worker.pending_step import PendingStep
 from aquaserve.worker.plan import SchedulerOutput
-from aquaserve.worker.request import MAX_LOGPROBS, Request, SamplingParams
+from aquaserve.worker.request import Request, SamplingParams
 from aquaserve.worker.request_state import RequestState
 
 
@@ -22,8 +23,8 @@ def largest_step(model: Model, tokens: int, seqs: int) -> None:
     runner = ModelRunner(model, KVCache(decoder.ops, layout, placement, tokens, 1), tokens, seqs)
     hidden = runner.forward(tokens, True).zero_()  # attention wrote nothing, so they could be anything
     scored = min(tokens, LOGIT_ROWS)
-    PendingLogprobs(decoder.logits(hidden[:scored]), runner.ids[:scored], [MAX_LOGPROBS] * scored)
-    request = Request(0, (0,), SamplingParams(top_p=0.9, logit_bias={0: 1}, logprobs=MAX_LOGPROBS))
+    PendingLogprobs(decoder.logits(hidden[:scored]), runner.ids[:scored], [USUAL_LOGPROBS] * scored)
+    request = Request(0, (0,), SamplingParams(top_p=0.9, logit_bias={0: 1}, logprobs=USUAL_LOGPROBS))
     states = [RequestState(request, frozenset(), decoder.spec.vocab) for _ in range(seqs)]
     runner.sample(PendingStep(SchedulerOutput(0), states, list(range(seqs)), decoder.logits(hidden[:seqs])))
 

@@ -5,8 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 from aquaserve.worker.grammar import Grammar
 
-MAX_LOGPROBS = 20
-
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -34,6 +32,8 @@ class SamplingParams:
     hidden_states: bool = False  # report the last layer's output for each position that is computed
     cache_salt: str = field(default="", repr=False)  # only requests with the same one share cached prefixes
     grammar: Grammar | None = None  # once it allows nothing more the output stops, despite min_tokens and ignore_eos
+    priority: int = 0  # the least is served first
+    reports_progress: bool = False  # through its prompt, in outputs that come before the first token's
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Request:
     id: int  # unique among unfinished requests
     prompt: tuple[int, ...]
     params: SamplingParams
+    group: int | None = None  # the id of the first of the choices that were submitted together with it
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,5 @@ class EngineOutput(NamedTuple):
     error_code: str | None = None  # set if the request itself is at fault, and not the engine
     cached_tokens: int = 0  # of the prompt, which were not computed for this request; in the first output
     hidden_states: tuple[Any, ...] = ()  # tensors, [positions, hidden], of the steps since the last output
+    started: float = 0  # when it was first given work, by the monotonic clock; in the first output
+    progress: int = 0  # if not 0, so many of the prompt's tokens are done, and there is no token yet

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping
 
 import numpy as np
+from torch import Tensor
 
 from aquaserve.kernels.layout import DRAW
 from aquaserve.worker.grammar import GrammarMatcher
@@ -29,6 +30,8 @@ class RequestState:
         # Whether the host has a say in its draws.
         self.steered = bool(self.masked or params.logit_bias or params.min_tokens or params.bad_sequences)
         self._mask: np.ndarray | None = None
+        self._mask_at = 0  # the length for which its grammar made that
+        self.held_logits: Tensor | None = None  # of a draw that was postponed
         self.reports = params.hidden_states or params.prompt_logprobs is not None  # on more than its last position
         self.num_scored = 0  # prompt tokens whose log-probabilities were reported
 
@@ -36,10 +39,20 @@ class RequestState:
     def _is_short(self) -> bool:
         return len(self.tokens) - len(self.prompt) < self.params.min_tokens
 
+    @property
+    def slowest_mask(self) -> float:
+        return self.matcher.slowest if self.matcher else 0.0
+
+    def take_logits(self) -> Tensor:
+        logits, self.held_logits = self.held_logits, None
+        assert logits is not None
+        return logits
+
     def allowed(self, vocab: int) -> np.ndarray:
         """The mask for the next token, of its grammar or its allowed tokens."""
-        if self.matcher:
-            return self.matcher.allowed(self.tokens, vocab, not (self._is_short or self.params.ignore_eos))
+        if self.matcher and self._mask_at != (length := len(self.tokens)):
+            may_end = not (self._is_short or self.params.ignore_eos)
+            self._mask, self._mask_at = self.matcher.allowed(self.tokens, vocab, may_end), length
         if self._mask is None:
             bits = np.zeros(vocab + -vocab % 32, np.uint8)
             bits[list(self.params.allowed_token_ids)] = 1

@@ -72,6 +72,8 @@ def test_the_page_has_plots_needs_no_other_file_and_keeps_text_as_text(run):
     plots = [ElementTree.fromstring(svg) for svg in re.findall(r"<svg.*?</svg>", html, re.DOTALL)]
     dots = [dot.attrib for plot in plots for dot in plot.iter("circle")]
     assert len(plots) >= 3 and all(0 <= float(dot["cx"]) <= 400 and 0 <= float(dot["cy"]) <= 220 for dot in dots)
+    labels = [text.text for plot in plots for text in plot.iter("text") if text.get("class") == "load"]
+    assert "×1" in labels and any(label.endswith("/s") for label in labels) and "whole p99 ms" in html
     assert len(dots) >= sum(stage["sent"] for stage in found["stages"])
 
 

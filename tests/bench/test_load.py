@@ -59,13 +59,26 @@ def test_a_stage_stops_sending_at_its_time_and_waits_for_every_reply(load):
     assert len(stage.replies) <= (load.concurrency or 50)
 
 
-@pytest.mark.parametrize(("capacity", "users", "rates"), [(10, [1, 4, 16, 64], [3, 5, 7, 9]), (0, [1], [])])
-def test_a_sweep_adds_users_until_throughput_levels_off_and_then_offers_shares_of_it(capacity, users, rates):
+def test_a_stage_is_named_for_the_load_that_it_applied():
+    assert run(Server(lambda: asyncio.sleep(0.01)), Load(256), requests=6).applied == Load(6)
+    assert run(Server(lambda: asyncio.sleep(0)), Load(rate=50), requests=1).applied == Load(1)
+
+    async def block_the_loop():
+        time.sleep(0.02)
+
+    assert run(Server(block_the_loop), Load(rate=10_000), requests=5).applied.rate <= 50
+
+
+@pytest.mark.parametrize(
+    ("capacity", "requests", "users", "rates"),
+    [(10, math.inf, [1, 4, 16, 64], [3, 5, 7, 9]), (0, math.inf, [1], []), (10, 6, [1, 4, 6], [1.8, 3, 4.2, 5.4])],
+)
+def test_a_sweep_adds_users_until_throughput_levels_off_and_then_offers_shares_of_it(capacity, requests, users, rates):
     class Modelled(Driver):
         async def run(self, load):
             return Stage(load, 0, 1, 0, [SimpleNamespace(error=None)] * min(load.concurrency or 0, capacity))
 
     async def main():
-        return [stage.load async for stage in Modelled(*[None] * 6).sweep()]
+        return [stage.load async for stage in Modelled(None, None, True, requests, 1, None).sweep()]
 
     assert asyncio.run(main()) == [*map(Load, users), *(Load(rate=pytest.approx(rate)) for rate in rates)]

@@ -45,3 +45,11 @@ def test_a_table_and_messages_for_the_completions_route_are_refused(tmp_path):
         read(tmp_path, "p.csv", "id,prompt\n1,Why?")
     with pytest.raises(UserError, match="--endpoint completions"):
         read(tmp_path, "p.jsonl", '{"messages": [{"role": "user", "content": "b"}]}', chat=False)
+
+
+def test_a_json_array_has_strings_or_objects_and_text_may_start_with_a_bracket(tmp_path):
+    assert read(tmp_path, "p.json", '[\n "a",\n {"prompt": "b", "max_tokens": 3}\n]', "utf-16") == [("a", 9), ("b", 3)]
+    assert read(tmp_path, "prompts", "[INST] a\n[INST] b") == [("[INST] a", 9), ("[INST] b", 9)]
+    for text, cause in (('["a", 1]', "item 2,"), ("[]", "no prompts"), ('["a",]', "not valid JSON")):
+        with pytest.raises(UserError, match=cause):
+            read(tmp_path, "p.json", text)

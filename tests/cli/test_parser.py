@@ -11,6 +11,7 @@ import pytest
 from aquaserve.cli.main import COMMANDS, make_parser
 from aquaserve.cli.parser import CommandParser
 from aquaserve.config.settings import Config
+from aquaserve.config.vllm_flags import notices
 
 PARSER = make_parser()
 
@@ -56,7 +57,9 @@ def test_the_model_is_a_word_or_a_flag(line):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_reads_its_variable(command, monkeypatch, capsys):
     """Whatever a flag makes of the value 1, be it a setting or a refusal, its variable makes the same."""
-    required = {"eval": "--text=t", "convert": "m --out=o"}.get(command, "").split()
+    required = {"eval": "--text=t", "convert": "m --out=o", "run-batch": "--input-file=i --output-file=o"}.get(
+        command, ""
+    ).split()
 
     def outcome(words):
         try:
@@ -115,13 +118,13 @@ def test_a_bad_variable_is_named(monkeypatch, refusal, name, value):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--tensor_parallel_size 2", "--tensor-parallel-size/-tp: a model runs on one device"),
+        ("--tensor_parallel_size 2", "--tensor-parallel: a model runs on one device"),
         ("-pp 4", "only 1 is accepted"),
         ("-q gguf", "'gguf' is not supported"),
         ("--enable-lora", "LoRA is not supported"),
         ("--lora-modules a=b c=d", "LoRA is not supported"),
         ("--speculative-model a", "--speculative-config"),
-        ("--kv-cache-dtype fp8", "--kv-cache and --kv-bits"),
+        ("--kv-cache-dtype int2", "--kv-cache and --kv-bits"),
         ("--tool-call-parser kimi_k2", "hermes"),
         ("--hf-overrides [1]", "not a JSON object"),
         ("--allowed-origins [*]", "not a list"),
@@ -134,7 +137,7 @@ def test_what_we_lack_is_refused_by_name_in_one_line(refusal, flags, cause):
     assert cause in refusal(f"serve m {flags}")
 
 
-@pytest.mark.parametrize("flags", ["--api-keys secret", "--apikey=secret", "--api-key secreté", "--hf-token secret"])
+@pytest.mark.parametrize("flags", ["--api-keys secret", "--apikey=secret", "--api-key secreté", "--hf-token secreté"])
 def test_no_refusal_shows_a_key(refusal, flags):
     assert "secret" not in refusal(f"serve m {flags}")
 
@@ -145,8 +148,76 @@ def test_flags_that_ask_for_nothing_change_nothing():
     assert vars(args).items() >= vars(parse("serve m")).items()
 
 
+def test_every_bad_flag_is_reported_at_once(monkeypatch, capsys):
+    monkeypatch.setenv("AQUASERVE_KV_BITS", "99")
+    with pytest.raises(SystemExit, match="2"):
+        parse("serve m --port x -tp 2 --enable-lora --colour red -z --dtype int3")
+    lines = capsys.readouterr().err.splitlines()
+    named = "AQUASERVE_KV_BITS", "--port", "--tensor-parallel-size", "--enable-lora", "--dtype", "--colour", "-z"
+    assert all(name in line for name, line in zip(named, lines, strict=True))
+
+
+def test_a_config_file_yields_to_the_command_line_and_overrides_variables(tmp_path, monkeypatch):
+    text = """
+        model: from-file
+        host: "::1"
+        port: 1
+        api_key: [a, b]
+        served-model-name: [c, d]
+        enable-prefix-caching: false
+        no-enforce-eager: false
+        allowed-origins: ["*"]
+        hf-overrides: {rope_theta: 5}
+        default-chat-template-kwargs.enable_thinking: false
+        max-model-len: 32k
+        revision:
+    """
+    (tmp_path / "c.yaml").write_text(text, "utf-16", newline="\r\n")
+    monkeypatch.setenv("AQUASERVE_HOST", "0.0.0.0")
+    args = parse(f"serve --port 2 --config {tmp_path}/c.yaml --served-model-name e")
+    assert (args.model, args.host, args.port, args.api_key, args.served_model_name) == (
+        "from-file",
+        "::1",
+        2,
+        ["a", "b"],
+        ["e"],
+    )
+    assert (args.enable_prefix_caching, args.enforce_eager, args.allowed_origins) == (False, True, ("*",))
+    assert (args.hf_overrides, args.default_chat_template_kwargs) == ({"rope_theta": 5}, {"enable_thinking": False})
+    assert (args.max_model_len, args.revision, parse(f"serve m --config={tmp_path}/c.yaml").model) == (32000, None, "m")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("port: http", "c.yaml, port: 'http' is not a whole number"),
+        ("enforce-eager: perhaps", "c.yaml, enforce-eager: 'perhaps'"),
+        ("max-model-length: 9", "Did you mean --max-model-len?"),
+        ("- port", "a flag's name and its value"),
+        ("port: 1\napi-key: [secret", "line 2, is not valid YAML"),
+    ],
+)
+def test_a_fault_in_a_config_file_is_placed(refusal, tmp_path, text, cause):
+    (tmp_path / "c.yaml").write_text(text)
+    error = refusal(f"serve m --config {tmp_path}/c.yaml")
+    assert cause in error and "secret" not in error
+
+
+def test_dotted_flags_build_a_json_value():
+    line = """--speculative-config.method ngram --speculative_config.num-speculative-tokens=3 -O3
+        --hf-overrides '{"a": {"b": 1}}' --hf-overrides.a.c True"""
+    args = parse(f"serve org/m.5 {line}")
+    assert (args.model, args.speculative_config.tokens, args.hf_overrides) == ("org/m.5", 3, {"a": {"b": 1, "c": True}})
+
+
+def test_flags_that_change_nothing_get_a_notice():
+    assert not notices(vars(parse("serve m -tp 1 --kv-cache-dtype auto --no-enable-lora")))
+    ignored, substituted = notices(vars(parse("serve m --swap-space 4 --no-async-scheduling --kv-cache-dtype fp8")))
+    assert "--swap-space, --async-scheduling" in ignored and "--kv-cache exact" in substituted
+
+
 def test_keys_stay_out_of_the_settings_repr():
-    config = Config.from_settings(vars(parse("serve m --api-key secret")))
+    config = Config.from_settings(vars(parse("serve m --api-key secret --hf-token secret")))
     assert config.server.api_key == ("secret",)
     assert "secret" not in repr(config)
 

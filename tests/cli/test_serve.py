@@ -3,17 +3,23 @@
 import io
 import shlex
 import socket
+import sys
 from dataclasses import replace
 from unittest import mock
 
 import pytest
+import transformers
 
 from aquaserve.calibration.background import calibrates_beside
 from aquaserve.cli.main import main
 from aquaserve.config.settings import ChatConfig, EngineConfig, ServerConfig
+from aquaserve.frontend.defaults import read_reply_limit, read_sampling_defaults
+from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.server.http.guards import with_guards
+from aquaserve.server.http.statuses import StatusCounts
 from aquaserve.system import machine
+from aquaserve.tokenizer.loading import load_tokenizer
 
 
 @pytest.fixture
@@ -68,7 +74,7 @@ def test_a_command_line_written_for_vllm_reaches_every_setting(serve, tiny, tmp_
         allowed_headers=("authorization",),
         allow_credentials=True,
     )
-    cors = with_guards(None, config.server)
+    cors = with_guards(None, config.server, StatusCounts("a"))
     assert (list(cors.allow_origins), list(cors.allow_methods)) == (["https://a.example"], ["GET", "POST"])
 
 
@@ -129,6 +135,9 @@ def test_replicas_get_the_same_settings_as_one_server(serve, monkeypatch):
     [
         ("--model=", "Name a model"),
         ("--ray-address auto", "without --replicas"),
+        ("--ssl-keyfile key.pem", "without --ssl-certfile"),
+        ("--ssl-certfile absent.pem", "Can't read absent.pem"),
+        ("--kv-cache-dir-max-age 1h", "without --kv-cache-dir"),
         ("--chat-template chatml.jinja", "Can't read chatml.jinja"),
         ("""--hf-overrides '{"hidden_act": "gelu"}'""", "'gelu' is not supported"),
         ("""--hf-overrides '{"rope_scaling": "yarn"}'""", "must be JSON objects"),
@@ -159,3 +168,26 @@ def test_weights_past_the_containers_limit_are_refused_before_they_are_loaded(
     (error,) = capsys.readouterr().err.splitlines()
     assert "weights need 1 MiB" in error and "--dtype bfloat16" in error
     assert serve("--kernels cpu --dtype bfloat16").model.dtype == "bfloat16"
+
+
+def test_another_tokenizer_replaces_the_models_and_one_that_is_too_large_is_refused(serve, tiny, tmp_path, capsys):
+    other = transformers.AutoTokenizer.from_pretrained(tiny[0], chat_template="{{ 1 }}")
+    other.save_pretrained(tmp_path / "other")
+    model = serve(f"--tokenizer {tmp_path}/other").model
+    assert (load_tokenizer(model.path).chat_template, load_tokenizer(tiny[0]).chat_template) == ("{{ 1 }}", None)
+    assert Checkpoint(model.path).fingerprint() == Checkpoint(tiny[0]).fingerprint()
+    assert serve(f"""--tokenizer {tmp_path}/other --hf-overrides '{{"vocab_size": 200}}'""") == 1
+    assert "301 tokens, but the model knows only 200" in capsys.readouterr().err
+
+
+def test_the_generation_config_is_the_models_nobodys_or_a_folders(serve, tmp_path):
+    for name, fields in (
+        ("model", '{"top_k": 7, "max_new_tokens": 3}'),
+        ("mine", '{"top_p": 0.5, "max_new_tokens": 9}'),
+    ):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "generation_config.json").write_text(fields)
+    for flag, want in (("auto", (7, 1, sys.maxsize)), ("vllm", (0, 1, sys.maxsize)), (tmp_path / "mine", (0, 0.5, 9))):
+        chat = serve(f"--generation-config {flag}").chat
+        defaults = read_sampling_defaults(tmp_path / "model", chat)
+        assert (defaults.top_k, defaults.top_p, read_reply_limit(chat)) == want

@@ -16,6 +16,25 @@ from tests.tokenizer import tiny_tokenizers
 DASHBOARD = json.loads((DOCKER / "monitoring/dashboard.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
 
+# The panels of vLLM 0.36's dashboard, by the way in which each reads its metric.
+VLLMS = {
+    "histogram_quantile(0.9, sum by(le) (rate({}_bucket{}[5m])))": (
+        *("e2e_request_latency_seconds", "inter_token_latency_seconds", "time_to_first_token_seconds"),
+        *("request_time_per_output_token_seconds", "request_prompt_tokens", "request_generation_tokens"),
+    ),
+    "rate({}_sum{}[5m])": (
+        *("request_queue_time_seconds", "request_prefill_time_seconds", "request_decode_time_seconds"),
+        "request_max_num_generation_tokens",
+    ),
+    "rate({}_total{}[5m])": ("prompt_tokens", "generation_tokens", "request_success"),
+    "{}{}": ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"),
+}
+VLLM_TARGETS = [
+    {"expr": form.format(f"vllm:{name}", '{model_name=~"$model"}'), "legendFormat": ""}
+    for form, names in VLLMS.items()
+    for name in names
+]
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -69,7 +88,7 @@ def test_prometheus_answers_each_query_with_numbers_and_the_labels_of_its_legend
             for series in evaluate(target["expr"])
         )
 
-    unanswered, deadline = TARGETS, time.monotonic() + 120
+    unanswered, deadline = TARGETS + VLLM_TARGETS, time.monotonic() + 120
     while unanswered := [target for target in unanswered if not answered(target)]:
         assert time.monotonic() < deadline, unanswered
         server.complete("Hello")  # a rate needs traffic between two scrapes

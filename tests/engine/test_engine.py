@@ -366,3 +366,16 @@ def test_a_failed_step_also_fails_the_requests_that_were_in_flight_and_no_others
     with watching(engine, lambda *_: 1 / 0):
         assert sorted((output.id, output.finish) for output in engine.step()) == [(0, "error"), (1, "error")]
     assert [(output.id, output.finish) for output in engine.run([])] == [(2, None), (2, "length")]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_reports_its_prompts_progress_and_goes_on_through_a_reset(model, overlap):
+    def outputs(resets):
+        engine = poisoned(model, overlap=overlap, max_num_batched_tokens=100, enable_prefix_caching=True)
+        engine.add(Request(0, prompt(250), greedy(9, reports_progress=True)))
+        found = [output for _ in range(6) for output in engine.step()]
+        found += engine.reset_prefix_cache(disk=False) if resets else []
+        return [(output.progress, output.token) for output in (*found, *engine.run([]))]
+
+    assert outputs(True) == outputs(False)
+    assert outputs(False)[:2] == [(100, None), (200, None)] and len(outputs(False)) == 11

@@ -3,6 +3,7 @@ from dataclasses import fields, replace
 
 import pytest
 
+from aquaserve.config.settings import ChatConfig
 from aquaserve.frontend.defaults import read_sampling_defaults
 from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.tokenizer import Tokenizer
@@ -21,7 +22,10 @@ def plan(folder, tmp_path):
     def plan(generation_config=None, **body):
         if generation_config is not None:
             (tmp_path / "generation_config.json").write_text(json.dumps(generation_config))
-        return prepare(inputs_of(tokenizer, read_sampling_defaults(tmp_path), replace(INFO, max_model_len=100)), **body)
+        return prepare(
+            inputs_of(tokenizer, read_sampling_defaults(tmp_path, ChatConfig()), replace(INFO, max_model_len=100)),
+            **body,
+        )
 
     return plan
 

@@ -18,6 +18,7 @@ import pytest
 from aquaserve.kv_cache import disk
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.system.errors import UserError
+from tests.server.live_server import eventually
 
 DATA_BYTES = 30_000
 FILE_BYTES = DATA_BYTES + 56
@@ -417,3 +418,16 @@ def test_the_count_heals_when_pages_are_deleted_behind_its_back(tmp_path):
         path(tmp_path, number).unlink()
     store.put(key(10), page(10))
     assert (held(tmp_path), store.usage()) == ([7, 8, 9, 10], (4, 4 * FILE_BYTES))
+
+
+def test_pages_that_go_unused_expire_at_a_start_and_while_the_server_is_idle(tmp_path):
+    writer = DiskStore(tmp_path, 2**30)
+    for number in range(3):
+        writer.put(key(number), page(number))
+    os.utime(path(tmp_path, 0), (0, 0))
+    store = DiskStore(tmp_path, 2**30, max_age=3600)
+    assert [path(tmp_path, number).exists() for number in range(3)] == [False, True, True]
+    assert store.usage() == (2, 2 * FILE_BYTES)
+    idle = DiskStore(tmp_path, 2**30, max_age=0.2)
+    writer.put(key(4), page(4))
+    eventually(lambda: not list((tmp_path / "aquaserve-kv").glob("*.page")) and idle.usage() == (0, 0))

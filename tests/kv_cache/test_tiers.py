@@ -193,3 +193,14 @@ def test_stored_records_of_format_version_1_mean_the_same(start, tiny_bundle, ti
     sinks = torch.frombuffer(stored[last.offset + last.nbytes :], dtype=torch.float32).view(3, 2, 4, 128)
     cache = tiny[1](torch.tensor([PROMPT[:4]])).past_key_values.layers[2]
     assert torch.allclose(sinks[2], torch.cat([cache.keys, cache.values]).transpose(1, 2).flatten(2), atol=1e-4)
+
+
+def test_a_reset_empties_the_device_and_the_host_and_only_if_asked_the_disk(start):
+    engine = start(kv_host_memory_bytes=2**24)
+    _, answer = ask(engine)
+    engine.reset_prefix_cache(disk=False)
+    assert {place for place, pages in held(engine).items() if pages} == {("record", "disk")}
+    assert ask(engine)[0] == 5 * PAGE
+    engine.reset_prefix_cache(disk=True)
+    assert not any(held(engine).values())
+    assert ask(engine) == (0, pytest.approx(answer, abs=1e-4))

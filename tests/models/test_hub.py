@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
+from aquaserve.config.settings import ModelConfig
 from aquaserve.models.loading.checkpoint import Checkpoint
-from aquaserve.models.loading.hub import locate, locate_config
+from aquaserve.models.loading.hub import locate, locate_config, locate_model
 from aquaserve.system.errors import UserError
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
@@ -30,6 +31,7 @@ class Hub(BaseHTTPRequestHandler):
         if name == "mamba":
             files["config.json"] = b'{"model_type": "mamba"}'
         self.server.asked.append(file)
+        self.server.keys.add(self.headers.get("Authorization"))
         if name == "gated":
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         if name not in ("tiny", "gguf", "mamba", "cut"):
@@ -81,7 +83,7 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in tiny[0].iterdir()} | {"merges.txt": b"x"}
-        server.asked, server.moved, server.hangs = [], {}, None
+        server.asked, server.moved, server.hangs, server.keys = [], {}, None, set()
         point_at(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -180,3 +182,18 @@ def test_the_shards_that_the_index_names_and_all_templates_are_fetched_and_no_ot
     folder = locate("acme/tiny")
     assert {name: (folder / name).read_bytes() for name in wanted} == wanted
     assert len(Checkpoint(folder)) and not others.keys() & set(hub.asked)
+
+
+def test_a_download_folder_a_token_and_a_tokenizers_revision_are_used_also_with_no_hub(
+    hub, unplug, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AQUASERVE_CACHE_DIR", str(tmp_path / "ours"))
+    config = ModelConfig("acme/tiny", tokenizer_revision="v2", download_dir=tmp_path / "models", hf_token="hf_1")
+    folder = locate_model(config).path
+    assert hub.keys == {"Bearer hf_1"} and not (tmp_path / "hub").exists()
+    snapshots = tmp_path / "models/models--acme--tiny/snapshots"
+    sources = [(folder / name).readlink().parent for name in ("model.safetensors", "tokenizer.json")]
+    assert sources == [snapshots / COMMITS["main"], snapshots / COMMITS["v2"]]
+    assert not (sources[1] / "model.safetensors").exists()
+    unplug()
+    assert locate_model(config).path == folder

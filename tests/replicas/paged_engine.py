@@ -37,7 +37,9 @@ def main():
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("aquaserve").setLevel(logging.INFO)
-    server = ServerConfig(replicas=2, port=0, api_key=(KEY,), allowed_origins=("http://localhost:3000",))
+    server = ServerConfig(
+        replicas=2, port=0, root_path="/llm", api_key=(KEY,), allowed_origins=("http://localhost:3000",)
+    )
     folder = Path(sys.argv[1])
     (folder / "bundle").write_text("calibrated")
     engine = EngineConfig(kv_bundle=folder / "bundle", reserved_bytes=1)

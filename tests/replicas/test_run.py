@@ -14,9 +14,11 @@ import httpx
 import openai
 import psutil
 import pytest
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from aquaserve.config.paging import PAGE
+from tests.browser import chromium
 from tests.replicas.paged_engine import KEY
 from tests.server import live_server
 from tests.server.scripted_engine import BREAKS_STEP, SLOW
@@ -130,6 +132,29 @@ def stored_responses_are_found(service):
         create(input="On.", previous_response_id="resp_0")
 
 
+def the_page_chats_under_a_prefix_and_sums_the_replicas(service):
+    with chromium() as browser, browser.new_page() as page:
+        page.goto(f"{service.http.base_url}/llm/")
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
+        page.get_by_label("Message").fill("through the gateway")
+        page.keyboard.press("Enter")
+        expect(page.locator(".answer")).to_contain_text("through the gateway")
+        expect(page.locator("#mode")).to_contain_text("of 2.0 MiB")
+
+
+def a_reset_reaches_both_and_statuses_are_counted_once(service):
+    key = {"authorization": f"Bearer {KEY}"}
+    assert service.http.post("/reset_prefix_cache", headers=key).json() == {"success": True}
+    eventually(lambda: len(set(service.logged(r"replica (\w+): Forgot the cached prefixes"))) == 2)
+    counted = re.findall(
+        r'^http_requests_total.*code="(40[01])".*handler="/v1/completions".* (.+)',
+        service.http.get("/metrics").text,
+        re.M,
+    )
+    assert sorted(counted) == [("400", "1.0"), ("401", "1.0")]
+
+
 def local_addresses(processes):
     found = set()
     for process in processes:
@@ -159,6 +184,9 @@ def test_two_replicas_keep_their_conversations_and_outlive_a_kill(service, proxy
     read = eventually(lambda: service.metric("vllm:prompt_tokens_total"))
     assert len(read) == 2
     assert min(read.values()) > sum(read.values()) / 4
+
+    the_page_chats_under_a_prefix_and_sums_the_replicas(service)
+    a_reset_reaches_both_and_statuses_are_counted_once(service)
 
     # A client that leaves frees its replica, streamed or not.
     with service.stream("leaves"):

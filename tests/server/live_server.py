@@ -33,10 +33,10 @@ def config_for(folder, aliases=(), **settings):
 
 
 class LiveServer:
-    def __init__(self, load, folder, **settings):
+    def __init__(self, load, folder, config=None, process=None, **settings):
         self.status = Future()
         started = Future()
-        config = config_for(folder, **settings)
+        config = config or config_for(folder, **settings)
 
         async def run():
             self._loop = asyncio.get_running_loop()
@@ -46,7 +46,7 @@ class LiveServer:
 
         def main():
             try:
-                with EngineClient(load, config.engine.stall_seconds) as self.engine:
+                with EngineClient(load, config.engine.stall_seconds, process) as self.engine:
                     status = uvloop.run(run())
                 self.status.set_result(status)
             except Exception as error:

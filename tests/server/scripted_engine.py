@@ -65,6 +65,10 @@ class ScriptedEngine:
     def abort(self, id):
         self._running.pop(id, None)
 
+    def reset_prefix_cache(self, disk):
+        self._seen.clear()
+        return []
+
     def step(self):
         outputs = [output for script in self._running.values() if (output := next(script))]
         self._generated += len(outputs)
@@ -105,6 +109,8 @@ class ScriptedEngine:
             logging.getLogger("aquaserve").warning("The kernels are slow.")
         if params.seed == TOO_COMPLEX:
             yield EngineOutput(request.id, finish="error", error="Its grammar is too complex.", error_code="grammar")
+        if params.seed == STUCK and params.reports_progress:
+            yield EngineOutput(request.id, progress=3)
         while params.seed == STUCK:  # as in an endless prefill
             time.sleep(0.005)
             yield None
@@ -133,6 +139,10 @@ def _score(token, alternatives):
     value = -1 - token / 1000
     top = [(510, -0.5), (100, -0.75), (token, value), *((101 + rank, -2.0 - rank) for rank in range(17))]
     return Logprob(value, tuple(top[:alternatives]))
+
+
+def load(model, config):
+    return ScriptedEngine()
 
 
 def refuse_to_load():

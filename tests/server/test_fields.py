@@ -1,14 +1,19 @@
 """vLLM's further fields, and the operator's defaults."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from aquaserve.config.settings import ChatConfig
 from aquaserve.frontend.defaults import read_sampling_defaults
+from aquaserve.frontend.input_processor import InputProcessor
 from aquaserve.frontend.output_processor import OutputProcessor
+from aquaserve.frontend.request import GenerationRequest
 from aquaserve.kernels.choose import choose_backend
 from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.tokenizer.tokenizer import Tokenizer
-from aquaserve.worker.request import EngineOutput
+from aquaserve.worker.request import EngineOutput, SamplingParams
 from tests.server.replies import HELLO, Chat, inputs_of, prepare, tool
 from tests.server.scripted_engine import INFO
 from tests.tokenizer import tiny_tokenizers
@@ -113,12 +118,29 @@ def test_the_operator_can_have_caps_fitted_limit_replies_and_set_defaults(tmp_pa
         params(huge)
     assert params(huge, fit_max_tokens=True).max_tokens == INFO.max_model_len - 2
     assert params({"messages": HELLO}, override_generation_config={"max_new_tokens": 12}).max_tokens == 12
-    assert read_sampling_defaults(tmp_path, {"top_k": 3, "max_new_tokens": 12}).top_k == 3
+    assert (
+        read_sampling_defaults(
+            tmp_path, ChatConfig(override_generation_config={"top_k": 3, "max_new_tokens": 12})
+        ).top_k
+        == 3
+    )
     with pytest.raises(UserError, match="--override-generation-config: Invalid num_beams"):
-        read_sampling_defaults(tmp_path, {"num_beams": 2})
+        read_sampling_defaults(tmp_path, ChatConfig(override_generation_config={"num_beams": 2}))
 
     chat = Chat(tiny_tokenizers.byte_level(), chat_template="{{ mood }}", variables={"mood": "a"})
     prompts = [chat.plan(chat_template_kwargs=own).choices[0][0].tokens for own in ({}, {"mood": "b"})]
     assert [*map(list, prompts)] == [chat.tokens("a"), chat.tokens("b")]
     with pytest.raises(UserError, match="cannot set chat_template"):
         Chat(tiny_tokenizers.byte_level(), variables={"chat_template": "a"})
+
+
+def test_a_servers_seed_repeats_its_requests_seeds_in_their_order(folder):
+    def seeds(seed):
+        inputs = InputProcessor(
+            SimpleNamespace(info=INFO), Tokenizer.load(folder), SamplingParams(), ChatConfig(seed=seed)
+        )
+        asked = [GenerationRequest(["a", "a"], SamplingParams(seed=own), n=2) for own in (None, 7, None)]
+        return [params.seed for request in asked for _, params in inputs.prepare(request).choices]
+
+    first = seeds(0)
+    assert first == seeds(0) != seeds(1) and first[4:8] == seeds(1)[4:8] and len({*first[:4], *first[8:]}) == 8

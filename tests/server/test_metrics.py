@@ -17,7 +17,10 @@ VLLMS = {
         "prefix_cache_queries",
         "prefix_cache_hits",
     },
-    "histogram": {"time_to_first_token_seconds", "inter_token_latency_seconds", "e2e_request_latency_seconds"},
+    "histogram": {"time_to_first_token_seconds", "inter_token_latency_seconds", "e2e_request_latency_seconds"}
+    | {f"request_{stage}_time_seconds" for stage in ("queue", "prefill", "decode", "inference")}
+    | {f"request_{kind}_tokens" for kind in ("prompt", "generation", "max_num_generation")}
+    | {"request_time_per_output_token_seconds"},
 }
 
 

@@ -1,42 +1,30 @@
 """The page at `/`, in Chromium, against the real server with an engine that says its prompt back."""
 
 import json
-import os
 import re
-import shutil
+import subprocess
+import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from aquaserve.engine.info import CalibrationStatus
+from tests.browser import chromium
 from tests.server.adaptive_engine import AdaptiveEngine
 from tests.server.live_server import NAME, LiveServer, eventually
-from tests.server.scripted_engine import FAILS_LATE, SLOW
+from tests.server.scripted_engine import FAILS_LATE, SLOW, STUCK
 from tests.tokenizer import tiny_tokenizers
 
 KEY = "open-sesame"
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b> &amp; 日本'
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on PATH.")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+    with chromium() as browser:
         yield browser
-        browser.close()
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +72,14 @@ def visit(tab):
             tab.on(event, listener)
             stack.callback(tab.remove_listener, event, listener)
         yield visit
+    tab.get_by_role("button", name="New chat").click()
     tab.goto("about:blank")
     tab.unroute_all(behavior="ignoreErrors")
     assert not faults
 
 
 def say(page, text):
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
     return page.locator(".assistant").last
@@ -100,11 +90,11 @@ def test_a_chat_keeps_its_history_and_markup_stays_text(visit, server):
     expect(page.locator("#model")).to_have_text(NAME)
     reply = say(page, MARKUP)
     expect(reply).to_contain_text("prompt tokens were cached")
-    answer = reply.locator(".answer").text_content()
-    assert answer == server.chat(MARKUP).choices[0].message.content and MARKUP in answer
+    answer = server.chat(MARKUP).choices[0].message.content
+    assert reply.locator(".answer").text_content() == answer.strip() and MARKUP in answer
     assert page.locator("#log img, #log b").count() == 0 and page.title() == "aquaserve"
 
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     page.get_by_label("Temperature").clear()
     expect(say(page, "again")).to_contain_text("prompt tokens were cached")
     assert [message["content"] for message in sent[1]["messages"]] == [MARKUP, answer, "again"]
@@ -140,7 +130,7 @@ def test_text_streams_at_a_speed_that_is_shown_and_escape_frees_the_request(visi
     expect(reply).to_contain_text("on and on")
     expect(page.locator("#requests")).to_contain_text("1 running")
     expect(page.locator("#speed")).not_to_have_text("0")
-    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    expect(page.get_by_role("button", name="Stop")).to_be_enabled()
     page.keyboard.press("Escape")
     expect(reply).to_contain_text("Stopped.")
     eventually(server.is_idle)
@@ -170,6 +160,9 @@ def test_the_key_is_asked_for_until_it_is_right_and_reasoning_stands_apart(visit
     assert "pondering" in reasoning and "verdict" not in reasoning
     assert "verdict" in answer and "pondering" not in answer
     assert len(sent) == 1
+    expect(reply.locator(".reasoning")).to_be_visible()
+    reply.get_by_text("Reasoning").click()
+    expect(reply.locator(".reasoning")).to_be_hidden()
 
 
 def test_the_figures_need_no_key_sum_replicas_fit_a_phone_and_say_when_they_are_stale(visit, guarded):
@@ -194,4 +187,108 @@ def test_the_figures_need_no_key_sum_replicas_fit_a_phone_and_say_when_they_are_
     page.set_viewport_size({"width": 320, "height": 600})
     assert page.evaluate("document.documentElement.scrollWidth") == 320
     page.route("**/metrics", lambda route: route.abort())
-    expect(page.get_by_role("status")).to_contain_text("can't be reached")
+    notice = page.get_by_role("status")
+    expect(notice).to_contain_text("can't be reached")
+    page.set_viewport_size({"width": 390, "height": 600})
+    assert notice.evaluate("(one) => one.scrollWidth <= one.clientWidth && one.getBoundingClientRect().right <= 390")
+
+
+def test_a_prefill_shows_its_progress_and_a_message_stopped_in_it_stays_in_the_history(visit, server):
+    page, sent = visit(server, seed=STUCK)
+    reply = say(page, "first")
+    expect(reply).to_contain_text(re.compile(r"Read 3 of \d+ tokens"))
+    expect(reply.get_by_role("progressbar")).to_have_attribute("value", "3")
+    page.get_by_role("button", name="Stop").click()
+    expect(reply.get_by_role("progressbar")).to_be_hidden()
+    expect(say(page, "second")).to_contain_text("Read 3 of")
+    assert sent[1]["messages"] == [{"role": "user", "content": "first\n\nsecond"}]
+
+
+def test_neither_a_double_click_nor_enter_in_the_temperature_stops_the_answer(visit, server):
+    page, sent = visit(server, seed=SLOW, ignore_eos=True, max_tokens=100_000)
+    page.get_by_label("Message").fill("on")
+    page.get_by_role("button", name="Send").dblclick()
+    page.get_by_label("Temperature").press("Enter")
+    answer = page.locator(".answer")
+    expect(answer).to_contain_text(re.compile(f".{{{len(answer.text_content()) + 60}}}", re.DOTALL))
+    assert len(sent) == 1 and "Stopped" not in page.locator("#log").text_content()
+
+
+def test_a_full_context_points_to_new_chat(visit, server, monkeypatch):
+    page, _ = visit(server)
+    expect(say(page, "hello")).to_contain_text("were cached")
+    monkeypatch.setattr(server.engine, "info", replace(server.engine.info, max_model_len=60))
+    expect(say(page, "x" * 60).locator(".error")).to_contain_text("Choose New chat")
+    page.get_by_role("button", name="New chat").click()
+    reply = say(page, "abcdefghijklmnopqrstuvwxyz")  # which fits, but its echo doesn't
+    expect(reply).to_contain_text("cut off at the limit")
+    expect(reply.locator(".error")).to_contain_text("Choose New chat")
+
+
+def test_a_reload_keeps_the_conversation_and_new_chat_forgets_it(visit, server):
+    page, sent = visit(server)
+    expect(say(page, "remember")).to_contain_text("were cached")
+    before = page.locator("#log").inner_text()
+    page.goto(f"{server.url}/llm")
+    assert page.locator("#log").inner_text() == before
+    expect(say(page, "this")).to_contain_text("were cached")
+    assert [message["role"] for message in sent[1]["messages"]] == ["user", "assistant", "user"]
+    page.get_by_role("button", name="New chat").click()
+    page.goto(f"{server.url}/llm")
+    assert page.locator("article").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("markdown", "html"),
+    [
+        ("## A *b* **c** `*d* <i>`", "<h3>A <em>b</em> <strong>c</strong> <code>*d* &lt;i&gt;</code></h3>"),
+        ("2*3*4, snake_case_name, a * b, \\*e\\*", "<p>2*3*4, snake_case_name, a * b, *e*</p>"),
+        ("**a *b* c** ~~d~~", "<p><strong>a <em>b</em> c</strong> <s>d</s></p>"),
+        ("```html\n<b>\n\n# x\n```\nafter", "<pre><code>&lt;b&gt;\n\n# x</code></pre><p>after</p>"),
+        ("3. a\n   - b\n\n4. c", '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'),
+        ("> a\n\n---", "<blockquote><p>a</p></blockquote><hr>"),
+        (
+            "| a |\n|---|\n| b |",
+            "<div><table><thead><tr><th>a</th></tr></thead><tbody><tr><td>b</td></tr></tbody></table></div>",
+        ),
+        (
+            "[a](javascript:alert) ![b](https://c.invalid/d)",
+            '<p>[a](javascript:alert) <a href="https://c.invalid/d">b</a></p>',
+        ),
+        (">" * 5000 + " *a " * 5000, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_markdown_is_rendered_as_it_streams(visit, server, markdown, html):
+    page, _ = visit(server)
+    pieces = list(markdown) if html else [markdown]
+    events = [json.dumps({"choices": [{"delta": {"content": piece}}]}) for piece in pieces]
+    page.route(
+        "**/chat/completions",
+        lambda route: route.fulfill(body="".join(f"data: {one}\n\n" for one in (*events, "[DONE]"))),
+    )
+    reply = say(page, "write")
+    expect(reply).to_have_attribute("aria-busy", "false")
+    found = re.sub(r' (class|title|target|rel)="[^"]*"', "", reply.locator(".answer").inner_html())
+    assert found == html if html else found.count("*a") == 5000
+
+
+def test_the_load_testers_report_reads_on_a_phone(server, browser, tmp_path):
+    flags = [
+        "--url",
+        server.url,
+        "--sweep",
+        "--requests=4",
+        "--input-tokens=8",
+        "--output-tokens=3",
+        f"--output={tmp_path}/r",
+    ]
+    subprocess.run([sys.executable, "-m", "aquaserve", "bench", *flags], check=True)
+    with browser.new_page(viewport={"width": 390, "height": 800}) as page:
+        page.goto((tmp_path / "r.html").as_uri())
+        edges = page.locator("td, svg text").evaluate_all(
+            "(all) => all.map((one) => one.getBoundingClientRect().toJSON())"
+        )
+    assert len(edges) > 100 and all(
+        one["left"] >= 0 and one["right"] <= 390 and min(one["height"], 99) >= 11 for one in edges
+    )

@@ -40,6 +40,7 @@ def test_threads_follow_the_containers_quota(cgroup, files, cores):
     "files",
     [
         {"memory.max": "5000\n", "memory.stat": "anon 1000\nfile 3900\n"},
+        {"memory.max": "max\n", "memory.high": "5000\n", "memory.stat": "anon 1000\n"},
         {"memory/memory.limit_in_bytes": "5000\n", "memory/memory.stat": "total_cache 3900\ntotal_rss 1000\n"},
         {"self": "0::/job/step\n", "job/memory.max": "5000\n", "job/memory.stat": "anon 600\nshmem 400\n"},
         {"self": "5:cpu,cpuacct:/other\n4:memory:/job\n", "memory/job/memory.limit_in_bytes": "4000\n"},

@@ -1,14 +1,17 @@
 """Errors as each API's clients expect them, in a reply of their own or as the last event of a stream."""
 
 import logging
+import uuid
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from aquaserve.engine.client import ClientTooSlow, EngineUnavailable
 from aquaserve.frontend.frontend import GenerationFailed
+from aquaserve.server.http.request_log import client_id, log_request
 from aquaserve.system.errors import InvalidRequest
 
 logger = logging.getLogger("aquaserve")
@@ -92,8 +95,23 @@ class ApiError(Exception):
         failed = {"type": "response.failed", "response": {"object": "response", "status": "failed", "error": detail}}
         return named_event(detail | fields | {"type": "error"}) + named_event(failed)
 
-    def response(self, headers: dict[str, str], path: str = "") -> Response:
-        """The error in the dialect of the request's path."""
+    def response(self, headers: dict[str, str], path: str = "", *, logged: bool = False) -> Response:
+        """The error in the dialect of the request's path. Sending it logs it, unless the caller has it `logged`."""
         if self.status == 429:
             headers = headers | {"retry-after": "1"}
-        return Response(to_json(self._fields(path)), self.status, headers, "application/json")
+        body = to_json(self._fields(path))
+        return Response(body, self.status, headers, "application/json") if logged else _Refusal(body, self, headers)
+
+
+class _Refusal(Response):
+    """An error that is logged as it is sent, with an id that its client gets too."""
+
+    def __init__(self, body: bytes, error: ApiError, headers: dict[str, str]) -> None:
+        super().__init__(body, error.status, headers, "application/json")
+        self._reason = str(error)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        id = f"req-{uuid.uuid4().hex}"
+        self.headers["x-request-id"] = client_id(scope) or id
+        log_request(id, scope, self.status_code, self._reason)
+        await super().__call__(scope, receive, send)

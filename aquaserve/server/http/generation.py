@@ -1,14 +1,12 @@
 """One generation request, from its first byte to its line in the log."""
 
 import asyncio
-import logging
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol
-from urllib.parse import quote
+from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -22,10 +20,10 @@ from aquaserve.frontend.input_processor import PreparedRequest
 from aquaserve.frontend.request import ChoiceOutput
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.limits import Service
+from aquaserve.server.http.request_log import client_id, log_request
+from aquaserve.server.http.statuses import DISCONNECTED
+from aquaserve.server.http.timings import Timings
 
-logger = logging.getLogger("aquaserve")
-
-_DISCONNECTED = 499  # nginx's status for a client that left; it appears only in the log
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -54,16 +52,14 @@ class GenerationResponse(Response):
         super().__init__()
         self._service, self._id = service, id_prefix + uuid.uuid4().hex
         self._translate = partial(translate, self._id)
-        self._arrival = time.monotonic()
+        self._timings = Timings(service.metrics)
         self._generation: Generation | None = None
-        self._last_token: dict[int, float] = {}  # when each choice's latest token came
-        self._first_token: float | None = None
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        headers = {"x-request-id": quote(request.headers.get("x-request-id", "")[:128], safe=":/=@") or self._id}
-        status = _DISCONNECTED
+        headers = {"x-request-id": client_id(scope) or self._id}
+        status, reason = DISCONNECTED, ""
         try:
             await self._answer(request, headers, send)
             status = 200
@@ -71,13 +67,13 @@ class GenerationResponse(Response):
             pass
         except Exception as cause:
             error = ApiError.of(cause)
-            status = error.status
+            status, reason = error.status, str(error)
             if self._streaming:
                 await send({"type": "http.response.body", "body": error.last_events(scope["path"])})
             else:
-                await error.response(headers, scope["path"])(scope, receive, send)
+                await error.response(headers, scope["path"], logged=True)(scope, receive, send)
         finally:
-            self._record(scope["path"], status)
+            self._record(request, status, reason)
 
     async def _answer(self, request: Request, headers: dict[str, str], send: Send) -> None:
         service = self._service
@@ -87,6 +83,7 @@ class GenerationResponse(Response):
                 await asyncio.shield(asyncio.wrap_future(prepared.trial))  # other requests may wait for the same one
             prepared.check_grammar()
         service.check_room(len(prepared.choices))
+        self._timings.submitted = time.monotonic()
         with service.frontend.generate(prepared) as self._generation:
             watcher = asyncio.create_task(_fail_on_disconnect(request.receive, self._generation.batch))
             try:
@@ -100,7 +97,7 @@ class GenerationResponse(Response):
                 watcher.cancel()
 
     async def _gather(self, generation: Generation, reply: ReplyWriter, echo: bool) -> bytes:
-        outputs = [output async for news in generation for output in self._count(generation, news)]
+        outputs = [output async for news in generation for output in self._timings.count(generation, news)]
 
         def write() -> bytes:
             return reply.whole(whole_choices(outputs), generation.num_generated, generation.num_cached)
@@ -112,10 +109,10 @@ class GenerationResponse(Response):
     ) -> None:
         generated = 0
         async for news in generation:
-            write = partial(reply.chunks, self._count(generation, news), generated, generation.num_cached)
+            write = partial(reply.chunks, self._timings.count(generation, news), generated, generation.num_cached)
             body = await asyncio.to_thread(write) if echo and any(output.first for output in news) else write()
             generated = generation.num_generated
-            # The stream opens with its first token, so that any failure before then is a plain HTTP error.
+            # The stream opens with its first output, so that any failure before then is a plain HTTP error.
             if not self._streaming:
                 self._streaming = True
                 raw = [(name.encode(), value.encode()) for name, value in (headers | _STREAM_HEADERS).items()]
@@ -124,39 +121,24 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         await send({"type": "http.response.body", "body": reply.end_of_stream(generated, generation.num_cached)})
 
-    def _count(self, generation: Generation, news: list[ChoiceOutput]) -> list[ChoiceOutput]:
-        """Adds outputs to the metrics, and passes them on."""
-        metrics = self._service.metrics
-        for output in news:
-            if output.first:
-                self._first_token = self._first_token or output.arrival
-                metrics.prompt_tokens.inc(len(generation.choices[output.choice].prompt.tokens))
-                metrics.first_token.observe(output.arrival - self._arrival)
-            else:
-                metrics.inter_token.observe(output.arrival - self._last_token[output.choice])
-            self._last_token[output.choice] = output.arrival
-            metrics.generation_tokens.inc(output.num_tokens)
-            if output.finish:
-                metrics.finished["length" if output.finish == "length" else "stop"].inc()
-                metrics.latency.observe(output.arrival - self._arrival)
-        return news
-
-    def _record(self, path: str, status: int) -> None:
-        generation, info = self._generation, self._service.engine.info
+    def _record(self, request: Request, status: int, reason: str) -> None:
+        generation, service, timings = self._generation, self._service, self._timings
         choices, counts = [], (0, 0, 0)
         if generation:
             choices = generation.choices
             counts = choices[0].prepared.prompt_tokens, generation.num_cached, generation.num_generated
-            self._service.metrics.finished["error" if status >= 500 else "abort"].inc(generation.num_unfinished)
-        forms = _tokens_by_form(info, (choice.num_cached_tokens for choice in choices))
-        logger.info(
-            "%s %s status=%d prompt_tokens=%d cached_tokens=%d output_tokens=%d cache=%s first_token=%s total=%.3fs "
-            "exact_tokens=%d hot_tokens=%d record_tokens=%d",
-            *(self._id, path, status, *counts, info.cache_mode),
-            f"{self._first_token - self._arrival:.3f}s" if self._first_token else "-",
-            time.monotonic() - self._arrival,
-            *(forms[form] for form in ("exact", "hot", "record")),
-        )
+            service.metrics.finished["error" if status >= 500 else "abort"].inc(generation.num_unfinished)
+        forms = _tokens_by_form(service.engine.info, (choice.num_cached_tokens for choice in choices))
+        figures: dict[str, Any] = dict(zip(("prompt_tokens", "cached_tokens", "output_tokens"), counts, strict=True))
+        figures["cache"] = service.engine.info.cache_mode
+        figures["first_token"] = timings.first and timings.first.first_token - timings.arrival
+        figures["total"] = time.monotonic() - timings.arrival
+        figures |= {f"{form}_tokens": forms[form] for form in ("exact", "hot", "record")}
+        if service.tracer:
+            outcome = {"http.route": request.scope["path"], "http.response.status_code": status}
+            outcome |= {"http.request.header.x-request-id": own} if (own := client_id(request.scope)) else {}
+            figures["trace_id"] = service.tracer.record(self._id, request.headers, timings, generation, outcome)
+        log_request(self._id, request.scope, status, reason, **figures)
 
 
 def _tokens_by_form(info: EngineInfo, lengths: Iterable[int]) -> Counter[str]:

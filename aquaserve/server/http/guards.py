@@ -11,15 +11,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aquaserve.config.settings import ServerConfig
 from aquaserve.server.http.errors import ApiError
+from aquaserve.server.http.statuses import StatusCounts
 
 # Probes and scrapers have no key, and the page is where a person types one.
 OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 
 
-def with_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+def with_guards(app: ASGIApp, config: ServerConfig, statuses: StatusCounts) -> ASGIApp:
     """Adds the key check and, around it, CORS: a preflight has no key, and a page must be able to read a 401."""
-    app = _with_single_slashes(app)
     app = RequireKey(app, config.api_key) if config.api_key else app
+    if config.behind_gateway:
+        return app
+    app = _with_plain_paths(statuses.around(app), config.root_path)
     if not config.allowed_origins:
         return app
     return CORSMiddleware(
@@ -32,12 +35,13 @@ def with_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
     )
 
 
-def _with_single_slashes(app: ASGIApp) -> ASGIApp:
-    """A client whose base URL ends in a slash sends two."""
+def _with_plain_paths(app: ASGIApp, root: str) -> ASGIApp:
+    """Strips the root path, which a proxy may leave on. And a client whose base URL ends in a slash sends two."""
 
     async def tidied(scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "")
-        await app({**scope, "path": re.sub("/+", "/", path)} if "//" in path else scope, receive, send)
+        if path := re.sub("//+", "/", scope.get("path", "")):
+            scope = {**scope, "path": path.removeprefix(root) or "/" if f"{path}/".startswith(f"{root}/") else path}
+        await app(scope, receive, send)
 
     return tidied
 

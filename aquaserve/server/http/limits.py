@@ -19,6 +19,7 @@ from aquaserve.frontend.frontend import Frontend
 from aquaserve.server.http.errors import ApiError
 from aquaserve.server.http.listener import IDLE_SECONDS
 from aquaserve.server.http.metrics import Metrics
+from aquaserve.server.http.tracing import Tracer
 from aquaserve.system.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -32,10 +33,17 @@ _THREADS = 4  # for the other bodies. asyncio's own number would follow the host
 class Service:
     """What all routes share: the generation path, the metrics, and the queue that leads to them."""
 
-    def __init__(self, engine: EngineClient, frontend: Frontend, metrics: Metrics, max_unfinished: int) -> None:
+    def __init__(
+        self,
+        engine: EngineClient,
+        frontend: Frontend,
+        metrics: Metrics,
+        max_unfinished: int,
+        tracer: Tracer | None = None,
+    ) -> None:
         self.engine = engine
         self.frontend = frontend
-        self.metrics = metrics
+        self.metrics, self.tracer = metrics, tracer
         self._max_unfinished = max_unfinished
         self._queued = 0
         self._bodies = Bodies()

@@ -1,7 +1,10 @@
 """The listening socket."""
 
+import errno
 import os
 import socket
+from pathlib import Path
+from urllib.parse import quote
 
 from aquaserve.config.settings import ServerConfig
 from aquaserve.system.errors import UserError
@@ -10,6 +13,8 @@ IDLE_SECONDS = 120  # for a kept-alive connection, an upload, and a client that 
 
 
 def listen(config: ServerConfig) -> socket.socket:
+    if config.uds:
+        return _listen_on_file(config.uds)
     if not 0 <= config.port <= 65535:
         raise UserError(f"The port must be from 0 to 65535, not {config.port}.")
     refusal = f"Cannot listen on {config.host} port {config.port}"
@@ -28,6 +33,22 @@ def listen(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def _listen_on_file(path: Path) -> socket.socket:
+    """Takes the place of a socket that a server left behind, but of no other file."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()
+        return socket.create_server(str(path), family=socket.AF_UNIX)
+    except OSError as error:
+        cause = os.strerror(error.errno).lower() if error.errno else "the path is too long for a socket"
+        raise UserError(f"Cannot listen on {path}: {cause}.") from None
+
+
+def url_of(listener: socket.socket, config: ServerConfig) -> str:
+    scheme = "https" if config.ssl_certfile else "http"
+    if config.uds:
+        return f"{scheme}+unix://{quote(str(config.uds.absolute()), safe='')}"
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

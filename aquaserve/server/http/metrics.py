@@ -1,6 +1,6 @@
 """Prometheus metrics. Those that mean what vLLM's do have vLLM's names, which autoscalers and gateways key on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -12,6 +12,7 @@ from aquaserve.engine.info import CalibrationStatus, DraftCounts
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
@@ -27,14 +28,22 @@ class Metrics(Collector):
         def counter(metric: str, meaning: str) -> Counter:
             return Counter(metric, meaning, ["model_name"], registry=registry).labels(name)
 
-        def histogram(metric: str, meaning: str) -> Histogram:
-            return Histogram(metric, meaning, ["model_name"], registry=registry, buckets=_SECONDS).labels(name)
+        def histogram(metric: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(metric, meaning, ["model_name"], registry=registry, buckets=buckets).labels(name)
 
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed.")
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self.first_token = histogram("vllm:time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.inter_token = histogram("vllm:inter_token_latency_seconds", "From one token of a choice to the next.")
         self.latency = histogram("vllm:e2e_request_latency_seconds", "From a request's arrival to a choice's end.")
+        self.queue_time = histogram("vllm:request_queue_time_seconds", "That a choice waited for the engine to begin.")
+        self.prefill_time = histogram("vllm:request_prefill_time_seconds", "From then to its first token.")
+        self.decode_time = histogram("vllm:request_decode_time_seconds", "From its first token to its last.")
+        self.inference_time = histogram("vllm:request_inference_time_seconds", "Its prefill and decode together.")
+        self.per_token = histogram("vllm:request_time_per_output_token_seconds", "Its mean time between tokens.")
+        self.prompt_length = histogram("vllm:request_prompt_tokens", "Tokens in a choice's prompt.", _TOKENS)
+        self.output_length = histogram("vllm:request_generation_tokens", "Tokens that a choice generated.", _TOKENS)
+        self.longest_choice = histogram("vllm:request_max_num_generation_tokens", "Of a request's choices.", _TOKENS)
         finished = Counter(
             "vllm:request_success", "Choices finished.", ["model_name", "finished_reason"], registry=registry
         )

@@ -32,7 +32,8 @@ class AgentBody(Body):
         if answer and request.output_format:
             message = f"An answer can be constrained in only one way, and {answer.param} adds a second."
             raise InvalidRequest(message, answer.param)
-        return replace(request, fit_max_tokens=True, output_format=answer or request.output_format)
+        params = replace(request.params, reports_progress=False)  # these APIs have no event for it
+        return replace(request, params=params, fit_max_tokens=True, output_format=answer or request.output_format)
 
     def _chat(self, messages: list[Message], param: str, variables: dict[str, Any], **fields: Any) -> Chat:
         """`param` is the field that the messages came from. `fields` are the Chat's."""

@@ -13,6 +13,12 @@ from aquaserve.tokenizer.tools.calls import CallDelta
 from aquaserve.worker.request import Logprob
 
 
+def ranked_logprobs(token: int, logprob: Logprob, count: int) -> dict[int, tuple[float, int | None]]:
+    """A token and so many alternatives, each with its log-probability and, if it is among those, its rank."""
+    found: dict[int, tuple[float, int | None]] = {token: (logprob.value, None)}
+    return found | {id: (value, rank) for rank, (id, value) in enumerate(logprob.top[:count], 1)}
+
+
 class OpenAIReply:
     """Serializes one request's outputs as a completion or a chat completion, whole or streamed."""
 
@@ -33,6 +39,11 @@ class OpenAIReply:
             chunk = self._chunk(
                 **self._head, choices=[self.choice(output)], **self._of_prompt(output) if self._chat else {}
             )
+            if output.progress:
+                total = len(self._prepared.choices[output.choice][0].tokens)
+                chunk.prompt_progress = api.PromptProgress(
+                    total=total, cache=output.num_cached, processed=output.progress
+                )
             if options.include_usage:
                 chunk.usage = self._usage(generated, cached) if options.continuous_usage_stats else None
             events.append(event(chunk.dump()))
@@ -59,11 +70,9 @@ class OpenAIReply:
         return fields
 
     def _ranked(self, token: int, logprob: Logprob, count: int) -> dict[str, api.RankedLogprob]:
-        found: dict[int, tuple[float, int | None]] = {token: (logprob.value, None)}
-        found |= {id: (value, rank) for rank, (id, value) in enumerate(logprob.top[:count], 1)}
         return {
             str(id): api.RankedLogprob(logprob=value, rank=rank, decoded_token=self._vocabulary.label(id))
-            for id, (value, rank) in found.items()
+            for id, (value, rank) in ranked_logprobs(token, logprob, count).items()
         }
 
     def choice(self, output: ChoiceOutput) -> Any:

@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator
 
+from aquaserve.config.values import MAX_LOGPROBS
 from aquaserve.frontend.json_limits import check_parts
 from aquaserve.frontend.request import MAX_CHOICES, Chat, GenerationRequest, OutputFormat, ToolSpec
 from aquaserve.server.http.json_body import JsonObject, load_json, validated
 from aquaserve.server.openai.messages import MAX_MESSAGES, MAX_TOOLS, AllowedTools, Message, Tool, effort_variables
 from aquaserve.server.openai.output_formats import ANY_OBJECT, Alternatives, ResponseFormat, Schema, StructuredOutputs
 from aquaserve.system.errors import InvalidRequest
-from aquaserve.worker.request import MAX_LOGPROBS, SamplingParams
+from aquaserve.worker.request import SamplingParams
 
 MAX_N = 128
 MAX_BAD_WORDS = 128  # and characters in each
@@ -58,7 +59,7 @@ _ONLY_IN_CHATS: dict[str, tuple[object, ...]] = {
 
 NO_LIMIT = 2**62 + 1  # what a max_tokens of −1 becomes
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
-_TRANSLATED = {"max_tokens", "stop_token_ids", "allowed_token_ids", "logprobs", "prompt_logprobs"}
+_TRANSLATED = {"max_tokens", "stop_token_ids", "allowed_token_ids", "logprobs", "prompt_logprobs", "priority"}
 _SAMPLING_FIELDS = {field.name for field in dataclass_fields(SamplingParams)} - _TRANSLATED  # these pass as they are
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -116,6 +117,8 @@ class Body(JsonObject):
     include_stop_str_in_output: bool = False
     prompt_logprobs: _LogprobCount | None = None
     return_token_ids: bool = False
+    priority: Any = 0
+    return_progress: Any = False  # llama.cpp's
 
     def to_request(self, defaults: SamplingParams) -> GenerationRequest:
         """Translates the body. `defaults` are the model's. Raises InvalidRequest."""
@@ -137,6 +140,7 @@ class Body(JsonObject):
             logprobs=logprobs,
             prompt_logprobs=max(scored, default=None),
             allowed_token_ids=frozenset(self.allowed_token_ids or ()),
+            reports_progress=self.stream and self.return_progress is True,
         )
         return GenerationRequest(
             prompts,
@@ -151,6 +155,7 @@ class Body(JsonObject):
             include_stop=self.include_stop_str_in_output,
             bad_words=tuple(self.bad_words),
             truncate_to=self.truncate_prompt_tokens,
+            priority=self.priority,
         )
 
     def _output_format(self) -> OutputFormat | None:

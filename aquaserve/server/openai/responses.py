@@ -137,6 +137,14 @@ class ChatChunkChoice(Response):
     token_ids: list[int] = []
 
 
+class PromptProgress(Response):
+    """How far the prompt has been read, in llama.cpp's words: its tokens, those that were cached, and those done."""
+
+    total: int
+    cache: int
+    processed: int
+
+
 class CompletionChunk(Response):
     """An event in the stream of /v1/completions."""
 
@@ -146,6 +154,7 @@ class CompletionChunk(Response):
     model: str
     choices: list[CompletionChoice]
     usage: Usage | None = None
+    prompt_progress: PromptProgress | None = None
 
 
 class Completion(CompletionChunk):
@@ -163,6 +172,7 @@ class ChatCompletionChunk(Response):
     model: str
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
+    prompt_progress: PromptProgress | None = None
     prompt_token_ids: list[int] = []
 
 

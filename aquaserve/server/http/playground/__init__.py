@@ -19,7 +19,7 @@ def _assemble() -> tuple[str, str]:
     def read(name: str) -> str:
         return files(__name__).joinpath(name).read_text("utf-8")
 
-    style, script = read("style.css"), read("api.js") + read("chat.js") + read("dashboard.js")
+    style, script = read("style.css"), "".join(map(read, ("api.js", "markdown.js", "chat.js", "dashboard.js")))
     html = read("index.html").replace("<style>", f"<style>{style}").replace("</script>", f"{script}</script>")
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; connect-src 'self'; "

@@ -1,6 +1,7 @@
-// Talks to the server, and asks for its key when it wants one. The three scripts are joined into one module.
+// Talks to the server, and asks for its key when it wants one. The scripts are joined into one module.
 
 const $ = (id) => document.getElementById(id);
+const count = (number) => Math.round(number).toLocaleString("en");
 
 // The only way that text enters the page: as text nodes, never as markup.
 function element(tag, className, ...children) {
@@ -42,7 +43,8 @@ async function request(path, { body, signal } = {}) {
     if (response.ok) return response;
     if (response.status !== 401 || !path.startsWith("v1/")) {
       const found = await response.json().catch(() => null);
-      throw new Error(found?.error?.message ?? `The server answered with status ${response.status}.`);
+      const message = found?.error?.message ?? `The server answered with status ${response.status}.`;
+      throw Object.assign(new Error(message), { code: found?.error?.code });
     }
     await askForKey(signal);
   }
@@ -60,7 +62,7 @@ async function* chunks(response) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw Object.assign(new Error(chunk.error.message), { code: chunk.error.code });
       yield chunk;
     }
   }

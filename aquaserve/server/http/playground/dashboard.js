@@ -18,7 +18,6 @@ function parseMetrics(text) {
 }
 
 const total = (samples) => samples.reduce((sum, { value }) => sum + value, 0);
-const count = (number) => Math.round(number).toLocaleString("en");
 
 function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
