@@ -1,4 +1,4 @@
-"""What converting a model cost: perplexity, and KL divergence from the source, through the engine that serves.
+"""What converting a model cost: perplexity, KL divergence from the source and speed, through the engine that serves.
 
 python benchmarks/conversion.py SOURCE CONVERTED... --text FILE...
 """
@@ -6,13 +6,17 @@ python benchmarks/conversion.py SOURCE CONVERTED... --text FILE...
 import argparse
 import math
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch import Tensor
+from workload import timed, verdict
 
 from aquaserve.calibration.text import file_rows
-from aquaserve.config.settings import ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
 from aquaserve.evaluation.reader import EngineReader
+from aquaserve.models.layers.early_stopping import EarlyStopping
 from aquaserve.models.loading.hub import locate
 from aquaserve.models.loading.model import Model, load_model
 from aquaserve.tokenizer.tokenizer import Tokenizer
@@ -40,6 +44,25 @@ def score(models: list[Model], rows: list[list[int]], tokenizer: Tokenizer) -> l
     return (sums / len(targets)).tolist()
 
 
+def race(models: list[Model], names: list[str], row: list[int], rounds: int) -> None:
+    """One stream's decode after a short prompt, and a long prompt's prefill. The models take turns."""
+    config = EngineConfig(kv_cache_memory_bytes=2**28, enable_prefix_caching=False)
+    engines, found = [Engine(model, config) for model in models], [[] for _ in models]
+    for turn in range(rounds):
+        for engine, rates in list(zip(engines, found, strict=True))[:: (-1) ** turn]:
+            rates.append((timed(engine, row[:128], 128).decode_rate, len(row) / timed(engine, row, 1).first_token))
+    speeds = [[median(column) for column in zip(*rates, strict=True)] for rates in found]
+    for name, model, (decode, prefill) in zip(names, models, speeds, strict=True):
+        print(f"{name}: {decode:.1f} tokens/s on one stream, {prefill:.0f} at prefill")
+        if model is not models[0]:
+            verdict("One stream", decode / speeds[0][0], 0.9)
+            verdict("Prefill", prefill / speeds[0][1], 0.85)
+            stages = [layer.w_down for layer in model.decoder.expert_layers()]
+            if counts := [stage.survivals for stage in stages if isinstance(stage, EarlyStopping)]:
+                total = torch.stack(counts).sum(0)
+                print(f"In {len(counts)} layers that stop early, {1 - total[-1] / total.sum():.1%} of experts go on.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", help="a name on the hub, or a folder")
@@ -47,6 +70,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, nargs="+", required=True, metavar="FILE")
     parser.add_argument("--tokens", type=int, default=8192, help="from the start of each file (default: 8192)")
     parser.add_argument("--context", type=int, default=2048, help="(default: 2048)")
+    parser.add_argument("--rounds", type=int, default=5, help="of the speed's measurement (default: 5)")
     args = parser.parse_args()
 
     names = [args.source, *args.converted]
@@ -61,6 +85,7 @@ def main() -> None:
         for name, (surprise, kl, same) in zip(names, scores, strict=True):
             figures = f"{math.exp(surprise):.3f} | {math.expm1(surprise - scores[0][0]):+.2%} | {kl:.4f} | {same:.1%}"
             print(f"| {text.name} | {sum(map(len, rows)):,} | {Path(name).name} | {figures} |", flush=True)
+    race(models, names, rows[0], args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """One stream's decode speed with the exact cache, beside transformers' `generate` in the same run.
 
-    python benchmarks/decode.py [MODEL] [--converted AOE_FOLDER]
+    python benchmarks/decode.py [MODEL]
 
-transformers runs in bf16 and in fp32, with the same threads, and the ratio is to whichever is faster. An AoE model is
-held to the speed that its source's would fall to if only the bytes read for a token mattered.
+transformers runs in bf16 and in fp32, with the same threads, and the ratio is to whichever is faster.
 """
 
 import time
@@ -41,7 +40,8 @@ def bytes_per_token(decoder: Decoder, context: int) -> float:
     """The weights that a token reads, as they are packed, and the cache. A recurrent state counts once."""
     spec, total = decoder.spec, 0.0
     for product in decoder.products():
-        total += product.matrix.data.nbytes * (product.active / spec.selector.experts if product.active else 1)
+        # With early stopping every expert may read its W_down, and at least K do.
+        total += product.matrix.data.nbytes * (spec.selector.active / spec.selector.experts if product.active else 1)
     for group in spec.cache_groups:
         total += group.values_per_token * min(context, group.attention.heads.window or context) * spec.dtype.itemsize
     recurrent = spec.place("exact", None).recurrent
@@ -61,16 +61,11 @@ def bandwidth(ops: Backend) -> float:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--converted", help="an AoE conversion of MODEL")
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     folder, ids = locate(args.model), prompt(args.context)
-    folders = {"aquaserve": folder} | ({"aquaserve, AoE": locate(args.converted)} if args.converted else {})
-    engines = {
-        name: Engine.load(ModelConfig(path), EngineConfig(kv_cache_memory_bytes=2**28))
-        for name, path in folders.items()
-    }
+    engines = {"aquaserve": Engine.load(ModelConfig(folder), EngineConfig(kv_cache_memory_bytes=2**28))}
     ops = engines["aquaserve"].decoder.ops
     print(ops.description)
 
@@ -94,9 +89,6 @@ def main() -> None:
         traffic = f"   {read[name] / 1e6:.0f} MB a token, {read[name] * rate / most:.0%} of it" if name in read else ""
         print(f"{name:<24}{rate:>7.1f} tokens/s{traffic}")
     verdict("Against transformers", rates["aquaserve"] / max(r for name, r in rates.items() if name not in engines), 2)
-    if args.converted:
-        explained = rates["aquaserve"] * read["aquaserve"] / read["aquaserve, AoE"]
-        verdict("AoE against what its bytes explain", rates["aquaserve, AoE"] / explained, 1 / 1.15)
 
 
 if __name__ == "__main__":

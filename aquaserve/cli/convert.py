@@ -10,8 +10,6 @@ from aquaserve.config.values import number
 
 log = logging.getLogger("aquaserve")
 
-DEFAULT_TOKENS = 65536
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
@@ -19,15 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, required=True, metavar="DIR", help="a new folder, or an interrupted conversion to resume"
     )
     parser.add_argument(
-        "--d-low", type=int, metavar="N", help="the width of W_down (default: what keeps the number of parameters)"
+        "--d-low", type=int, metavar="N", help="the width of W_down (default: the full rank, which loses nothing)"
     )
-    parser.add_argument("--data", type=Path, metavar="FILE", help="text to distil on (default: the model writes it)")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="text to fit on (default: the model writes it)")
     parser.add_argument(
         "--tokens",
         type=number(int, 256, 1 << 24),
-        default=DEFAULT_TOKENS,
         metavar="N",
-        help=f"how much text to use, an eighth of it held out for the report (default: {DEFAULT_TOKENS})",
+        help="how much text, an eighth of it held out for the report (default: 8192, or 65536 to cut the rank)",
     )
 
 

@@ -24,12 +24,14 @@ from aquaserve.kernels.layout import (
     HotPages,
     LayerCode,
     Matrix,
+    NormBounds,
     PartialAttention,
     Product,
     Records,
     RecurrentWeights,
     Selector,
     States,
+    Survivors,
     TopKOutput,
 )
 from aquaserve.kernels.quantized import QuantizedMatrix, QuantizedWeight, Weight, pack_rows
@@ -100,11 +102,21 @@ class DenseOps(DeviceOps):
 class ExpertOps(DenseOps):
     """What a mixture-of-experts layer needs beyond its dense router. No operation waits for the device."""
 
+    stops_early = True  # it is worth bounding the norms of experts that select themselves
+    trains = False  # weights change between steps, so nothing may rely on their values
+
     @abstractmethod
-    def select(self, x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
+    def prune(self, leading: Tensor, x: Tensor, bounds: NormBounds, selector: Selector) -> Survivors:
+        """Stops each expert whose norm is surely under K others'. `leading` is x's projections, in E equal runs."""
+
+    @abstractmethod
+    def select(
+        self, x: Tensor, selector: Selector, bias: Tensor | None = None, stopped: Tensor | None = None
+    ) -> TopKOutput:
         """Chooses each token's K experts, distinct even for NaN, by fp32 scores of x's E equal runs of columns.
 
         A selector by sigmoid has a `bias`, fp32 [E], which is added to the sigmoids for the choice alone.
+        An expert that has `stopped`, as Survivors say, has that score, is never chosen, and its run is not read.
         """
 
     @abstractmethod
@@ -115,7 +127,11 @@ class ExpertOps(DenseOps):
     def grouped_linear(
         self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
     ) -> Tensor:
-        """Each pair through its own expert's matrix, times SiLU(`gate`). The result and `gate` are [T, K·outputs]."""
+        """Each pair through its own expert's matrix, times SiLU(`gate`). The result and `gate` are [T, K·outputs].
+
+        A `gate` of [T, E, outputs] is by expert instead, and may be a view.
+        A pair past the last of `dispatch.starts` reads no weights, and its run of the result is undefined.
+        """
 
     @abstractmethod
     def combine(self, x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:

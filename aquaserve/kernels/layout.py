@@ -334,6 +334,26 @@ class Selector:
     by_norm: bool  # an expert's score is the L2 norm of its run of columns; otherwise it has one column, its score
     renormalize: bool  # the shares are a softmax over the K chosen scores; otherwise over all E
     sigmoid: bool = False  # a share is instead its score's sigmoid, over the sum of the K chosen if `renormalize`
+    rest_scale: float = 1.0  # in a norm, this multiplies every column of a run but the first
+
+
+class NormBounds(NamedTuple):
+    """How far each expert's norm can be from a, the norm of a token's projection on its leading singular vectors.
+
+    It is from a − error·‖x‖ to √((a + error·‖x‖)² + (rest·‖x‖)²), and either end may be off by `rounding` of itself.
+    """
+
+    rest: Tensor  # fp32 [E]: at least the largest singular value of what those vectors leave
+    error: Tensor  # fp32 [E]
+    rounding: float
+    tolerance: float  # if shares are over all E, an expert stops only with its two ends as close as this
+
+
+class Survivors(NamedTuple):
+    """The experts that can still be among a token's K. At least K can."""
+
+    experts: Tensor  # int32 [T, E]: column e has e, or E if expert e has stopped
+    stopped: Tensor  # fp32 [T, E]: a stopped expert's a, and otherwise −1
 
 
 class TopKOutput(NamedTuple):

@@ -23,7 +23,7 @@ from aquaserve.config.settings import ModelConfig
 from aquaserve.kernels.choose import best_device, limit_threads
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder, head_is_tied
-from aquaserve.models.families.aoe import AoEConfig
+from aquaserve.models.families.aoe import NOT_INHERITED, PARENTS, AoEConfig
 from aquaserve.models.families.registry import make_spec
 from aquaserve.models.layers.feed_forward import DenseMLP, RoutedMoE
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ from aquaserve.models.loading.configs import read_config
 from aquaserve.models.spec import ModelSpec
 from aquaserve.models.streamed import LAYERS
 from aquaserve.moe.destination import Destination, open_destination
-from aquaserve.moe.distil import distil
+from aquaserve.moe.distil import distil, full_rank
 from aquaserve.moe.factorize import Expert
 from aquaserve.moe.report import Report, compare
 from aquaserve.moe.streamed import StreamedModel
@@ -50,7 +50,8 @@ METHOD = (
 REPORT = "conversion.json"
 HELD_OUT = 8  # one row of text in this many is kept for the report
 POOR_AGREEMENT = 0.95
-CONVERTIBLE = ("mixtral", "qwen3_moe", "olmoe", "granitemoe")
+REST_SCALE = 2.0**-12  # so that the seed column sets the norm
+TOKENS_TO_SEED, TOKENS_TO_DISTIL = 8192, 65536
 
 
 class ConversionPlan(NamedTuple):
@@ -59,9 +60,10 @@ class ConversionPlan(NamedTuple):
     config: AoEConfig
     kept: list[str]  # the source's tensors that are copied as they are
     size: int  # of all the converted weights, in bytes
+    tokens: int  # of text, unless the user says
 
 
-def convert(name: str, folder: Path, out: Path, d_low: int | None, tokens: int, data: Path | None) -> Report:
+def convert(name: str, folder: Path, out: Path, d_low: int | None, tokens: int | None, data: Path | None) -> Report:
     """Converts the model in `folder` into `out`, and reports what that cost. `name` is the user's name for it."""
     limit_threads()
     config = read_config(folder)
@@ -72,6 +74,7 @@ def convert(name: str, folder: Path, out: Path, d_low: int | None, tokens: int, 
         raise UserError(f"{name} is quantized. Convert its 16-bit original, and serve that with --quantization.")
     checkpoint = Checkpoint(folder)
     plan = _plan(name, config, spec, checkpoint, d_low)
+    tokens = tokens or plan.tokens
     tokenizer = load_tokenizer(folder)
     settings = {
         "model": _digest((folder / "config.json").read_bytes() + checkpoint.fingerprint().encode()),
@@ -108,11 +111,12 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
     dense_model = UserError(f"{name} is a dense model. Only a routed mixture of experts can be converted.")
     if spec.selector is None:
         raise dense_model
-    if spec.family not in CONVERTIBLE or spec.attention_of(0).padding:
-        kinds = ", ".join(CONVERTIBLE)
-        raise UserError(f"An AoE checkpoint can't describe {name}. It takes {kinds}, with heads of 64, 128 or 256.")
+    if spec.family not in PARENTS:
+        sigmoid = spec.selector.sigmoid
+        cause = "are chosen by biased sigmoids, not a softmax" if sigmoid else "have biases and a clamped gate"
+        raise UserError(f"AoE can't express {name}: a {spec.family} model's experts {cause}.")
     # On the meta device, this checks every tensor's name and shape now rather than hours in, and takes no memory.
-    shapes = {key: tensor.to("meta") for key, tensor in checkpoint.items()}
+    shapes = {key: tensor.to("meta") for key, tensor in checkpoint.items() if not key.startswith(spec.unread)}
     if spec.tied:
         shapes.pop("lm_head.weight", None)
     blocks = [layer.feed_forward for layer in Decoder(spec, shapes, ReferenceBackend(torch.device("meta"))).layers]
@@ -124,41 +128,36 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
         raise UserError(f"The layers of {name} differ in width, which an AoE checkpoint can't describe.")
 
     d, ffn = spec.hidden, max(routed.values())
-    equal, most = round(d * ffn / (d + ffn)), min(d, ffn) + 1  # the seed column, and a gate of full rank
-    d_low = max(equal, 2) if d_low is None else d_low
+    equal, most = round(d * ffn / (d + ffn)), next(full_rank(one) for one in blocks if isinstance(one, RoutedMoE))
+    d_low = most if d_low is None else d_low
     if not 2 <= d_low <= most:
         raise UserError(f"--d-low is {d_low}, but must be from 2 to {most} for {name}. {equal} keeps its size.")
 
     replaced = tuple(f"{LAYERS}{i}.{block}." for i in routed for block in ("mlp", "block_sparse_moe"))
-    kept = [key for key in shapes if not key.startswith(replaced) and not key.endswith("rotary_emb.inv_freq")]
+    kept = [key for key in shapes if not key.startswith(replaced) or ".shared_expert" in key]
+    kept = [key for key in kept if not key.endswith("rotary_emb.inv_freq")]
     expert = d_low * (d + ffn) + 2 * d * ffn
     parameters = sum(shapes[key].numel() for key in kept) + len(routed) * spec.selector.experts * expert
-    inherited = ("rope_parameters", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
-    scales = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
-    aoe = AoEConfig(
-        architectures=["AoEForCausalLM"],
-        dtype=spec.dtype,
-        vocab_size=spec.vocab,
-        hidden_size=d,
-        num_hidden_layers=len(spec.layers),
-        num_attention_heads=spec.heads.queries,
-        num_key_value_heads=spec.heads.kv,
-        head_dim=spec.heads.size,
-        sliding_window=spec.window,
-        rms_norm_eps=spec.eps,
-        tie_word_embeddings=spec.tied,
-        qk_norm=spec.layers[0].qk_norm,
-        attention_bias=any(key.endswith("q_proj.bias") for key in kept),
-        num_experts=spec.selector.experts,
-        num_experts_per_tok=spec.selector.active,
-        norm_topk_prob=spec.selector.renormalize,
-        d_low=d_low,
-        d_wide=ffn,
-        mlp_only_layers=list(dense),
-        intermediate_size=max(dense.values(), default=None),
-        **{field: getattr(config, field) for field in inherited + scales if hasattr(config, field)},
-    )
-    return ConversionPlan(aoe, kept, parameters * spec.dtype.itemsize)
+    inherited = {field: value for field, value in config.to_dict().items() if field not in NOT_INHERITED}
+    fields: dict[str, Any] = {
+        **inherited,
+        "architectures": ["AoEForCausalLM"],
+        "parent_type": spec.family,
+        "dtype": spec.dtype,
+        "tie_word_embeddings": spec.tied,
+        "qk_norm": spec.layers[spec.cached_layers[0]].qk_norm,
+        "num_experts": spec.selector.experts,
+        "norm_topk_prob": spec.selector.renormalize,
+        "balance_loss_coef": config.router_aux_loss_coef,
+        "rest_scale": REST_SCALE,
+        "d_low": d_low,
+        "d_wide": ffn,
+        "mlp_only_layers": list(dense),
+    }
+    if dense:
+        fields["intermediate_size"] = max(dense.values())
+    tokens = TOKENS_TO_SEED if d_low == most else TOKENS_TO_DISTIL
+    return ConversionPlan(AoEConfig(**fields), kept, parameters * spec.dtype.itemsize, tokens)
 
 
 def _text(destination: Destination, folder: Path, plan: ConversionPlan, tokens: int, data: Path | None) -> Tensor:

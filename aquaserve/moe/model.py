@@ -1,9 +1,10 @@
 """The AoE decoder as a transformers model.
 
-The modules here only own the parameters, under the names that a checkpoint gives them. The arithmetic is that of
-`models.decoder.Layer`, which is bound to them afresh in each pass, so what trains is what is served.
+Its modules only own the parameters. The arithmetic is that of `models.decoder.Layer`, which is bound to them afresh in
+each pass, so what trains is what is served.
 """
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, ClassVar
 
@@ -21,55 +22,26 @@ from aquaserve.models.layers.attention import batch_attention
 from aquaserve.models.layers.context import Context
 from aquaserve.models.layers.weights import Weights
 from aquaserve.models.spec import ModelSpec
-from aquaserve.moe.selection import RecordingBackend, Selection, balance_loss
+from aquaserve.moe.backend import TrainingBackend
+from aquaserve.moe.parameters import AoEExperts, Gain, layer_parts
+from aquaserve.moe.selection import Selection, balance_loss
 
 # transformers renamed this field in the course of version 5.
 _CACHE = "cache" if any(field.name == "cache" for field in fields(MoeCausalLMOutputWithPast)) else "past_key_values"
 
 
-class AoEExperts(nn.Module):
-    """The parameters of one layer's experts, stacked over the experts."""
-
-    def __init__(self, config: AoEConfig) -> None:
-        super().__init__()
-        n, d, low, wide = config.num_experts, config.hidden_size, config.d_low, config.d_wide
-        self.w_down = nn.Parameter(torch.empty(n, low, d))
-        self.w_up = nn.Parameter(torch.empty(n, wide, low))
-        self.w_p = nn.Parameter(torch.empty(n, wide, d))
-        self.w_o = nn.Parameter(torch.empty(n, d, wide))
-
-
-def _attention(config: AoEConfig, spec: ModelSpec) -> nn.Module:
-    d, heads, bias = spec.hidden, spec.heads, config.attention_bias
-    widths = {"q": heads.queries * heads.size, "k": heads.width, "v": heads.width}
-    parts: dict[str, nn.Module] = {f"{name}_proj": nn.Linear(d, width, bias) for name, width in widths.items()}
-    parts["o_proj"] = nn.Linear(widths["q"], d, bias)
-    if config.qk_norm:
-        parts |= {f"{name}_norm": nn.RMSNorm(heads.size if config.qk_norm == "head" else widths[name]) for name in "qk"}
-    return nn.ModuleDict(parts)
-
-
-def _dense(config: AoEConfig) -> nn.Module:
-    d, ffn = config.hidden_size, config.intermediate_size
-    assert ffn is not None
-    shapes = {"gate_proj": (d, ffn), "up_proj": (d, ffn), "down_proj": (ffn, d)}
-    return nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
-
-
 class AoELayer(GradientCheckpointingLayer):
     """The parameters of one decoder layer, which `forward` runs through `models.decoder.Layer`."""
 
-    def __init__(self, config: AoEConfig, spec: ModelSpec, index: int) -> None:
+    def __init__(self, spec: ModelSpec, index: int, parts: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.spec, self.index = spec, index
-        self.input_layernorm = nn.RMSNorm(spec.hidden)
-        self.self_attn = _attention(config, spec)
-        self.post_attention_layernorm = nn.RMSNorm(spec.hidden)
-        self.mlp = _dense(config) if index in config.mlp_only_layers else AoEExperts(config)
+        for name, part in parts.items():
+            self.add_module(name, part)
 
     def forward(self, x: Tensor, attention: Context) -> tuple[Tensor, ...]:
         """Returns the residual stream, and then a Selection's fields if the layer has experts."""
-        ops = RecordingBackend(x.device, x.dtype)
+        ops = TrainingBackend(x.device, x.dtype)
         weights = Weights(dict(self.named_parameters(f"model.layers.{self.index}")), ops, self.spec, x.dtype)
         x = Layer(self.index, self.spec, weights)(x, attention)
         return x, *(ops.latest or ())
@@ -90,8 +62,8 @@ class AoEForCausalLM(PreTrainedModel, GenerationMixin):
             self.spec = spec = make_spec(config)
         self.model: Any = nn.Module()
         self.model.embed_tokens = nn.Embedding(spec.vocab, spec.hidden)
-        self.model.layers = nn.ModuleList(AoELayer(config, spec, i) for i in range(len(spec.layers)))
-        self.model.norm = nn.RMSNorm(spec.hidden, spec.eps)
+        self.model.layers = nn.ModuleList(AoELayer(spec, *layer) for layer in enumerate(layer_parts(config, spec)))
+        self.model.norm = Gain(spec)
         self.lm_head = nn.Linear(spec.hidden, spec.vocab, bias=False)
         self.loss_type = "ForCausalLM"
         self.post_init()
@@ -99,8 +71,11 @@ class AoEForCausalLM(PreTrainedModel, GenerationMixin):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, AoEExperts):
-            for weight in module.parameters():
-                initialization.normal_(weight, std=self.config.initializer_range)
+            # W_down and W_up multiply. Both at 0.02, the gate would start near 0, and the norms near one another.
+            for weight in module.parameters(recurse=False):
+                initialization.normal_(weight, std=weight.shape[2] ** -0.5)
+        elif isinstance(module, Gain):
+            initialization.constant_(module.weight, 1 - module.offset)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
@@ -135,7 +110,7 @@ class AoEForCausalLM(PreTrainedModel, GenerationMixin):
         cache = past_key_values if cache is None else cache
         if self.training and torch.is_grad_enabled() and any(one.gradient_checkpointing for one in self.model.layers):
             cache = None  # a layer that runs twice would write to it twice
-        elif cache is None and (not self.training if use_cache is None else use_cache):
+        elif cache is None and (not (self.training or self.spec.recurrence) if use_cache is None else use_cache):
             cache = DynamicCache()
         attention = batch_attention(self.spec, x, attention_mask, position_ids, cache)
 

@@ -1,7 +1,7 @@
 """What a conversion gained and lost, measured by running both models over text that it did not learn from."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from statistics import mean
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from aquaserve.kernels.layout import Matrix
+from aquaserve.kernels.layout import Matrix, Product
 from aquaserve.models.decoder import Decoder, Layer, head_is_tied
-from aquaserve.models.layers.feed_forward import AutonomousMoE, RoutedMoE
+from aquaserve.models.layers.early_stopping import stop_early
+from aquaserve.models.layers.feed_forward import AutonomousMoE, MoELayer, RoutedMoE
 from aquaserve.moe.streamed import StreamedModel
 
 LOGIT_ROWS = 128
+STOPPING_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,21 @@ class Report:
         )
 
 
+def _multiply_adds(product: Product) -> int:
+    return product.matrix.data[: product.active or None].numel()
+
+
+def _saved_by_stopping(block: AutonomousMoE, x: Tensor) -> int:
+    """The multiply-adds with W_down that a server spares itself for the average token of `x`."""
+    assert isinstance(block.w_down, Matrix)
+    w_down = block.w_down.data.unflatten(0, (block.selector.experts, -1))
+    if not (early := stop_early(block.ops, w_down, block.selector, block.ops.pack)):
+        return 0
+    early.choose(block.ops, x[:STOPPING_TOKENS], block.selector)
+    stopped = float(early.survivals[-1] / early.survivals.sum())
+    return round(stopped * w_down.numel()) - early.probe.data.numel()
+
+
 class _ModelRun:
     """Runs the text through one model a layer at a time, and counts its parameters and multiply-adds."""
 
@@ -78,15 +95,12 @@ class _ModelRun:
         """Runs one layer, and returns its feed-forward's inputs."""
         model, block = self.model, layer.feed_forward
         inputs, self.streams = model.advance(layer, self.streams)
-        matrices = [m for field in fields(block) if isinstance(m := getattr(block, field.name), Matrix)]
-        if isinstance(block, RoutedMoE | AutonomousMoE):
-            used = sum(
-                m.data[: block.selector.active].numel() if m.data.dim() == 3 else m.data.numel() for m in matrices
-            )
+        used = sum(map(_multiply_adds, block.products()))
+        if isinstance(block, AutonomousMoE):
+            used -= _saved_by_stopping(block, torch.cat(inputs))
+        if isinstance(block, MoELayer):
             self.expert_multiply_adds += used
-        else:
-            used = sum(m.data.numel() for m in matrices)
-        self.multiply_adds += used + sum(product.matrix.data.numel() for product in layer.mixer.products())
+        self.multiply_adds += used + sum(map(_multiply_adds, layer.mixer.products()))
         return inputs
 
     def metrics(self, nll: float) -> ModelMetrics:
@@ -102,9 +116,13 @@ class _ModelRun:
 
 def _choose(block: RoutedMoE | AutonomousMoE, x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the chosen experts, bool [T, E], and the first column's share of each one's squared norm."""
-    scored = block.ops.linear(x, block.router if isinstance(block, RoutedMoE) else block.w_down)
-    experts = block.ops.select(scored, block.selector).experts.long()
+    if isinstance(block, RoutedMoE):
+        choice = block.ops.select(scored := block.ops.linear(x, block.router), block.selector)
+    else:
+        scored, choice = block.choose(x)
+    experts = choice.experts.long()
     squares = scored.unflatten(1, (block.selector.experts, -1)).take_along_dim(experts[..., None], 1).float().square()
+    squares[..., 1:] *= block.selector.rest_scale**2
     chosen = experts.new_zeros(len(x), block.selector.experts, dtype=torch.bool).scatter(1, experts, True)
     return chosen, squares[..., 0] / squares.sum(2).clamp(min=1e-30)
 

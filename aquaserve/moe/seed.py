@@ -24,5 +24,11 @@ def seed_columns(router: Tensor, x: Tensor, selector: Selector) -> Tensor:
     ranked = (x @ router.T).sort(1, descending=True).values
     least = -(ranked[:, selector.active - 1 if selector.renormalize else -1] + ranked[:, -1]) / 2
     targets = torch.stack([least, torch.ones_like(least)], 1)
-    fitted, one = torch.linalg.solve(damped(second_moment(x), 1e-3), second_moment(x, targets)).unbind(1)
-    return router + fitted + MARGIN * (least - x @ fitted).std() * one
+    root = torch.linalg.cholesky(damped(second_moment(x), 1e-3))
+    fitted, one = torch.cholesky_solve(second_moment(x, targets), root).unbind(1)
+    # A regression on little text fits it too well. This is each token's error had the fit left that token out.
+    leverage = torch.linalg.solve_triangular(root, x.T, upper=False).square().sum(0) / len(x)
+    errors = (least - x @ fitted) / (1 - leverage).clamp(min=1e-3)
+    # Other text errs more. A margin within the logits' own spread costs a score no more than a bit of precision.
+    margin = max(MARGIN * errors.std(), (ranked[:, 0] - ranked[:, -1]).mean() / 2)
+    return router + fitted + margin * one

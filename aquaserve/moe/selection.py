@@ -1,13 +1,9 @@
-"""Records which experts a layer chooses, and computes the load-balancing loss."""
+"""Which experts a layer chose, and the load-balancing loss."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from aquaserve.kernels.layout import Selector, TopKOutput
-from aquaserve.kernels.reference import experts
-from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
 class Selection(NamedTuple):
@@ -15,18 +11,6 @@ class Selection(NamedTuple):
 
     scores: Tensor  # fp32 [T, E]: a router's logits, or the experts' norms
     chosen: Tensor  # int64 [T, K]
-
-
-class RecordingBackend(ReferenceBackend):
-    """The reference back end, which also records the latest selection of experts."""
-
-    latest: Selection | None = None
-
-    def select(self, x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
-        scores = experts.scores(x, selector)
-        choice = experts.select(scores, Selector(selector.experts, selector.active, False, selector.renormalize))
-        self.latest = Selection(scores, choice.experts.long())
-        return choice
 
 
 def balance_loss(selection: Selection, counted: Tensor) -> Tensor:

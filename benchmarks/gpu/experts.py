@@ -40,7 +40,7 @@ def _combine(x: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
 def _torch_layer(layer: RoutedMoE | AutonomousMoE, x: Tensor) -> Tensor:
     """It shares the back end's weights, whose rows are padded just as grouped_mm needs."""
     selector = layer.selector
-    scores = F.linear(x, (layer.router if isinstance(layer, RoutedMoE) else layer.w_down).data)
+    scores = F.linear(x, layer.products()[0].matrix.data)
     experts, shares = _select(scores, selector)
     pairs, owners, ends = _dispatch(experts, selector.experts)
     tokens = pairs // selector.active

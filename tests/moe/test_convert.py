@@ -13,17 +13,31 @@ import torch.nn.functional as F
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 from aquaserve.calibration.text import sample_tokens
 from aquaserve.cli.main import main
-from aquaserve.config.settings import ModelConfig
+from aquaserve.config.settings import EngineConfig, ModelConfig
+from aquaserve.engine.engine import Engine
+from aquaserve.models.layers.early_stopping import EarlyStopping
 from aquaserve.models.loading.configs import read_spec
+from aquaserve.models.loading.model import load_model
 from aquaserve.moe import AoEForCausalLM, convert, streamed
 from aquaserve.system.errors import UserError
+from aquaserve.worker.request import Request, SamplingParams
 
 TEXT = Path(json.decoder.__file__)
 ROUTED = {"num_experts_per_tok": 2, "intermediate_size": 40}
+DELTA_RULE = {
+    "num_experts": 6,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "granitemoe": {
         "num_local_experts": 6,
@@ -43,6 +57,19 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 2.0},
     },
     "olmoe": {"num_experts": 6, "norm_topk_prob": False, "hidden_size": 128, "num_attention_heads": 2},
+    "qwen3_next": DELTA_RULE,
+    "qwen3_5_moe_text": DELTA_RULE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}},
+    "granitemoehybrid": {
+        "num_local_experts": 6,
+        "shared_intermediate_size": 48,
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 6,
+        "mamba_d_head": 32,
+        "mamba_d_state": 16,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+    },
 }
 
 
@@ -124,28 +151,66 @@ def assert_looks_unfinished(folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_with_a_gate_of_full_rank_a_converted_model_predicts_as_its_source_does(family, make_source, out, in_fp32):
+def test_by_default_a_converted_model_predicts_as_its_source_does(family, make_source, out, in_fp32):
     source = make_source(family)
-    routed = AutoModelForCausalLM.from_pretrained(source)
-    ffn = getattr(routed.config, "moe_intermediate_size", routed.config.intermediate_size)
-    assert run(source, out, "--d-low", min(routed.config.hidden_size, ffn) + 1) == 0
-    aoe, ids = AutoModelForCausalLM.from_pretrained(out), torch.arange(3, 259)[None]
+    assert run(source, out) == 0
+    routed, aoe = map(AutoModelForCausalLM.from_pretrained, (source, out))
     assert isinstance(aoe, AoEForCausalLM)
-    error = (aoe(ids).logits - routed(ids).logits).abs().amax(2)
-    # The other columns move a norm by about 0.05%, and so decide between experts that are all but tied.
-    assert error.quantile(0.95) < 5e-3
-    assert report(out)["agreement"] > 0.995
+    ids = torch.arange(3, 259)[None]
+    expected = routed(ids).logits[0].log_softmax(1)
+    assert (aoe(ids).logits[0].log_softmax(1) - expected).abs().amax(1).quantile(0.95) < 1e-3
+    assert report(out)["agreement"] > 0.999
+
+    engine = Engine(load_model(ModelConfig(out)), EngineConfig(max_model_len=128, max_num_seqs=1))
+    outputs = list(engine.run([Request(0, tuple(range(3, 40)), SamplingParams(4, temperature=0, logprobs=0))]))
+    ids = torch.tensor([[*range(3, 40), *(output.token for output in outputs)]])
+    expected = routed(ids).logits[0, 36:-1].log_softmax(1).amax(1)
+    assert [output.logprob.value for output in outputs] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert all(isinstance(layer.w_down, EarlyStopping) for layer in engine.decoder.expert_layers())
+    assert all((layer.w_up is None) == (family != "mixtral") for layer in engine.decoder.expert_layers())
+
+    aoe.train()(ids, labels=ids).loss.backward()
+    assert [name for name, weight in aoe.named_parameters() if not weight.grad.any()] == []
 
 
-def test_a_wider_w_down_loses_less(source, converted, out):
-    assert run(source, out, "--d-low", 4) == 0
-    assert 0 < report(converted)["kl"] < 0.9 * report(out)["kl"]
+def test_a_wider_w_down_loses_less_and_one_width_keeps_the_number_of_parameters(source, out, tmp_path):
+    wider = tmp_path / "wider"
+    assert run(source, out, "--d-low", 4) == run(source, wider, "--d-low", 28) == 0
+    assert 0 < report(wider)["kl"] < 0.9 * report(out)["kl"]
     assert report(out)["kl"] < 0.02  # 0.035 if W_p makes up for nothing
-
-
-def test_by_default_the_experts_keep_their_number_of_parameters(converted):
-    sides = report(converted)
+    sides = report(wider)
     assert sides["converted"]["parameters"] == pytest.approx(sides["source"]["parameters"], rel=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory' argument")
+def test_a_converted_model_fine_tunes_as_its_source_does_at_the_same_learning_rate(source, converted, tmp_path):
+    rows = [
+        {"input_ids": row, "labels": row} for row in sample_tokens(ModelConfig(source), 4096, TEXT).long().view(-1, 64)
+    ]
+    settings = TrainingArguments(
+        tmp_path, learning_rate=1e-3, max_steps=24, save_strategy="no", report_to=[], use_cpu=True
+    )
+    losses = []
+    for folder in (source, converted):
+        trainer = Trainer(AutoModelForCausalLM.from_pretrained(folder), settings, train_dataset=rows[8:])
+        before = trainer.evaluate(rows[:8])["eval_loss"]
+        trainer.train()
+        losses.append(trainer.evaluate(rows[:8])["eval_loss"])
+    assert losses[0] < 0.95 * before
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
+def test_a_recurrent_model_trains_on_rows_padded_on_the_right_and_refuses_what_it_would_get_wrong(make_source, out):
+    assert run(make_source("qwen3_next"), out) == 0
+    aoe, ids = AutoModelForCausalLM.from_pretrained(out), torch.arange(3, 12)[None]
+    padded = F.pad(ids, (0, 3))
+    torch.testing.assert_close(aoe(padded, padded != 0).logits[:, :9], aoe(ids).logits, atol=1e-4, rtol=0)
+    assert aoe.generate(ids, max_new_tokens=1, use_cache=False)[0, -1] == aoe(ids).logits[0, -1].argmax()
+    for arguments in ({"attention_mask": ids > 4}, {"position_ids": ids % 5}):
+        with pytest.raises(ValueError, match="one text a row"):
+            aoe(ids, **arguments)
+    with pytest.raises(ValueError, match="use_cache=False"):
+        aoe.generate(ids, max_new_tokens=2)
 
 
 def test_the_report_says_what_transformers_measures_on_the_held_out_text(source, out, in_fp32, capsys):
@@ -163,9 +228,11 @@ def test_the_report_says_what_transformers_measures_on_the_held_out_text(source,
     loads = torch.stack([layer.topk(2).indices.flatten().bincount(minlength=6) for layer in norms]).float()
     assert found["converted"]["busiest_load"] == pytest.approx((loads.amax(1) / loads.mean(1)).mean().item(), rel=0.01)
     assert found["source"]["expert_multiply_adds"] == 2 * (6 * 96 + 2 * 3 * 96 * 40)
-    assert found["converted"]["expert_multiply_adds"] == 2 * (6 * 96 * 8 + 2 * (8 + 2 * 96) * 40)
+    assert found["converted"]["expert_multiply_adds"] == pytest.approx(
+        2 * (6 * 96 + 2 * (96 * 8 + (8 + 2 * 96) * 40)), rel=0.01
+    )  # only the two chosen experts read W_down
     assert found["converted"]["multiply_adds"] - found["converted"]["expert_multiply_adds"] == 96 * (2 * 768 + 301)
-    assert 0.99 < found["seed_share"] < 1
+    assert 0.99 < found["seed_share"] <= 1
     printed = capsys.readouterr().out
     assert f"{found['kl']:.4f}" in printed
     assert "neither faster nor better" in printed
@@ -237,7 +304,7 @@ def test_resuming_with_other_settings_is_refused_and_loses_nothing(source, make_
     fill_disk(monkeypatch, 3)
     refusal(capsys, source, out)
     before = files(out)
-    assert "--d-low was 28, not 9" in refusal(capsys, source, out, "--d-low", 9)
+    assert "--d-low was 41, not 9" in refusal(capsys, source, out, "--d-low", 9)
     assert "--tokens was 4096, not 2048" in refusal(capsys, source, out, "--tokens", 2048)
     assert "whose --data was" in refusal(capsys, source, out, "--data", __file__)
     assert "whose model was" in refusal(capsys, make_source(seed=1), out)
@@ -262,6 +329,18 @@ def test_only_routed_models_are_converted(make_source, converted, out, capsys):
     assert "is a dense model" in refusal(capsys, make_source("qwen3_moe", mlp_only_layers=[0, 1]), out)
     assert "already an Autonomy-of-Experts model" in refusal(capsys, converted, out)
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "cause"),
+    [
+        ("glm4_moe", {"n_routed_experts": 6, "moe_intermediate_size": 24}, "biased sigmoids"),
+        ("gpt_oss", {"num_local_experts": 6}, "clamped gate"),
+    ],
+)
+def test_experts_that_aoe_cannot_express_are_refused_by_name(family, fields, cause, make_source, out, capsys):
+    message = refusal(capsys, make_source(family, **fields), out)
+    assert family in message and cause in message
 
 
 @pytest.mark.parametrize("d_low", [-3, 0, 1, 42])

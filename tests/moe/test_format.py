@@ -1,10 +1,10 @@
-"""Version 1 of the checkpoint, spelled out. Every release must open it, so add later versions and leave this one."""
+"""The checkpoint's versions, spelled out. Every release must open them, so add later versions and leave these."""
 
 import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import aquaserve.moe
@@ -101,6 +101,39 @@ def test_a_version_1_checkpoint_opens_for_training_with_the_logits_it_always_had
     model = AutoModelForCausalLM.from_pretrained(write(tmp_path))
     assert isinstance(model, aquaserve.moe.AoEForCausalLM)
     assert model(torch.tensor([IDS])).logits[0, -1].tolist() == pytest.approx(LAST_LOGITS, abs=1e-4)
+
+
+def test_in_version_2_rest_scale_stands_for_smaller_columns_of_w_down_and_larger_ones_of_w_up(tmp_path):
+    tensors = load_file(write(tmp_path, format_version=2, rest_scale=0.25) / "model.safetensors")
+    tensors["model.layers.1.mlp.w_down"][:, 1:] *= 4
+    tensors["model.layers.1.mlp.w_up"][..., 1:] /= 4
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model(torch.tensor([IDS])).logits[0, -1].tolist() == pytest.approx(LAST_LOGITS, abs=1e-4)
+
+
+def test_in_version_2_a_parent_type_says_how_the_other_fields_are_read(tmp_path):
+    plain = {
+        "attention_multiplier": None,
+        "embedding_multiplier": 1.0,
+        "residual_multiplier": 1.0,
+        "logits_scaling": 1.0,
+    }
+    ids = torch.tensor([IDS])
+    expected = AutoModelForCausalLM.from_pretrained(write(tmp_path, **plain))(ids).logits
+    # Qwen3 normalizes each head's query and key, and has no multipliers.
+    child = AutoModelForCausalLM.from_pretrained(
+        write(tmp_path, format_version=2, parent_type="qwen3_moe", qk_norm=None)
+    )
+    torch.testing.assert_close(child(ids).logits, expected)
+
+
+def test_a_config_is_version_2_only_if_it_uses_what_that_added():
+    versions = [
+        aquaserve.moe.AoEConfig(**fields).format_version
+        for fields in ({}, {"rest_scale": 0.5}, {"parent_type": "olmoe"})
+    ]
+    assert versions == [1, 2, 2]
 
 
 def test_a_checkpoint_from_a_later_release_asks_for_an_upgrade(tmp_path):

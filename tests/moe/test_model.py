@@ -198,6 +198,12 @@ def test_a_model_trains_in_bfloat16(autocast):
     assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in model.parameters())
 
 
+def test_a_new_models_gates_and_norms_start_at_the_scale_of_its_inputs():
+    experts, x = tiny(initializer_range=0.02, d_low=16, d_wide=64).model.layers[0].mlp, torch.randn(256, 48)
+    low = x @ experts.w_down.mT
+    assert [low.std().item(), (low @ experts.w_up.mT).std().item()] == pytest.approx([1, 1], rel=0.1)
+
+
 def test_a_larger_vocabulary_leaves_the_old_tokens_logits_alone():
     model, ids = tiny(), tokens()
     before = model(ids).logits
@@ -220,6 +226,8 @@ def test_a_text_longer_than_the_sliding_window_is_refused():
         ({"mlp_only_layers": [0]}, "intermediate_size"),
         ({"mlp_only_layers": [0, 1], "intermediate_size": 8}, "every layer"),
         ({"head_dim": 32}, "head size of 32"),
+        ({"rest_scale": 0}, "rest_scale is 0"),
+        ({"parent_type": "gpt_oss"}, "parent_type is 'gpt_oss'"),
     ],
 )
 def test_a_config_that_could_not_be_served_is_refused_before_training(fields, cause):

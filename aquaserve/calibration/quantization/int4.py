@@ -22,7 +22,7 @@ from aquaserve.kernels.reference import dense, experts
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Layer, head_is_tied
 from aquaserve.models.layers.attention import CachelessAttention
-from aquaserve.models.layers.feed_forward import AutonomousMoE, RoutedMoE
+from aquaserve.models.layers.feed_forward import AutonomousMoE, MoELayer
 from aquaserve.models.layers.self_attention import SelfAttention
 from aquaserve.models.loading.checkpoint import INDEX, Checkpoint
 from aquaserve.models.loading.configs import read_spec
@@ -82,8 +82,8 @@ def _matrices(layer: Layer) -> dict[Role, Matrix]:
     block = layer.feed_forward
     up, down = (block.w_p, block.w_o) if isinstance(block, AutonomousMoE) else (block.gate_up, block.down)
     found: dict[Role, Matrix] = {"mixer input": layer.mixer.products()[0].matrix, "mixer output": layer.mixer.out}
-    if isinstance(block, RoutedMoE) and block.shared:
-        found |= {"shared gate and up": block.shared.gate_up, "shared down": block.shared.down}
+    if isinstance(block, MoELayer) and block.shared:
+        found |= {"shared gate and up": block.shared.mlp.gate_up, "shared down": block.shared.mlp.down}
     return found | {"gate and up": up, "down": down}
 
 

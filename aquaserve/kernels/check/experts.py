@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aquaserve.kernels.backend import ExpertOps
 from aquaserve.kernels.check.result import CheckResult, relative_error, rounding_limit
-from aquaserve.kernels.layout import Activation, ExpertInput, Selector
+from aquaserve.kernels.layout import Activation, Dispatch, ExpertInput, NormBounds, Selector, TopKOutput
 from aquaserve.kernels.reference.backend import ReferenceBackend
 
 
@@ -25,8 +25,37 @@ class ExpertCase:
     biased: bool = False  # also checks experts that have biases
 
 
+def _check_early_stopping(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
+    """Checks `prune`, and the product and the choice that follow it."""
+    reference, rng = ReferenceBackend(backend.device), torch.Generator().manual_seed(0)
+    selector, dtype = replace(case.selector, rest_scale=0.25), backend.activation_dtype(case.dtype)
+    experts, tokens = selector.experts, min(case.tokens, 64)
+    leading, x = (torch.randn(tokens, n, generator=rng).to(backend.device, dtype) for n in (3 * experts, case.inputs))
+    rest, error = (torch.rand(2, experts, generator=rng) / case.inputs**0.5).to(backend.device)
+    bounds = NormBounds(rest, error / 8, 0.01, 0.2)
+    got, survivors = (by.prune(leading, x, bounds, selector) for by in (backend, reference))
+    lost = backend.prune(leading * torch.nan, x * torch.nan, bounds, selector)
+
+    weight = (torch.randn(experts, case.outputs, case.inputs, generator=rng) / case.inputs**0.5).to(case.dtype)
+    unread, lows = (survivors.stopped >= 0).repeat_interleave(case.outputs, 1), []
+    for by in (backend, reference):
+        pairs, starts = by.dispatch(TopKOutput(*survivors), x.new_zeros(experts + 1, dtype=torch.int64))
+        low = by.grouped_linear(x, by.pack(weight), Dispatch(pairs, starts[:-1]), ExpertInput.TOKEN)
+        lows.append(low.masked_fill(unread, 0))
+    low = lows[1].masked_fill(unread, torch.nan)
+    chosen, choice = (by.select(low, selector, None, survivors.stopped) for by in (backend, reference))
+    return [
+        CheckResult("prune: experts", float((got.experts != survivors.experts).sum()), 0),
+        CheckResult("prune: scores", relative_error(got.stopped, survivors.stopped), 1e-4),
+        CheckResult("prune: NaN scores", float((lost.stopped != -1).sum()), 0),
+        CheckResult("grouped_linear: survivors", relative_error(*lows), rounding_limit(case.dtype)),
+        CheckResult("select: experts among survivors", float((chosen.experts != choice.experts).sum()), 0),
+        CheckResult("select: shares among survivors", relative_error(chosen.shares, choice.shares), 1e-4),
+    ]
+
+
 def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
-    """Checks `select`, `dispatch`, `grouped_linear` and `combine`."""
+    """Checks `prune`, `select`, `dispatch`, `grouped_linear` and `combine`."""
     reference, rng = ReferenceBackend(backend.device), torch.Generator().manual_seed(0)
     experts, active, dtype = case.selector.experts, case.selector.active, backend.activation_dtype(case.dtype)
 
@@ -50,11 +79,13 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
         CheckResult("select: shares", relative_error(got.shares, choice.shares), 1e-4),
         CheckResult("select: NaN scores", float(invalid), 0),
         CheckResult("dispatch", float(misplaced), 0),
+        *(_check_early_stopping(backend, case) if case.selector.by_norm else ()),
     ]
 
     for source, runs, gated, gate in (
         (ExpertInput.TOKEN, 1, True, None),
         (ExpertInput.TOKEN, 1, False, random(active * case.outputs)),
+        (ExpertInput.TOKEN, 1, False, random(experts * (case.outputs + 1)).unflatten(1, (experts, -1))[..., 1:]),
         (ExpertInput.PAIR, active, False, None),
         (ExpertInput.EXPERT, experts, False, None),
     ):
@@ -64,7 +95,8 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
             by.grouped_linear(x, by.pack(weight.to(case.dtype), gated=gated), dispatch, source, gate)
             for by in (backend, reference)
         )
-        name = f"grouped_linear: {source.name.lower()}{', gated' * gated}{', given a gate' * (gate is not None)}"
+        name = f"grouped_linear: {source.name.lower()}{', gated' * gated}"
+        name += "" if gate is None else f", given a gate{' by expert' * (gate.dim() == 3)}"
         results.append(CheckResult(name, relative_error(y, want), rounding_limit(case.dtype)))
 
     if case.biased:

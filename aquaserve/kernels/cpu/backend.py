@@ -26,11 +26,13 @@ from aquaserve.kernels.layout import (
     HotPages,
     LayerCode,
     Matrix,
+    NormBounds,
     PartialAttention,
     Records,
     RecurrentWeights,
     Selector,
     States,
+    Survivors,
     TopKOutput,
 )
 from aquaserve.kernels.quantized import QuantizedWeight, Weight
@@ -136,9 +138,16 @@ class CpuBackend(Backend):
         self._run(self._kernels.gate(x, gates, activation, bias, out), len(x))
         return out
 
-    def select(self, x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
+    def prune(self, leading: Tensor, x: Tensor, bounds: NormBounds, selector: Selector) -> Survivors:
+        out = Survivors(self._empty(len(x), selector.experts, dtype=torch.int32), self._empty(len(x), selector.experts))
+        self._run(self._kernels.prune(leading, x, bounds, selector, out), len(x))
+        return out
+
+    def select(
+        self, x: Tensor, selector: Selector, bias: Tensor | None = None, stopped: Tensor | None = None
+    ) -> TopKOutput:
         out = TopKOutput(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
-        self._run(self._kernels.select(x, selector, bias, out), len(x))
+        self._run(self._kernels.select(x, selector, bias, stopped, out), len(x))
         return out
 
     def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:

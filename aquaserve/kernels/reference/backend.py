@@ -14,6 +14,7 @@ class ReferenceBackend(Backend):
     """Plain PyTorch on any device. The other back ends are checked against it, and it serves if none loads."""
 
     description = "PyTorch reference (slow)"
+    stops_early = False  # training needs every expert's norm
 
     def __init__(self, device: torch.device, activations: torch.dtype | None = None) -> None:
         self.device, self.activations = device, activations
@@ -22,6 +23,7 @@ class ReferenceBackend(Backend):
     rms_norm = staticmethod(dense.rms_norm)
     linear = staticmethod(dense.linear)
     gate = staticmethod(dense.gate)
+    prune = staticmethod(experts.prune)
     select = staticmethod(experts.select)
     dispatch = staticmethod(experts.dispatch)
     grouped_linear = staticmethod(experts.grouped_linear)

@@ -6,21 +6,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix, Selector, TopKOutput
+from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix, NormBounds, Selector, Survivors, TopKOutput
 from aquaserve.kernels.quantized import QuantizedMatrix
 from aquaserve.kernels.reference import dense
 
 
+def _norms(x: Tensor, experts: int, rest_scale: float = 1.0) -> Tensor:
+    runs = x.float().unflatten(1, (experts, -1))
+    if rest_scale != 1:
+        runs = runs * F.pad(runs.new_ones(1), (0, runs.shape[2] - 1), value=rest_scale)
+    return runs.norm(dim=2)
+
+
 def scores(x: Tensor, selector: Selector) -> Tensor:
     """Each expert's score for each token, fp32 [T, E]."""
-    return x.float().unflatten(1, (selector.experts, -1)).norm(dim=2) if selector.by_norm else x.float()
+    return _norms(x, selector.experts, selector.rest_scale) if selector.by_norm else x.float()
 
 
-def select(x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
+def prune(leading: Tensor, x: Tensor, bounds: NormBounds, selector: Selector) -> Survivors:
+    known, length = _norms(leading, selector.experts), _norms(x, 1)
+    lower = (known - bounds.error * length).fmax(known.new_zeros(()))
+    upper = torch.hypot(known + bounds.error * length, bounds.rest * length)
+    needed = lower.topk(selector.active).values[:, -1:]
+    stops = upper * (1 + bounds.rounding) < needed * (1 - bounds.rounding)
+    if not selector.renormalize:
+        stops &= upper - lower <= bounds.tolerance
+    experts = torch.arange(selector.experts, dtype=torch.int32, device=x.device)
+    return Survivors(torch.where(stops, selector.experts, experts), torch.where(stops, known, -1.0))
+
+
+def select(x: Tensor, selector: Selector, bias: Tensor | None = None, stopped: Tensor | None = None) -> TopKOutput:
     every = scores(x, selector).sigmoid() if selector.sigmoid else scores(x, selector)
-    chosen = (every if bias is None else every + bias).argsort(dim=1, descending=True, stable=True)[
-        :, : selector.active
-    ]
+    merits = every if bias is None else every + bias
+    if stopped is not None:
+        every, merits = torch.where(stopped < 0, every, stopped), torch.where(stopped < 0, merits, -1.0)
+    chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : selector.active]
     if selector.sigmoid:
         shares = every.gather(1, chosen)
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20) if selector.renormalize else shares
@@ -36,14 +56,21 @@ def dispatch(choice: TopKOutput, load: Tensor) -> Dispatch:
     return Dispatch(pairs.int(), F.pad(counts.cumsum(0), (1, 0)).int())
 
 
+def gather(x: Tensor, inputs: int, dispatch: Dispatch, source: ExpertInput) -> Tensor:
+    """What each pair multiplies, in the order of the dispatch: [T·K, inputs]."""
+    pairs, experts = dispatch.pairs.flatten().long(), len(dispatch.starts) - 1
+    rows = pairs if source == ExpertInput.PAIR else pairs // dispatch.pairs.shape[1]
+    if source == ExpertInput.EXPERT:
+        places = torch.arange(len(pairs), device=x.device)
+        rows = rows * experts + torch.bucketize(places, dispatch.starts[1:-1], right=True)
+    return x.reshape(-1, inputs).index_select(0, rows)
+
+
 def grouped_linear(
     x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
 ) -> Tensor:
-    pairs, counts = dispatch.pairs.flatten().long(), dispatch.starts.diff()
-    rows = pairs if source == ExpertInput.PAIR else pairs // dispatch.pairs.shape[1]
-    if source == ExpertInput.EXPERT:
-        rows = rows * len(counts) + torch.repeat_interleave(counts)
-    groups = x.reshape(-1, matrix.inputs).index_select(0, rows).split(counts.tolist())
+    pairs, counts = dispatch.pairs.flatten().long(), dispatch.starts.diff().tolist()
+    groups = gather(x, matrix.inputs, dispatch, source)[: sum(counts)].split(counts)
     biases = [None] * len(groups) if matrix.bias is None else matrix.bias.unbind()
     if isinstance(matrix, QuantizedMatrix):
         weights: Iterable[Tensor] = (matrix.unpacked(slice(e, e + 1)).dense(x.dtype)[0] for e in range(len(groups)))
@@ -52,7 +79,9 @@ def grouped_linear(
     described = matrix.outputs, matrix.inputs, matrix.gated, matrix.activation
     experts = (Matrix(weight, bias, *described) for weight, bias in zip(weights, biases, strict=True))
     y = torch.cat(list(map(dense.linear, groups, experts)))
-    y = y.index_select(0, pairs.argsort()).view(len(x), -1)
+    if gate is not None and gate.dim() == 3:
+        y, gate = y * F.silu(gather(gate, matrix.outputs, dispatch, ExpertInput.EXPERT)[: len(y)]), None
+    y = y.new_zeros(len(pairs), matrix.outputs).index_copy(0, pairs[: len(y)], y).view(len(x), -1)
     return y if gate is None else F.silu(gate) * y
 
 

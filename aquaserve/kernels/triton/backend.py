@@ -61,6 +61,7 @@ class TritonBackend(Backend):
 
     rms_norm = staticmethod(dense.rms_norm)
     gate = staticmethod(dense.gate)
+    prune = staticmethod(routing.prune)
     select = staticmethod(routing.select)
     combine = staticmethod(routing.combine)
     rotate_and_store = staticmethod(slabs.rotate_and_store)

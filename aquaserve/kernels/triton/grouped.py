@@ -21,8 +21,8 @@ from aquaserve.kernels.triton.dequantize import arguments, load_quantized
 @triton.jit
 def _grouped_linear(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, gate: tl.tensor, out: tl.tensor,
-    pairs: tl.tensor, starts: tl.tensor, x_stride: int, gate_stride: int, ACTIVATION: tl.constexpr,
-    E: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    pairs: tl.tensor, starts: tl.tensor, x_stride: int, gate_stride: int, GATE_STEP: tl.constexpr,
+    ACTIVATION: tl.constexpr, E: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     EXPERT_PITCH: tl.constexpr, PITCH: tl.constexpr, PAIR_STEP: tl.constexpr, EXPERT_STEP: tl.constexpr,
     MATRICES: tl.constexpr, EXPERTS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     order: tl.tensor, units: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
@@ -82,7 +82,8 @@ def _grouped_linear(
     output = first + tl.arange(0, RESULTS)[None, :]
     written = live & (output < OUTPUTS)
     if gate is not None:
-        total *= silu(tl.load(gate + token * gate_stride + k * OUTPUTS + output, written, 0.0).to(tl.float32))
+        run = expert * GATE_STEP if GATE_STEP else k * OUTPUTS
+        total *= silu(tl.load(gate + token * gate_stride + run + output, written, 0.0).to(tl.float32))
     tl.store(out + pair.to(tl.int64) * OUTPUTS + output, total, written)
 
 
@@ -134,6 +135,7 @@ def grouped_linear(
     order, columns = (matrix.order, matrix.columns) if isinstance(matrix, QuantizedMatrix) else (None, matrix.inputs)
     _grouped_linear[(down * triton.cdiv(matrices * matrix.outputs, tile.columns),)](
         x, matrix.data, matrix.bias, gate, out, *dispatch, x.stride(0), 0 if gate is None else gate.stride(0),
+        gate.stride(1) if gate is not None and gate.dim() == 3 else 0,
         int(matrix.activation), experts, active, columns, matrix.outputs, *matrix.data.stride()[:2],
         matrix.inputs * (source == ExpertInput.PAIR), matrix.inputs * (source == ExpertInput.EXPERT), matrices,
         triton.next_power_of_2(experts), tile.pairs, tile.columns, tile.depth, order,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import Dispatch, Selector, TopKOutput
+from aquaserve.kernels.layout import Dispatch, NormBounds, Selector, Survivors, TopKOutput
 from aquaserve.kernels.triton.arithmetic import sigmoid
 from aquaserve.kernels.triton.dense import row_tiles
 
@@ -13,21 +13,66 @@ _TILE = 8192  # elements for a program of eight warps
 _MOST_COMPARED = tl.constexpr(128)  # experts, each with each. More would spill registers.
 
 
+@triton.jit
+def _prune(
+    leading: tl.tensor, x: tl.tensor, rest: tl.tensor, error: tl.tensor, experts: tl.tensor, stopped: tl.tensor,
+    leading_stride: int, x_stride: int, rounding: float, tolerance: float,
+    E: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr, RENORMALIZE: tl.constexpr,
+    EXPERTS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS)
+    inputs = tl.load(x + token * x_stride + tl.arange(0, INPUTS), tl.arange(0, INPUTS) < WIDTH, 0.0).to(tl.float32)
+    length, column = tl.sqrt_rn(tl.sum(inputs * inputs)), tl.arange(0, COLUMNS)[None, :]
+    runs = leading + token * leading_stride + expert[:, None] * RUN + column
+    part = tl.load(runs, (expert[:, None] < E) & (column < RUN), 0.0).to(tl.float32)
+    known = tl.sqrt_rn(tl.sum(part * part, 1))
+    slack, far = tl.load(error + expert, expert < E, 0.0) * length, tl.load(rest + expert, expert < E, 0.0) * length
+    lower = tl.where(known > slack, known - slack, 0.0)
+    upper = tl.sqrt_rn((known + slack) * (known + slack) + far * far)
+
+    left = lower
+    for _ in range(K - 1):
+        left = tl.where(expert == tl.argmax(left, 0), -1.0, left)
+    stops = upper * (1 + rounding) < tl.max(left, 0) * (1 - rounding)
+    if not RENORMALIZE:
+        stops &= upper - lower <= tolerance
+    tl.store(experts + token * E + expert, tl.where(stops, E, expert), expert < E)
+    tl.store(stopped + token * E + expert, tl.where(stops, known, -1.0), expert < E)
+
+
+def prune(leading: Tensor, x: Tensor, bounds: NormBounds, selector: Selector) -> Survivors:
+    shape, run = (len(x), selector.experts), leading.shape[1] // selector.experts
+    found = Survivors(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
+    _prune[(len(x),)](
+        leading, x, bounds.rest, bounds.error, *found, leading.stride(0), x.stride(0), bounds.rounding,
+        bounds.tolerance, selector.experts, selector.active, run, x.shape[1], selector.renormalize,
+        *map(triton.next_power_of_2, (selector.experts, run, x.shape[1])),
+    )  # fmt: skip
+    return found
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _select(
-    x: tl.tensor, bias: tl.tensor, experts: tl.tensor, shares: tl.tensor, stride: int, tokens: int,
+    x: tl.tensor, bias: tl.tensor, stopped: tl.tensor, experts: tl.tensor, shares: tl.tensor, stride: int, tokens: int,
     E: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr, BY_NORM: tl.constexpr, RENORMALIZE: tl.constexpr,
+    REST_SCALE: tl.constexpr,
     TOKENS: tl.constexpr, EXPERTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Top K and softmax. An expert's place is the number that beat it, so one pass finds all K of a few."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     expert = tl.arange(0, EXPERTS)[None, :]
     live, run = (token < tokens) & (expert < E), x + token * stride + expert * RUN
+    read = live
+    if stopped is not None:
+        known = tl.load(stopped + token * E + expert, live, -1.0)
+        read = live & (known < 0)
     if BY_NORM:
         squares = tl.full([TOKENS, EXPERTS, COLUMNS], 0.0, tl.float32)
         for start in range(0, RUN, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, None, :]
-            part = tl.load(run[:, :, None] + column, live[:, :, None] & (column < RUN), 0.0).to(tl.float32)
+            part = tl.load(run[:, :, None] + column, read[:, :, None] & (column < RUN), 0.0).to(tl.float32)
+            if REST_SCALE != 1.0:
+                part *= tl.where(column == 0, 1.0, REST_SCALE)
             squares += part * part
         score = tl.sqrt_rn(tl.sum(squares, 2))
     else:
@@ -35,6 +80,8 @@ def _select(
     if bias is not None:  # a selector by sigmoid
         weight = sigmoid(score)
         score = weight + tl.load(bias + expert, expert < E, 0.0)
+    if stopped is not None:
+        score = tl.where(known < 0, score, -1.0)
     # NaN would leave the order partial and the places not distinct. Padding loses even to −∞, by its index.
     score = tl.where(expert < E, tl.where(score == score, score, float("inf")), float("-inf"))
 
@@ -48,6 +95,8 @@ def _select(
             best = tl.max(tl.where(place == K, score, float("-inf")), 1)[:, None]
             first = tl.min(tl.where((place == K) & (score == best), expert, EXPERTS), 1)[:, None]
             place = tl.where(expert == first, k, place)
+    if stopped is not None:
+        score = tl.where(known < 0, score, known)
     if bias is None:
         weight = tl.exp(score - tl.max(score, 1)[:, None])
     if RENORMALIZE:
@@ -59,15 +108,15 @@ def _select(
     tl.store(shares + token * K + place, weight, chosen)
 
 
-def select(x: Tensor, selector: Selector, bias: Tensor | None = None) -> TopKOutput:
+def select(x: Tensor, selector: Selector, bias: Tensor | None = None, stopped: Tensor | None = None) -> TopKOutput:
     shape = len(x), selector.active
     choice = TopKOutput(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
     run, padded = x.shape[1] // selector.experts, triton.next_power_of_2(selector.experts)
     columns = min(triton.next_power_of_2(run), 128, _TILE // padded)
     together = max(1, _TILE // (padded * max(padded, columns)))
     _select[(triton.cdiv(len(x), together),)](
-        x, bias, *choice, x.stride(0), len(x), selector.experts, selector.active, run, selector.by_norm,
-        selector.renormalize, together, padded, columns, num_warps=8,
+        x, bias, stopped, *choice, x.stride(0), len(x), selector.experts, selector.active, run, selector.by_norm,
+        selector.renormalize, float(selector.rest_scale), together, padded, columns, num_warps=8,
     )  # fmt: skip
     return choice
 

@@ -1,29 +1,32 @@
 """The config of an Autonomy-of-Experts checkpoint. docs/aoe.md describes the format."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from aquaserve.models.families.granite import Granite
 from aquaserve.models.families.llama import KERNEL_HEAD_SIZES
 from aquaserve.models.families.unsupported import refuse
-from aquaserve.models.spec import LayerSpec
+from aquaserve.models.spec import LayerSpec, ModelSpec
 from aquaserve.system.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The routed families whose layers an AoE model can have around its experts.
+PARENTS = ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe", "granitemoe", "granitemoehybrid")
+NOT_INHERITED = ("model_type", "architectures", "auto_map", "transformers_version", "_name_or_path")
 
 
 class AoEConfig(PreTrainedConfig):
     """A Llama-like decoder with self-selecting experts. Fields named as in transformers mean what they do there."""
 
     model_type = "aquaserve_aoe"
-    keys_to_ignore_at_inference = ("cache", "past_key_values", "aux_loss")
+    keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values", "aux_loss"]  # Trainer needs a list
 
     def __init__(
         self,
         *,
-        format_version: int = FORMAT_VERSION,
+        format_version: int = 1,  # raised to 2 if a field of that version is used
         vocab_size: int = 32000,
         hidden_size: int = 768,
         num_hidden_layers: int = 12,
@@ -51,6 +54,8 @@ class AoEConfig(PreTrainedConfig):
         balance_loss_coef: float = 0.01,
         mlp_only_layers: list[int] | None = None,  # these have one dense feed-forward, `intermediate_size` wide
         intermediate_size: int | None = None,
+        rest_scale: float = 1.0,  # in a norm, this multiplies every column of x W_down but the first
+        parent_type: str | None = None,  # all but the experts is as in this family, whose fields are among `kwargs`
         **kwargs: Any,
     ) -> None:
         if not isinstance(format_version, int) or not 1 <= format_version <= FORMAT_VERSION:
@@ -67,7 +72,13 @@ class AoEConfig(PreTrainedConfig):
             raise UserError("mlp_only_layers lists dense layers, so intermediate_size must give their width.")
         if mlp_only_layers and set(mlp_only_layers) >= set(range(num_hidden_layers)):
             raise UserError("mlp_only_layers lists every layer, which leaves none with experts.")
-        self.format_version = format_version
+        if not isinstance(rest_scale, int | float) or not 0 < rest_scale <= 1:
+            raise UserError(f"rest_scale is {rest_scale!r}, but must be over 0 and at most 1.")
+        if parent_type not in (None, *PARENTS):
+            raise UserError(f"parent_type is {parent_type!r}, but must be null or one of {', '.join(PARENTS)}.")
+        self.format_version = 2 if parent_type or rest_scale != 1 else format_version
+        self.rest_scale = rest_scale
+        self.parent_type = parent_type
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
         self.num_hidden_layers = num_hidden_layers
@@ -97,15 +108,27 @@ class AoEConfig(PreTrainedConfig):
         self.intermediate_size = intermediate_size
         super().__init__(**kwargs)
 
+    def parent_config(self, **changes: Any) -> PreTrainedConfig:
+        """The config of a routed model of `parent_type` that is the same but for its experts."""
+        assert self.parent_type
+        fields = {name: value for name, value in self.to_dict().items() if name not in NOT_INHERITED}
+        return AutoConfig.for_model(self.parent_type, **fields | changes)
+
+    def with_own_experts(self, spec: ModelSpec) -> ModelSpec:
+        """The same model with experts that select themselves wherever it has any."""
+        own: dict[str, Any] = {"by_norm": True, "renormalize": self.norm_topk_prob, "rest_scale": self.rest_scale}
+        layers = (replace(one, selector=one.selector and replace(one.selector, **own)) for one in spec.layers)
+        return replace(spec, layers=tuple(layers))
+
 
 class AoE(Granite):
-    """Reads an AoEConfig."""
+    """Reads an AoEConfig that has no parent."""
 
     implements = frozenset({"sliding_window"})
 
     def layer(self, index: int) -> LayerSpec:
         refuse(self.head_size not in KERNEL_HEAD_SIZES, f"A head size of {self.head_size} (rather than 64, 128 or 256)")
-        selector = self.experts(renormalize=self.config.norm_topk_prob, by_norm=True)
+        selector = self.experts(renormalize=self.config.norm_topk_prob)
         return replace(super().layer(index), qk_norm=self.config.qk_norm, selector=selector)
 
 

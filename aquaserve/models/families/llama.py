@@ -34,12 +34,12 @@ class Llama:
     def softcap(self) -> float:
         return 0.0
 
-    def experts(self, *, renormalize: bool, by_norm: bool = False, sigmoid: bool = False) -> Selector:
+    def experts(self, *, renormalize: bool, sigmoid: bool = False) -> Selector:
         config = self.config
         experts = getattr(config, "num_local_experts", None) or config.num_experts
         if not 1 <= config.num_experts_per_tok <= experts:
             raise UserError(f"num_experts_per_tok is {config.num_experts_per_tok}, but must be from 1 to {experts}.")
-        return Selector(experts, config.num_experts_per_tok, by_norm, renormalize, sigmoid)
+        return Selector(experts, config.num_experts_per_tok, False, renormalize, sigmoid)
 
     def layer(self, index: int) -> LayerSpec:
         kind, size = self.layer_types[index], next(size for size in KERNEL_HEAD_SIZES if size >= self.head_size)

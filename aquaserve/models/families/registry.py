@@ -45,8 +45,10 @@ VISION_WRAPPERS = ("mistral3", "gemma3", "qwen3_5", "qwen3_5_moe")  # of which t
 
 def make_spec(config: Any, dtype: torch.dtype | None = None) -> ModelSpec:
     """The spec of a transformers config. `dtype` is the checkpoint's own unless given."""
-    family = FAMILIES[config.model_type](config, dtype or (config.dtype if config.dtype in _DTYPES else torch.float32))
+    dtype = dtype or (config.dtype if config.dtype in _DTYPES else torch.float32)
+    layers = config.parent_config() if isinstance(config, AoEConfig) and config.parent_type else config
+    family = FAMILIES[layers.model_type](layers, dtype)
     refuse_unsupported(family)
     spec = replace(family.model(), quantization=read_scheme(getattr(config, "quantization_config", None)))
     refuse(not spec.cache_groups, "A model in which no layer attends")
-    return spec
+    return config.with_own_experts(spec) if isinstance(config, AoEConfig) else spec

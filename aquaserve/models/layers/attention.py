@@ -77,6 +77,15 @@ class CachelessAttention:
         return torch.cat(found)
 
 
+def _check_recurrent_batch(mask: Tensor | None, positions: Tensor, past: Cache | None) -> None:
+    """A recurrent layer starts each row from an empty state, and passes over none of its tokens."""
+    if past is not None:
+        raise ValueError("A model with recurrent layers keeps no cache here. Pass use_cache=False.")
+    real = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask.bool()
+    if real.dim() != 2 or (real[:, 1:] & (~real[:, :-1] | (positions.diff() != 1))).any():
+        raise ValueError("A model with recurrent layers takes one text a row, with any padding on its right.")
+
+
 def batch_attention(
     spec: ModelSpec, x: Tensor, mask: Tensor | None, positions: Tensor | None, past: Cache | None
 ) -> CachelessAttention:
@@ -89,6 +98,9 @@ def batch_attention(
     if spec.window and len(slots) > spec.window:
         raise ValueError(f"{len(slots)} tokens don't fit in the model's sliding window of {spec.window}.")
     positions = (slots[cached:] if positions is None else positions).expand(x.shape[:2])
+    if spec.recurrence:
+        _check_recurrent_batch(mask, positions, past)
+        return CachelessAttention(spec, positions)
     if mask is None or mask.dim() == 2:
         causal = slots <= slots[cached:, None]
         if mask is not None and not mask.all():

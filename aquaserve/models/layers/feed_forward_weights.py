@@ -7,7 +7,8 @@ from torch import Tensor
 
 from aquaserve.kernels.layout import Matrix, Selector
 from aquaserve.kernels.quantized import QuantizedWeight, Weight
-from aquaserve.models.layers.feed_forward import AutonomousMoE, DenseMLP, RoutedMoE
+from aquaserve.models.layers.early_stopping import stop_early
+from aquaserve.models.layers.feed_forward import AutonomousMoE, DenseMLP, RoutedMoE, SharedExpert
 from aquaserve.models.layers.weights import Weights, joined
 
 _FUSED = ("gate_up_proj", "down_proj"), ("input_linear", "output_linear")
@@ -77,14 +78,27 @@ def _routed(weights: Weights, layer: str, d: int, selector: Selector, load: Tens
         found = take_routed(weights, layer, experts, d)
         matrices = weights.pack(found.router), weights.pack_gated(found.gate_up), weights.pack(found.down)
     bias = weights.fp32(f"{mlp}.gate.e_score_correction_bias", (experts,)) if selector.sigmoid else None
-    blocks = (f"{layer}.{name}" for name in ("mlp.shared_experts", "mlp.shared_expert", "shared_mlp"))
-    shared = next((_dense(weights, block, d) for block in blocks if _has_dense(weights, block)), None)
-    gate = weights.matrix({f"{mlp}.shared_expert_gate": 1}, d) if _has_dense(weights, f"{mlp}.shared_expert") else None
-    return RoutedMoE(weights.backend, selector, load, *matrices, bias, weights.spec.routed_scale, shared, gate)
+    scale, shared = weights.spec.routed_scale, _shared(weights, layer, d)
+    return RoutedMoE(weights.backend, selector, load, *matrices, bias, scale, shared=shared)
+
+
+def _shared(weights: Weights, layer: str, d: int) -> SharedExpert | None:
+    for name in ("mlp.shared_experts", "mlp.shared_expert", "shared_mlp"):
+        if _has_dense(weights, block := f"{layer}.{name}"):
+            gate = weights.matrix({f"{block}_gate": 1}, d) if name == "mlp.shared_expert" else None
+            return SharedExpert(_dense(weights, block, d), gate)
+    return None
 
 
 def _has_dense(weights: Weights, block: str) -> bool:
     return any(f"{block}.{name}.weight" in weights for name in ("gate_proj", "gate_up_proj", "input_linear"))
+
+
+def _only_drops_first_input(w_up: Tensor) -> bool:
+    _, outputs, inputs = w_up.shape
+    if inputs != outputs + 1 or w_up.is_meta:
+        return False
+    return w_up.equal(torch.eye(inputs, dtype=w_up.dtype, device=w_up.device)[1:].expand_as(w_up))
 
 
 def load_feed_forward(
@@ -103,4 +117,7 @@ def load_feed_forward(
     w_up = weights.take(f"{mlp}.w_up", (experts, None, w_down.shape[1]))
     w_p = weights.weight(f"{mlp}.w_p", (experts, w_up.shape[1], d))
     w_o = weights.weight(f"{mlp}.w_o", (experts, d, w_up.shape[1]))
-    return AutonomousMoE(ops, selector, load, *map(weights.pack, (w_down.flatten(0, 1), w_up, w_p, w_o)))
+    first = (ops.stops_early and stop_early(ops, w_down, selector, weights.pack)) or weights.pack(w_down.flatten(0, 1))
+    second = None if not ops.trains and _only_drops_first_input(w_up) else weights.pack(w_up)
+    others = second, weights.pack(w_p), weights.pack(w_o)
+    return AutonomousMoE(ops, selector, load, first, *others, shared=_shared(weights, layer, d))

@@ -39,7 +39,10 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise UserError(f"Weights quantized by NVIDIA's ModelOpt ({MODELOPT_CONFIG}) are not supported. {SUPPORTED}")
     try:
         if family == AoEConfig.model_type:
-            return AoEConfig.from_dict(fields)
+            aoe = AoEConfig.from_pretrained(folder)
+            if aoe.parent_type:
+                aoe.parent_config()  # checks the parent's fields
+            return aoe
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except UserError:
         raise

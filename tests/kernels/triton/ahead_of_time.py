@@ -11,6 +11,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from aquaserve.kernels.layout import (
     Heads,
     HotPages,
     LayerCode,
+    NormBounds,
     Records,
     Recurrence,
     RecurrentWeights,
@@ -135,6 +137,11 @@ def expert_layer(backend, dtype, selector, hidden, wide, low, token_counts):
         backend._rows = empty(1, dtype=torch.int32) if tokens == 1 else None  # as in a graph
         dispatch = backend.dispatch(choice, empty(experts, dtype=torch.int64))
         if selector.by_norm:
+            bounds = NormBounds(empty(experts, dtype=torch.float32), empty(experts, dtype=torch.float32), 0.01, 0.001)
+            survivors = backend.prune(empty(tokens, experts, dtype=dtype), x, bounds, selector)
+            backend.select(scores, replace(selector, rest_scale=2**-12), None, survivors.stopped)
+            by_expert = empty(tokens, experts, wide + 1, dtype=dtype)[..., 1:]
+            backend.grouped_linear(x, matrix(wide, hidden), dispatch, ExpertInput.TOKEN, by_expert)
             gate = backend.grouped_linear(scores, matrix(wide, low), dispatch, ExpertInput.EXPERT)
             y = backend.grouped_linear(x, matrix(wide, hidden), dispatch, ExpertInput.TOKEN, gate)
         else:

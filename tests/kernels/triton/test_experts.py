@@ -5,6 +5,7 @@ from aquaserve.kernels.check.experts import ExpertCase, check_experts
 from aquaserve.kernels.check.result import CheckResult
 from aquaserve.kernels.layout import Selector
 from aquaserve.kernels.reference import experts
+from tests.moe.test_early_stopping import check_choices, converted, decaying, tied
 
 CASES = {
     "one token": ExpertCase(Selector(8, 2, False, True), torch.bfloat16, tokens=1, inputs=256, outputs=128),
@@ -45,3 +46,9 @@ def test_scores_of_minus_infinity_still_choose_real_experts(passes):
     scores = torch.full((3, 11), -torch.inf)
     scores[:, 7] = 0
     passes(check_routing, scores, Selector(11, 4, False, True))
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize("weights", [decaying, converted, tied])
+def test_early_stopping_chooses_as_the_plain_product_does(passes, weights, renormalize):
+    passes(check_choices, weights, renormalize, torch.float32, 0, 12)

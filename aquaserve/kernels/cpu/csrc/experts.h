@@ -6,13 +6,49 @@
 namespace aquaserve {
 namespace {
 
-void select(int rows, Rows x, Selector selector, const float* bias, TopKOutput out) {
+void prune(int rows, Rows leading, Rows x, NormBounds bounds, Selector selector, Survivors out) {
+    const int experts = selector.experts, active = selector.active, run = leading.width / experts;
+    for_rows(rows, x.width + leading.width + 4 * experts * active, [&](int row) {
+        auto* lower = (float*)workspace(Area::Private, sizeof(float) * (experts + active));
+        float *best = lower + experts, *known = out.stopped + ptrdiff_t(row) * experts;
+        const float length = sqrtf(sum_of_squares(x[row], x.width));
+        std::memset(best, 0, sizeof(float) * active);  // the K highest lower bounds, in order
+        for (int e = 0; e < experts; ++e) {
+            known[e] = sqrtf(sum_of_squares(leading[row] + e * run, run));
+            lower[e] = fmaxf(known[e] - bounds.error[e] * length, 0);
+            int place = active;
+            for (; place && lower[e] > best[place - 1]; --place)
+                if (place < active) best[place] = best[place - 1];
+            if (place < active) best[place] = lower[e];
+        }
+        for (int e = 0; e < experts; ++e) {
+            const float near = known[e] + bounds.error[e] * length, rest = bounds.rest[e] * length;
+            const float upper = sqrtf(near * near + rest * rest);
+            const bool stops = upper * (1 + bounds.rounding) < best[active - 1] * (1 - bounds.rounding) &&
+                               (selector.renormalize || upper - lower[e] <= bounds.tolerance);
+            out.experts[ptrdiff_t(row) * experts + e] = stops ? experts : e;
+            if (!stops) known[e] = -1;
+        }
+    });
+}
+
+INLINE float norm_of(const float* x, int count, float rest_scale) {
+    if (rest_scale == 1) return sqrtf(sum_of_squares(x, count));
+    return sqrtf(x[0] * x[0] + rest_scale * rest_scale * sum_of_squares(x + 1, count - 1));
+}
+
+void select(int rows, Rows x, Selector selector, const float* bias, const float* stopped, TopKOutput out) {
     const int experts = selector.experts, active = selector.active, run = x.width / experts;
     for_rows(rows, x.width + 4 * experts * active, [&](int row) {
         auto* scores = (float*)workspace(Area::Private, (sizeof(float) + sizeof(bool)) * experts);
         auto* taken = (bool*)(scores + experts);
+        const float* known = stopped ? stopped + ptrdiff_t(row) * experts : nullptr;
+        auto has_stopped = [&](int e) { return known && known[e] >= 0; };
         for (int e = 0; e < experts; ++e) {
-            scores[e] = selector.by_norm ? sqrtf(sum_of_squares(x[row] + e * run, run)) : x[row][e];
+            if (has_stopped(e))
+                scores[e] = known[e];
+            else
+                scores[e] = selector.by_norm ? norm_of(x[row] + e * run, run, selector.rest_scale) : x[row][e];
             if (selector.sigmoid) scores[e] = 1 / (1 + expf(-scores[e]));
             taken[e] = false;
         }
@@ -21,7 +57,7 @@ void select(int rows, Rows x, Selector selector, const float* bias, TopKOutput o
         for (int k = 0; k < active; ++k) {
             int best = -1;
             for (int e = 0; e < experts; ++e)
-                if (!taken[e] && (best < 0 || merit(e) > merit(best))) best = e;
+                if (!taken[e] && !has_stopped(e) && (best < 0 || merit(e) > merit(best))) best = e;
             taken[chosen[k] = best] = true;
         }
         const float top = scores[chosen[0]];

@@ -13,9 +13,9 @@
 namespace aquaserve {
 
 extern const Kernels ISA = {
-    embed,          copy,       rms_norm,         linear,       gate,           select,        dispatch,
-    grouped_linear, combine,    rotate_and_store, attend_exact, attend_records, rebuild,       encode,
-    expand,         encode_hot, attend_hot,       convolve,     scan,           adjust_logits, draw,
+    embed,          copy,         rms_norm,         linear,       gate,           prune,   select, dispatch,
+    grouped_linear, combine,      rotate_and_store, attend_exact, attend_records, rebuild, encode, expand,
+    encode_hot,     attend_hot,   convolve,         scan,         adjust_logits,  draw,
 };
 
 }  // namespace aquaserve

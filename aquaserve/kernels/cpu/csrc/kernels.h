@@ -58,11 +58,24 @@ struct Matrix {
 struct Selector {
     int experts, active;
     bool by_norm, renormalize, sigmoid;
+    float rest_scale;
+};
+struct NormBounds {
+    const float *rest, *error;
+    float rounding, tolerance;
+};
+struct Survivors {
+    int32_t* experts;
+    float* stopped;
 };
 struct TopKOutput {
     int32_t* experts;
     float* shares;
     int active;
+};
+struct Gate {
+    Rows rows;
+    ptrdiff_t step;  // from one expert's run to the next's, or 0 if its runs are the pairs'
 };
 struct Dispatch {
     int32_t* pairs;
@@ -185,9 +198,10 @@ struct Kernels {
     void (*rms_norm)(int rows, Rows x, const float* gain, int run, float eps, Rows residual, Rows out);
     void (*linear)(int rows, Rows x, const float* gain, float eps, Matrix, Rows residual, float scale, Rows out);
     void (*gate)(int rows, Rows x, Rows gates, Activation, const float* bias, Rows out);
-    void (*select)(int rows, Rows x, Selector, const float* bias, TopKOutput out);
+    void (*prune)(int rows, Rows leading, Rows x, NormBounds, Selector, Survivors out);
+    void (*select)(int rows, Rows x, Selector, const float* bias, const float* stopped, TopKOutput out);
     void (*dispatch)(int rows, TopKOutput, int64_t* load, int experts, Dispatch out);
-    void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, ExpertInput, Rows gate, Rows out);
+    void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, ExpertInput, Gate, Rows out);
     void (*combine)(int rows, Rows x, TopKOutput, Rows residual, float scale, Rows out);
     void (*rotate_and_store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>,
                              int layer, Rows out);

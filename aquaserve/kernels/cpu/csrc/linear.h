@@ -87,7 +87,7 @@ void pack_rounded(const float* x, const Matrix& m, Norm norm, const Block& block
     (m.grid == Grid::Int8 ? round_row<false> : round_row<true>)(x, m, to + first * row_words(m), rows, row - first);
 }
 
-// Rows starts[e] to starts[e + 1] go through expert e. input(row) gives a row, and output(row, column, y, lanes)
+// Rows starts[e] to starts[e + 1] go through expert e. input(row) gives a row, and output(row, e, column, y, lanes)
 // takes a vector of its result.
 template <class B, class Input, class Output>
 void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, Output&& output) {
@@ -134,7 +134,7 @@ void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, 
                 for (int r = 0; r < block.rows; ++r) {
                     Vec y = load(sums[r] + p * PANEL + j) * scale + bias;
                     if (m.gated) y = activate(y, load(sums[r] + p * PANEL + i) * gate_scale + gate_bias, m.activation);
-                    output(block.first + r, column + i, y, n);
+                    output(block.first + r, block.expert, column + i, y, n);
                 }
             });
         }
@@ -146,13 +146,13 @@ void linear(int rows, Rows x, const float* gain, float eps, Matrix m, Rows resid
     with_weights(m, [&](auto type) {
         multiply<decltype(type)>(
             m, starts, {gain, eps}, [&](int row) { return x[row]; },
-            [&](int row, int column, Vec y, int n) __attribute__((always_inline)) {
+            [&](int row, int, int column, Vec y, int n) __attribute__((always_inline)) {
                 put(out[row] + column, y * scale + (residual.data ? load(residual[row] + column, n) : Vec{}), n);
             });
     });
 }
 
-void grouped_linear(int, Rows x, Matrix m, Dispatch dispatch, ExpertInput source, Rows gate, Rows out) {
+void grouped_linear(int, Rows x, Matrix m, Dispatch dispatch, ExpertInput source, Gate gate, Rows out) {
     auto input = [&](int row) {
         const int pair = dispatch.pairs[row];
         int run = source == ExpertInput::Pair ? pair % dispatch.active : 0;
@@ -160,10 +160,11 @@ void grouped_linear(int, Rows x, Matrix m, Dispatch dispatch, ExpertInput source
             while (dispatch.starts[run + 1] <= row) ++run;
         return x[pair / dispatch.active] + ptrdiff_t(run) * m.inputs;
     };
-    auto output = [&](int row, int column, Vec y, int n) __attribute__((always_inline)) {
+    auto output = [&](int row, int expert, int column, Vec y, int n) __attribute__((always_inline)) {
         const unsigned pair = dispatch.pairs[row], token = pair / dispatch.active;
-        column += pair % dispatch.active * m.outputs;
-        put(out[token] + column, gate.data ? silu(load(gate[token] + column, n)) * y : y, n);
+        const int run = pair % dispatch.active * m.outputs;
+        if (gate.rows.data) y *= silu(load(gate.rows[token] + (gate.step ? expert * gate.step : run) + column, n));
+        put(out[token] + run + column, y, n);
     };
     with_weights(m, [&](auto type) { multiply<decltype(type)>(m, dispatch.starts, {}, input, output); });
 }

@@ -64,6 +64,10 @@ Rows read(handle h, As<Rows>) {
         throw nb::type_error("activations must be fp32, with contiguous rows");
     return {convert<float*>(h), x.stride(0), x.size(1)};
 }
+Gate read(handle h, As<Gate>) {
+    if (h.is_none() || nb::cast<int>(h.attr("ndim")) == 2) return {convert<Rows>(h), 0};
+    return {convert<Rows>(h.attr("select")(1, 0)), any(h).stride(1)};
+}
 Arena read(handle h, As<Arena>) { return {convert<uint8_t*>(h), any(h).stride(0)}; }
 Matrix read(handle h, As<Matrix>) {
     const Any m = any(h), data = m["data"];
@@ -74,8 +78,13 @@ Matrix read(handle h, As<Matrix>) {
 }
 Selector read(handle h, As<Selector>) {
     const Any s = any(h);
-    return {s["experts"], s["active"], s["by_norm"], s["renormalize"], s["sigmoid"]};
+    return {s["experts"], s["active"], s["by_norm"], s["renormalize"], s["sigmoid"], s["rest_scale"]};
 }
+NormBounds read(handle h, As<NormBounds>) {
+    const Any b = any(h);
+    return {b["rest"], b["error"], b["rounding"], b["tolerance"]};
+}
+Survivors read(handle h, As<Survivors>) { return {any(h)["experts"], any(h)["stopped"]}; }
 TopKOutput read(handle h, As<TopKOutput>) { return {any(h)["experts"], any(h)["shares"], any(h)["experts"].size(1)}; }
 Dispatch read(handle h, As<Dispatch>) { return {any(h)["pairs"], any(h)["starts"], any(h)["pairs"].size(1)}; }
 PartialAttention read(handle h, As<PartialAttention>) { return {any(h)["out"], any(h)["lse"]}; }
@@ -198,7 +207,7 @@ NB_MODULE(_native, m) {
     nb::class_<Kernels> kernels(m, "Kernels");
 #define KERNEL(name) define(kernels, #name, &Kernels::name)
     KERNEL(embed), KERNEL(copy), KERNEL(rms_norm), KERNEL(linear), KERNEL(gate);
-    KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
+    KERNEL(prune), KERNEL(select), KERNEL(dispatch), KERNEL(grouped_linear), KERNEL(combine);
     KERNEL(rotate_and_store), KERNEL(attend_exact), KERNEL(attend_records), KERNEL(rebuild), KERNEL(encode);
     KERNEL(expand), KERNEL(encode_hot), KERNEL(attend_hot), KERNEL(adjust_logits), KERNEL(draw);
     KERNEL(convolve), KERNEL(scan);
