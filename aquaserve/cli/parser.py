@@ -92,9 +92,16 @@ class CommandParser(argparse.ArgumentParser):
         for flag in (word.partition("=")[0] for word in rest if re.match("--|-[a-zA-Z]", word)):  # a value may be a key
             near = difflib.get_close_matches(flag, self._option_string_actions, 1, cutoff=0.8)
             self.complain(f"{flag} is not a flag of this command." + (f" Did you mean {near[0]}?" if near else ""))
+        self._report_complaints()
+        return parsed, rest
+
+    def _report_complaints(self) -> None:
         if self._complaints:
             self.error(self._complaints.pop())
-        return parsed, rest
+
+    def print_help(self, file: Any = None) -> None:
+        self._report_complaints()  # --help exits, and would hide those so far
+        super().print_help(file)
 
     def complain(self, message: str) -> None:
         """Notes a fault, to be reported with the others."""

@@ -79,6 +79,7 @@ class _CompiledGrammar:
 
     start: "LLMatcher"  # never advanced, only copied
     slowest: float = 0.0  # of its masks so far, in seconds
+    too_slow: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class GrammarMatcher:
         return words.view(np.int32)
 
     def _mask(self, tokens: Sequence[int]) -> bytes | None:
-        if self.slowest > MASK_CPU_SECONDS:
+        if self._compiled.too_slow:
             return None
         matcher = self._matcher = self._matcher or self._compiled.start.deep_copy()
         began = time.thread_time()
@@ -136,4 +137,5 @@ class GrammarMatcher:
         self._taken = len(tokens)
         mask = matcher.compute_bitmask()
         self._compiled.slowest = max(self.slowest, time.thread_time() - began)
+        self._compiled.too_slow = self.slowest > MASK_CPU_SECONDS
         return None if matcher.is_error() else mask

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aquaserve.kernels.layout import ExpertInput, Selector
+from aquaserve.kernels.layout import ExpertInput, NormBounds, Selector
+from aquaserve.kernels.reference.experts import prune
 from aquaserve.models.layers.feed_forward import AutonomousMoE, RoutedMoE
 from gpu.jobs import Jobs
 from gpu.scale import ExpertLayer, Scale
@@ -74,6 +75,11 @@ def _time_step(scale: Scale, shape: ExpertLayer, layer: RoutedMoE | AutonomousMo
     ops, selector, name = layer.ops, shape.selector, f"{shape.name}, T={tokens}"
     scores, x = scale.random(tokens, selector.experts * shape.low), scale.random(tokens, shape.hidden)
     yield race(f"select, {name}", lambda: ops.select(scores, selector).shares, lambda: _select(scores, selector)[1])
+
+    if selector.by_norm:
+        leading, (rest, error) = scale.random(tokens, selector.experts), x.new_full((2, selector.experts), 1e-3).float()
+        given = leading, x, NormBounds(rest, error, 0.01, 0.001), selector
+        yield race(f"prune, {name}", lambda: ops.prune(*given).stopped, lambda: prune(*given).stopped)
 
     choice = ops.select(scores, selector)
     yield race(

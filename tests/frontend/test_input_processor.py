@@ -11,7 +11,7 @@ from aquaserve.worker.request import SamplingParams
 from tests.server.replies import inputs_of, prepare
 from tests.server.scripted_engine import INFO
 
-INNER = ("grammar", "hidden_states")  # no field of a body
+INNER = ("grammar", "hidden_states", "reports_progress", "priority")  # no body's, or only a stream's or a policy's
 HELLO = [{"role": "user", "content": "hello"}]
 
 

@@ -1,5 +1,6 @@
 import json
 import math
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,31 +18,33 @@ from aquaserve.worker.request import Request, SamplingParams
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrain_aoe.py"
 
 
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.long)], ids=["alone", "torchrun"])
+def processes(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(processes, tmp_path_factory):
     pytest.importorskip("matplotlib")
     out = tmp_path_factory.mktemp("example")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    flags = ["--out", out, "--steps", "8", "--seeds", "2", "--learning-rates", "1e-6", "3e-3", "--hidden", "64"]
-    subprocess.run([*launch, EXAMPLE, json.decoder.__file__, *flags], check=True, timeout=300)
+    words = [json.decoder.__file__, "--out", str(out), "--steps", "8", "--seeds", "2", "--hidden", "64"]
+    words += ["--learning-rates", "1e-6", "3e-3"]
+    if processes == 1:
+        runpy.run_path(str(EXAMPLE))["main"](words)
+    else:
+        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        subprocess.run([sys.executable, *launch, EXAMPLE, *words], check=True, timeout=300)
     return out
 
 
-def test_under_torchrun_the_example_trains_twins_of_equal_size_at_their_best_rates_and_plots_them(trained):
+def test_the_example_trains_twins_of_equal_size_at_their_best_rates_and_plots_them(trained, processes):
     runs = json.loads((trained / "results.json").read_text())
     assert [(run["kind"], run["seed"]) for run in runs] == [
         (kind, seed) for kind in ("AoE", "AoE, narrow", "routed") for seed in (0, 1)
     ]
     for run in runs:
         assert run["parameters"] == pytest.approx(runs[-1]["parameters"], rel=0.005)
-        assert (run["learning_rate"], run["tokens"][-1]) == (3e-3, 2 * 8 * 1024)
+        assert (run["learning_rate"], run["tokens"][-1]) == (3e-3, processes * 8 * 1024)
         assert run["losses"][-1] < run["losses"][0] < math.log(1024) + 0.1
         assert [sum(load) for load in run["loads"]] == pytest.approx([1, 1])
     assert (trained / "training.png").read_bytes().startswith(b"\x89PNG")

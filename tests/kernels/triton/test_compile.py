@@ -1,3 +1,5 @@
+from functools import cache, partial
+
 import pytest
 
 from tests.kernels.triton.ahead_of_time import (
@@ -28,32 +30,33 @@ def spills(kernel):
 
 
 @pytest.fixture(scope="module")
-def compilers():
-    with Worker("meta", interpret=False) as first, Worker("meta", interpret=False) as second:
-        yield first, second
+def compiler():
+    with Worker("meta", interpret=False) as worker:
+        yield worker
 
 
 @pytest.fixture(scope="module")
-def builds(compilers):
-    jobs = [(in_fp32, 80), *((in_bf16, capability) for capability in SHARED_KIB), (in_fp16, 90), (with_wide_heads, 80)]
-    jobs += [(quantized, 90), (quantized, 80)]
-    return {job: compilers[i % 2].start(compile_for, *job) for i, job in enumerate(jobs)}
+def build(compiler):
+    return cache(partial(compiler, compile_for))
 
 
-@pytest.fixture(scope="module", params=SHARED_KIB, ids="sm_{}".format)
+CARDS = [pytest.param(80, marks=pytest.mark.long), 90]
+
+
+@pytest.fixture(scope="module", params=CARDS, ids="sm_{}".format)
 def capability(request):
     return request.param
 
 
 @pytest.fixture
-def kernels(builds, capability):
-    return builds[in_bf16, capability].result()
+def kernels(build, capability):
+    return build(in_bf16, capability)
 
 
-def test_every_kernel_in_the_package_is_compiled(compilers, builds, kernels):
-    launched = frozenset(k.kernel for k in kernels + builds[quantized, 90].result())
-    assert compilers[0](uncovered, launched) == []
-    assert compilers[0](uncovered, launched - {"_gate"}) == ["_gate"]
+def test_every_kernel_in_the_package_is_compiled(compiler, build, kernels):
+    launched = frozenset(k.kernel for k in kernels + build(quantized, 90))
+    assert compiler(uncovered, launched) == []
+    assert compiler(uncovered, launched - {"_gate"}) == ["_gate"]
 
 
 def test_every_kernel_fits_in_shared_memory(kernels, capability):
@@ -75,8 +78,8 @@ def test_a_decode_unpacks_hot_codes_in_registers(kernels):
     assert decode.looped["HMMA"] and decode.looped["STS"] <= 16
 
 
-def test_products_overlap_on_sm_90(builds):
-    kernels = builds[in_bf16, 90].result() + builds[in_fp16, 90].result()
+def test_products_overlap_on_sm_90(build):
+    kernels = build(in_bf16, 90)
     assert {k.kernel for k in kernels if "wgmma.mma_async" in k.ptx} == PRODUCTS
     assert [k.kernel for k in kernels if k.serialized] == []
 
@@ -87,27 +90,30 @@ def test_each_program_of_a_dependent_launch_can_await_the_kernel_before_it(kerne
     assert dependent == (FEW_ROWS if capability >= 90 else set())
 
 
-def test_heads_of_256_with_a_window_and_a_cap_fit_the_smallest_gpu(builds):
+@pytest.mark.long
+def test_heads_of_256_with_a_window_and_a_cap_fit_the_smallest_gpu(build):
     """The two kernels that turn a whole page at once spill. They have no loop, and run once for a page."""
-    kernels = builds[with_wide_heads, 80].result()
+    kernels = build(with_wide_heads, 80)
     assert [k.kernel for k in kernels if k.shared > SHARED_KIB[80] << 10] == []
     assert {k.kernel for k in kernels if spills(k)} <= {"_encode_hot", "_unpack_pages"}
 
 
-@pytest.mark.parametrize("card", [80, 90])
-def test_quantized_products_fit_and_only_a_gpu_that_has_fp8_is_given_it(builds, card):
-    kernels = builds[quantized, card].result()
+@pytest.mark.parametrize("card", CARDS)
+def test_quantized_products_fit_and_only_a_gpu_that_has_fp8_is_given_it(build, card):
+    kernels = build(quantized, card)
     assert [(k.kernel, k.spilled) for k in kernels if k.shared > SHARED_KIB[card] << 10 or spills(k)] == []
     assert any("e4m3" in k.ptx for k in kernels) == (card >= 89)
 
 
-def test_odd_shapes_compile_in_fp16(builds):
-    kernels = builds[in_fp16, 90].result()
+@pytest.mark.long
+def test_odd_shapes_compile_in_fp16(build):
+    kernels = build(in_fp16, 90)
     assert {k.kernel for k in kernels} >= PRODUCTS
-    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[90] << 10 or spills(k)] == []
+    assert [k.kernel for k in kernels if k.shared > SHARED_KIB[90] << 10 or spills(k) or k.serialized] == []
 
 
-def test_fp32_fits_the_smallest_gpu_and_never_uses_tf32(builds):
-    kernels = builds[in_fp32, 80].result()
+@pytest.mark.long
+def test_fp32_fits_the_smallest_gpu_and_never_uses_tf32(build):
+    kernels = build(in_fp32, 80)
     assert {k.kernel for k in kernels} >= PRODUCTS - {"_unpack_pages"} | FEW_ROWS
     assert [k.kernel for k in kernels if k.shared > SHARED_KIB[80] << 10 or ".tf32" in k.ptx] == []

@@ -23,7 +23,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+LONG = ("Granite as AoE", "a long prefill")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(CASES[name], id=name, marks=[pytest.mark.long] * (name in LONG)) for name in CASES]
+)
 def test_the_expert_operations_match_the_reference(passes, case):
     passes(check_experts, case)
 
@@ -37,6 +42,7 @@ def check_routing(backend, scores, selector):
     return [CheckResult(name, float((a != b).sum()), 0) for name, (a, b) in compared.items()]
 
 
+@pytest.mark.long
 def test_8192_tokens_are_routed_in_order(passes):
     scores = torch.randn(8192, 12, generator=torch.Generator().manual_seed(0)).bfloat16()
     passes(check_routing, scores, Selector(12, 4, False, True))

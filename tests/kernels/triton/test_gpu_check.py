@@ -14,6 +14,7 @@ SCRIPT = Path(__file__).parents[3] / "benchmarks" / "gpu_check.py"
 NOT_TIMED = {"linear", "scratch", "read_state", "adjust_logits", "sample"}  # those that are kernels are, in whole steps
 
 
+@pytest.mark.long
 def test_the_rehearsal_checks_and_times_everything(tmp_path):
     command = [sys.executable, SCRIPT, "--rehearse", "--json", tmp_path / "results.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
