@@ -29,11 +29,12 @@ LOADS = {
 rng = random.Random()
 
 
-async def keep_sending(client: Client, tokens: int, outputs: int, prompts: int) -> None:
+async def keep_sending(client: Client, tokens: int, outputs: int, prompts: int) -> str:
+    """Sends until a request fails, and returns the error."""
     while True:
         prompt = [random_ids(tokens, rng) for _ in range(prompts)]
         if (reply := await client.send(Call(prompt, outputs))).error:
-            raise SystemExit(reply.error)
+            return reply.error
 
 
 async def measure(args: argparse.Namespace) -> None:
@@ -44,8 +45,10 @@ async def measure(args: argparse.Namespace) -> None:
             load = [asyncio.create_task(keep_sending(other, tokens, outputs, prompts)) for _ in range(together)]
             await asyncio.sleep(args.lead if load else 0)
             replies = [await exactly(client, Call(random_ids(30, rng), 6), cold=True) for _ in range(args.rounds)]
-            for task in load:
-                task.cancel()
+            errors = [task.result() for task in load if not task.cancel()]
+            if errors:
+                print(f"Beside {name}: not measured, since the load failed: {errors[0]}")
+                continue
             firsts = [reply.first_token for reply in replies]
             gaps = [after - before for reply in replies for before, after in pairwise(reply.times)]
             print(
