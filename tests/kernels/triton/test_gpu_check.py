@@ -33,7 +33,7 @@ def test_the_rehearsal_checks_and_times_everything(tmp_path):
     timed = {row["name"].split(",")[0] for row in rows if row["baseline_seconds"] and row not in ratios}
     kernels = Backend.__abstractmethods__ - NOT_TIMED | {"attend_decodes"}
     assert timed == kernels | {"linear", "rotate", "expert layer"}
-    assert [kernel for kernel in kernels if kernel not in far] == ["rms_norm"]
+    assert {kernel for kernel in kernels if kernel not in far} == {"prune", "rms_norm"}  # they read no large tensor
     assert {
         "engine, exact: decode",
         "engine, aqua: decode",
