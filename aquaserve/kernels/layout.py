@@ -21,6 +21,9 @@ MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
 BAND = 16  # the components of a head that have one width in a hot copy
 HOT_STEPS = {2: 0.9957, 4: 0.3352, 8: 0.0308}  # the best uniform step for a standard normal variable, by width
+# A token's step grows until none of its components lies further out than so many standard deviations. A few tokens
+# have most of their size in one band, and clipping that costs OLMo 2 fifteen times what all the rounding does.
+HOT_REACH = 3.5
 # The score of a key outside a query's window. It is finite, since some of the queries of a segment may see none of a
 # form's keys, and a power of two, so that scaling it rounds nothing.
 UNSEEN = -(2.0**100)
@@ -155,7 +158,8 @@ class HotBasis:
     each *band* of BAND of its components has a width of its own:
 
         z    = (x − mean) @ analyse
-        step = the root mean square of HOT_STEPS[width] · z, rounded to fp16
+        s    = HOT_STEPS[width] · z
+        step = the root mean square of s, or its largest size over HOT_REACH if that is more, rounded to fp16
         code = ⌊z / step⌋ + 2^(width − 1), clamped to 0 … 2^width − 1
         x̂    = mean + step · (code − (2^width − 1) / 2) @ synthesize
 

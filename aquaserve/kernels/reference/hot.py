@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import BAND, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
+from aquaserve.kernels.layout import BAND, HOT_REACH, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact
 from aquaserve.kernels.worklist import Worklist
 
@@ -48,7 +48,8 @@ def _unpack(words: Tensor, width: int) -> Tensor:
 
 def _write(x: Tensor, basis: HotBasis, head: int, half: _Half) -> None:
     z = x @ basis.analyse[head].float()
-    half.steps[:] = (z * basis.steps()[head]).square().mean(1).sqrt().clamp(max=_FP16_MAX)
+    squares = (z * basis.steps()[head]).square()
+    half.steps[:] = torch.maximum(squares.mean(1), squares.amax(1) / HOT_REACH**2).sqrt().clamp(max=_FP16_MAX)
     levels = (z / half.steps.float().clamp(min=1e-30)[:, None]).floor()
     for (width, words), band in zip(half.bands, levels.split(BAND, 1), strict=True):
         codes = (band + 2 ** (width - 1)).clamp(0, 2**width - 1).int()

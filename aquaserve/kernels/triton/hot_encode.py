@@ -8,7 +8,7 @@ import triton.language as tl
 from aquaserve.kernels.layout import ExactPages, HotCode, HotPages
 from aquaserve.kernels.triton.arithmetic import change_basis, saturate
 from aquaserve.kernels.triton.bands import banded, find_band
-from aquaserve.kernels.triton.constants import BAND, HOT_ENCODE, PAGE, SINKS
+from aquaserve.kernels.triton.constants import BAND, HOT_ENCODE, HOT_REACH, PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import Worklist
 
@@ -72,7 +72,8 @@ def _encode_half(
     z = change_basis(x, analyse + (head * D + tl.arange(0, D)[:, None]) * D, d)
     bands += (2 * head + VALUES) * (D // 4)
     scaled = z * tl.load(steps + (2 * head + VALUES) * D + d)
-    step = saturate(tl.sqrt(tl.sum(scaled * scaled, 1) / D)[:, None], tl.float16)
+    step = tl.maximum(tl.sqrt(tl.sum(scaled * scaled, 1) / D), tl.max(tl.abs(scaled), 1) / HOT_REACH)
+    step = saturate(step[:, None], tl.float16)
     tl.store(halves + D + VALUES * PAGE + token, step)
 
     _, width = find_band(bands, d)

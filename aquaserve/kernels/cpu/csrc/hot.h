@@ -11,6 +11,7 @@ namespace aquaserve {
 namespace {
 
 constexpr float INT16_LIMIT = 32767;  // times 255, MAX_HEAD times over, it still fits an int32
+constexpr float HOT_REACH = 3.5f;     // as in layout.py
 constexpr float LN_2 = 0.69314718f;
 
 // The parts of one head's share of a hot copy. layout.HotCode describes them.
@@ -29,9 +30,10 @@ INLINE HotSlab hot_slab(const HotPages& hot, const HotCode& code, int entry, int
 
 INLINE Vec square(Vec x) { return x * x; }
 
-// Stores the steps for these sums of squares, and returns their inverses.
-INLINE Vec keep_steps(Vec squares, int size, Half* steps) {
-    for (int lane = 0; lane < LANES; ++lane) squares[lane] = sqrtf(squares[lane] / size);
+// Stores the steps for tokens with these sums of squares and these largest squares, and returns their inverses.
+INLINE Vec keep_steps(Vec squares, Vec largest, int size, Half* steps) {
+    squares = max(squares / float(size), largest / (HOT_REACH * HOT_REACH));
+    for (int lane = 0; lane < LANES; ++lane) squares[lane] = sqrtf(squares[lane]);
     put(steps, min(squares, splat(65504.f)));
     return 1 / max(load(steps), splat(1e-30f));
 }
@@ -51,9 +53,12 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
     }
     gemm({code.from_keys + head * size * round_up(size, RUN), size}, size, x[0], RUN, PAGE, z[0], RUN);
     for (int t = 0; t < PAGE; t += LANES) {
-        Vec squares{};
-        for (int i = 0; i < size; ++i) squares += square(load(z[i] + t) * code.key_steps[head * size + i]);
-        const Vec inverse = keep_steps(squares, size, to.key_steps + t);
+        Vec squares{}, largest{};
+        for (int i = 0; i < size; ++i) {
+            const Vec own = square(load(z[i] + t) * code.key_steps[head * size + i]);
+            squares += own, largest = max(largest, own);
+        }
+        const Vec inverse = keep_steps(squares, largest, size, to.key_steps + t);
         for (int i = 0; i < size; ++i) put(z[i] + t, load(z[i] + t) * inverse);
     }
     to.keys.each([&](int first, int width, uint32_t* words) { pack_codes(z[first], RUN, BAND, PAGE, width, words); });
@@ -66,14 +71,16 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
                 t < sinks ? Vec{} : load(slab + (PAGE + t) * size + i) - load(code.mean + head * size + i));
     values.times(PAGE, size, (const Half*)code.from_values + head * size * size, size, turned, size);
     for (int t = 0; t < PAGE; t += LANES) {
-        Vec squares;
+        Vec squares, largest;
         for (int lane = 0; lane < LANES; ++lane) {
-            Vec sum{};
-            for (int i = 0; i < size; i += LANES)
-                sum += square(load(turned + (t + lane) * size + i) * load(code.value_steps + head * size + i));
-            squares[lane] = sum_of(sum);
+            Vec sum{}, most{};
+            for (int i = 0; i < size; i += LANES) {
+                const Vec own = square(load(turned + (t + lane) * size + i) * load(code.value_steps + head * size + i));
+                sum += own, most = max(most, own);
+            }
+            squares[lane] = sum_of(sum), largest[lane] = max_of(most);
         }
-        const Vec inverse = keep_steps(squares, size, to.value_steps + t);
+        const Vec inverse = keep_steps(squares, largest, size, to.value_steps + t);
         for (int lane = 0; lane < LANES; ++lane)
             for (float *at = turned + (t + lane) * size, *end = at + size; at < end; at += LANES)
                 put(at, load(at) * inverse[lane]);
