@@ -14,7 +14,19 @@ ROOT = Path(aquaserve.__file__).parent
 # Each may import those after it. docs/architecture.md lists them in the same order.
 ORDER = [
     *("__main__", "__init__", "cli", "llm", "replicas", "server", "evaluation", "frontend", "moe", "calibration"),
-    *("engine", "scheduler", "worker", "models", "kv_cache", "kernels", "tokenizer", "config", "bench", "system"),
+    *(
+        "engine",
+        "scheduler",
+        "worker",
+        "models",
+        "kv_cache",
+        "kernels",
+        "parallel",
+        "tokenizer",
+        "config",
+        "bench",
+        "system",
+    ),
 ]
 TREES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text()) for file in ROOT.rglob("*.py")

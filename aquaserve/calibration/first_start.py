@@ -15,6 +15,7 @@ log = logging.getLogger("aquaserve")
 
 CALIBRATION_OVERHEAD = 2 << 30  # torch, transformers, one layer's backward pass, and what the allocator keeps
 SERVER_OVERHEAD = 1 << 30  # torch and transformers in the server's two processes, and a step
+WORKER_OVERHEAD = 512 << 20  # the same in each further worker
 LEAST_CACHE = 256 << 20  # that is worth serving from
 
 
@@ -29,14 +30,17 @@ def calibration_bytes(model: ModelConfig) -> int:
         writing += tokens // PIECE * recurrent.state_bytes * 5 // 4
     # Only writing holds the whole model. Later come the Fisher matrices, three copies of the codes, and a long text.
     fitting = layers * ((8 + 3 * 16) * width**2 // slices + 2 * LONG_CONTEXT * width) + 64 * LONG_CONTEXT * spec.hidden
-    weights = weight_bytes(model)
-    overhead = CALIBRATION_OVERHEAD + (0 if runs_on_cpu(model) else GPU_RESERVE)  # which its engines leave unused
-    return overhead + max(weights + writing, weights // 2 + fitting)
+    weights, workers = weight_bytes(model), model.tensor_parallel_size
+    if runs_on_cpu(model):
+        return CALIBRATION_OVERHEAD + max(weights + writing + (workers - 1) * WORKER_OVERHEAD, weights // 2 + fitting)
+    overhead = CALIBRATION_OVERHEAD + GPU_RESERVE  # which its engines leave unused
+    return overhead + max((weights + writing) // workers, weights // 2 + fitting)
 
 
 def _server_bytes_and_room(config: Config) -> tuple[int, int]:
     """The least memory that the servers on calibration's device need, and how much that device has."""
-    weights, cache = weight_bytes(config.model), config.engine.kv_cache_memory_bytes
+    workers, cache = config.model.tensor_parallel_size, config.engine.kv_cache_memory_bytes
+    weights = weight_bytes(config.model) // (1 if runs_on_cpu(config.model) else workers)
     if (speculation := config.engine.speculative_config) and speculation.folder:
         weights += weight_bytes(replace(config.model, folder=speculation.folder))
     if not runs_on_cpu(config.model):
@@ -44,6 +48,7 @@ def _server_bytes_and_room(config: Config) -> tuple[int, int]:
         room = total if cache else int(config.engine.gpu_memory_utilization * total)
         return weights + 4 * GPU_RESERVE + (cache or LEAST_CACHE), room  # with the largest step's activations
     room, replicas = available_memory(), config.server.replicas or 1
+    weights, cache = weights + (workers - 1) * WORKER_OVERHEAD, cache and cache * workers
     if config.server.replicas:  # their caches are sized from the whole node, and a cluster's are mostly elsewhere
         cache, replicas = cache or default_cache_bytes(room // replicas), 1 if config.server.ray_address else replicas
     return replicas * (weights + SERVER_OVERHEAD + (cache or LEAST_CACHE)), room

@@ -52,7 +52,7 @@ def _requirements(spec: ModelSpec, config: EngineConfig, gpu: int) -> CacheRequi
 def forecast_budget(
     ops: Backend, spec: ModelSpec, config: EngineConfig, placement: Placement, weight_bytes: int, gpu: int | None = None
 ) -> int:
-    """The cache's bytes once the weights are loaded, here or on a `gpu` of so many. A given size need not fit here.
+    """A worker's cache once its weights are loaded, here or on a `gpu` of so many bytes. A given size need not fit.
 
     With none given, a GPU's engine gets less, by the memory that it measures a step to need.
     """
@@ -71,7 +71,7 @@ def forecast(
     ops: Backend, spec: ModelSpec, config: EngineConfig, bundle: Bundle, weight_bytes: int, gpu: int | None = None
 ) -> CacheLayout:
     """The layout that the engine would plan for `forecast_budget`. Scratch takes as much on every back end."""
-    placement = spec.place(config.cache_mode, bundle)
+    placement = spec.place(config.cache_mode, bundle, ops.peers.share)
     needs = _requirements(spec, config, gpu or gpu_bytes(ops.device))
     return plan_memory(ops, placement, needs, forecast_budget(ops, spec, config, placement, weight_bytes, gpu))
 

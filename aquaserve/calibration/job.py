@@ -90,7 +90,8 @@ class CalibrationJob:
             if self.status.state != "running":
                 break
             if paused != (paused := number % SLICES != 0 and server_is_busy()):
-                self._child.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
+                with contextlib.suppress(ProcessLookupError):  # its group has its other workers too
+                    os.killpg(self._child.pid, signal.SIGSTOP if paused else signal.SIGCONT)
             if self.status.stage != logged[0] or time.monotonic() > logged[1] + LOG_SECONDS:
                 logged = self.status.stage, time.monotonic()
                 log.info("%s", _describe(self.status))

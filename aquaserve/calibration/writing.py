@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -105,7 +106,6 @@ def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) 
         gpu_memory_utilization=1,  # with no prefix caching it takes only what it can use
         enable_prefix_caching=False,
     )
-    engine = Engine(load_model(model), config)
     texts = [opening[-(piece // 2) :] or [0] for opening in openings]
     requests = []
     for i, text in enumerate(texts):
@@ -114,8 +114,9 @@ def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) 
             wanted, temperature=style.temperature, top_p=style.top_p, seed=(seed << 32) + i, min_tokens=wanted
         )
         requests.append(Request(i, tuple(text), params))
-    with stage("text", sum(request.params.max_tokens for request in requests)) as advance:
-        for output in engine.run(requests):
+    tokens = sum(request.params.max_tokens for request in requests)
+    with closing(load_model(model)) as loaded, stage("text", tokens) as advance:
+        for output in Engine(loaded, config).run(requests):
             if output.token is None:
                 raise UserError(output.error)
             texts[output.id].append(output.token)

@@ -12,7 +12,7 @@ from aquaserve.system.machine import available_memory, usable_cores
 from aquaserve.system.version import __version__
 
 
-def print_machine() -> None:
+def print_machine(workers: int = 1) -> None:
     print(f"aquaserve {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     print(f"CPU: {platform.machine()}, {usable_cores()} usable cores, {available_memory() / 2**30:,.1f} GiB free")
     if not torch.cuda.is_available():
@@ -21,7 +21,7 @@ def print_machine() -> None:
         return
     for index in range(torch.cuda.device_count()):  # free memory would cost a context on each, so it is not asked for
         gpu = torch.cuda.get_device_properties(index)
-        used = ", which will be used" * (index == torch.cuda.current_device())
+        used = ", which will be used" * (index < workers if workers > 1 else index == torch.cuda.current_device())
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:,.1f} GiB{used}")
 
 

@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> int:
     from aquaserve.models.loading.hub import locate_model
     from aquaserve.models.loading.model import model_spec
     from aquaserve.models.quantization.scheme import scheme_for
+    from aquaserve.parallel.peers import Peers
+    from aquaserve.parallel.share import Share
 
     if not args.model:
         checkup.print_machine()
@@ -43,10 +45,11 @@ def run(args: argparse.Namespace) -> int:
     longest = spec.longest_sequence(engine.max_model_len)
     if args.context and args.context > longest:
         raise UserError(f"--context is {args.context:,}, but a sequence may have only {longest:,} tokens.")
-    checkup.print_machine()
+    checkup.print_machine(model.tensor_parallel_size)
     ops = choose_backend(args.kernels)
     sound = checkup.print_checks(ops, args.kernels, spec.heads, spec.selector, spec.recurrence, bool(spec.quantization))
     print()
+    ops.peers = Peers(Share(0, model.tensor_parallel_size))  # only to size its share, so none is started
     widths, context = first_widths("fisher", args.kv_bits), args.context or min(DEFAULT_CONTEXT, longest)
     sizing.print_sizes(ops, read_config(model.path), spec, engine, widths, context, args.gpu)
     return int(not sound)

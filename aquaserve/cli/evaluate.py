@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -105,9 +106,10 @@ def run(args: argparse.Namespace) -> int:
     opened = [open_bundle(path, model) for path in args.compare]
     opened.insert(0, open_bundle(with_bundle(config).engine.kv_bundle or Path(), model))
     labels = _distinct([f"{bundle.method} {bundle.bits:g}" for bundle in opened])
-    evaluation = Evaluation(load_model(model), tokenizer, dict(zip(labels, opened, strict=True)))
-    found = {"paths": evaluation.on_text(rows, stacks)} if rows else {}
-    found |= {"modes": evaluation.on_tasks(tasks, args.modes or list(EVAL_MODES))} if tasks else {}
+    with closing(load_model(model)) as loaded:
+        evaluation = Evaluation(loaded, tokenizer, dict(zip(labels, opened, strict=True)))
+        found = {"paths": evaluation.on_text(rows, stacks)} if rows else {}
+        found |= {"modes": evaluation.on_tasks(tasks, args.modes or list(EVAL_MODES))} if tasks else {}
     report: list[dict[str, Any]] = [{"bundle": one, **{key: own[one] for key, own in found.items()}} for one in labels]
     if args.json:
         print(json.dumps(report))

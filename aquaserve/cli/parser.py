@@ -28,16 +28,16 @@ def add_settings(parser: argparse.ArgumentParser, section: type, *only: str) -> 
         parser.add_argument("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help=about)
     add, options = parser.add_argument_group(description=section.__doc__).add_argument, options_of(section)
     for name in only or options:
-        option, flag = options[name], flag_of(name)
+        option = options[name]
+        names = flag_of(name), *option.other_names
         switch = isinstance(option.default, bool)
         default = ("on" if option.default else "off") if switch else option.unset or option.default or "none"
         text = f"{option.meaning} (default: {default})".replace("%", "%%")
         if switch:
-            add(flag, action=argparse.BooleanOptionalAction, default=option.default, help=text)
+            add(*names, action=argparse.BooleanOptionalAction, default=option.default, help=text)
         elif option.repeated:
-            add(flag, type=option.parse, nargs="+", action="extend", default=[], help=text)
+            add(*names, type=option.parse, nargs="+", action="extend", default=[], help=text)
         else:
-            names = filter(None, (flag, option.short))
             add(*names, type=option.parse, choices=option.choices, default=option.default, help=text)
 
 

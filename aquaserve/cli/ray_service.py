@@ -20,7 +20,7 @@ class Arguments(BaseModel, extra="forbid"):
     """The `args` of the application in Ray Serve's config."""
 
     flags: str = ""
-    cpus: PositiveFloat | None = None  # for each replica, which otherwise has a GPU
+    cpus: PositiveFloat | None = None  # for each replica, which otherwise has a GPU for each worker
 
 
 def build(arguments: Arguments) -> Application:

@@ -15,17 +15,20 @@ from aquaserve.kv_cache.placement import Placement
 from aquaserve.models.families.aoe import AoEConfig
 from aquaserve.models.quantization.roles import expected_bits
 from aquaserve.models.spec import ModelSpec
+from aquaserve.parallel.share import Share
 from aquaserve.system.errors import UserError
 
 
-def _weight_bytes(model: PreTrainedConfig, spec: ModelSpec) -> int:
+def _weight_bytes(model: PreTrainedConfig, spec: ModelSpec, workers: int) -> tuple[int, int]:
+    """Those of the model, and about those of each worker."""
     if isinstance(model, AoEConfig):
         import aquaserve.moe  # noqa: F401 (it teaches transformers the model)
     with torch.device("meta"):
         weights = AutoModelForCausalLM.from_config(model).named_parameters()
-    return int(
-        sum(w.numel() * (expected_bits(spec.quantization, n) or 8 * spec.dtype.itemsize) for n, w in weights) / 8
-    )
+    sizes = {n: w.numel() * (expected_bits(spec.quantization, n) or 8 * spec.dtype.itemsize) / 8 for n, w in weights}
+    repeated = sum(size for name, size in sizes.items() if name.endswith(("k_proj.weight", "v_proj.weight")))
+    whole = sum(sizes.values())
+    return int(whole), int((whole + repeated * (Share(0, workers).repeats(spec.heads.kv) - 1)) / workers)
 
 
 def _bytes(count: int) -> str:
@@ -70,36 +73,43 @@ def print_sizes(
 ) -> None:
     """Prints the table for this machine, or for a `gpu` of so many bytes."""
     bundle, host = shape_only_bundle(spec, widths), engine.kv_host_memory_bytes or 0
-    weights = _weight_bytes(model, spec)
-    placements = {mode: spec.place(mode, bundle) for mode in CACHE_MODES}
+    workers = ops.peers.workers
+    whole, weights = _weight_bytes(model, spec, workers)
+    placements = {mode: spec.place(mode, bundle, ops.peers.share) for mode in CACHE_MODES}
     form = spec.quantization.grid.name.lower() if spec.quantization else str(spec.dtype).removeprefix("torch.")
-    kind = f"{_bytes(weights)} of {form} weights"
+    kind = f"{_bytes(whole)} of {form} weights"
+    kind += f", {_bytes(weights)} on each of {workers} workers" * (workers > 1)
     print(f"Model: {spec.family}, {len(spec.layers)} layers, {kind}")
     if (memory := forecast_budget(ops, spec, engine, placements["exact"], weights, gpu)) <= 0:
-        advice = "Name a larger --gpu." if gpu else "--gpu or --kv-cache-memory-bytes sizes one for elsewhere."
+        advice = (
+            "Name a larger --gpu or --tensor-parallel-size."
+            if gpu
+            else "--gpu or --kv-cache-memory-bytes sizes one for elsewhere."
+        )
         raise UserError(f"The weights leave no room for a cache {'on that GPU' if gpu else 'here'}. {advice}")
     rows = []
     for mode, placement in placements.items():
         try:
             layout = forecast(ops, spec, replace(engine, kv_cache=mode), bundle, weights, gpu)
-            rows.append(_mode_row(layout, placement, context, host))
+            rows.append(_mode_row(layout, placement, context, host // workers))
         except UserError as error:
             rows.append(f"{mode:<10}{error}")
-    rows.append(_fp8_row(memory, placements["exact"], context, host))
+    rows.append(_fp8_row(memory, placements["exact"], context, host // workers))
 
+    each = " a worker" * (workers > 1)
     codes = _bytes(placements["adaptive"].code_bytes)
     if engine.kv_cache_memory_bytes:
-        print(f"KV cache: {_bytes(memory)}, beside the weights and up to {codes} of the bundle's codes")
+        print(f"KV cache: {_bytes(memory)}{each}, beside the weights and up to {codes} of the bundle's codes")
     else:
         where = f"of a GPU of {_bytes(gpu)}" if gpu else "here"
         step = ", before it sets a step's activations aside" if gpu or ops.device.type == "cuda" else ""
-        print(f"KV cache: {_bytes(memory)}, as `serve` would take {where}{step}")
+        print(f"KV cache: {_bytes(memory)}{each}, as `serve` would take {where}{step}")
         print(f"          The compressed modes first make room for up to {codes} of the bundle's codes")
     titles = ["tokens", "running users", "idle users", *["with the host"] * bool(host)]
     print(f"Users: {context:,} tokens each")
     if windowed := [n for group in spec.cache_groups if group.attention.heads.window for n in group.layers]:
         print(f"       {len(windowed)} layers keep only the last {spec.window:,}. The column of tokens ignores that.")
-    if recurrent := placements["exact"].recurrent:
+    if recurrent := placements["exact"].whole_recurrent:
         print(f"       Each also has a recurrent state of {_bytes(recurrent.state_bytes)}, which is never compressed.")
     print()
     print(f"{'--kv-cache':<10}{'bits a value':>13}" + "".join(f"{title:>15}" for title in titles), *rows, sep="\n")

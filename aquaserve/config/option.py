@@ -17,7 +17,7 @@ class Option:
     choices: tuple[str, ...] | None = None
     unset: str = ""  # what the default does, where its value doesn't say
     repeated: bool = False  # the flag takes several words
-    short: str = ""  # a second name for the flag
+    other_names: tuple[str, ...] = ()  # for the flag
 
     def convert(self, value: object) -> Any:
         """Checks a Python value as its text would be on a command line. Raises ArgumentTypeError."""

@@ -83,12 +83,21 @@ class ModelConfig:
         None,
         "fp8, int8 or int4 quantizes 16-bit weights; a quantized checkpoint needs no flag",
         quantization_name,
-        short="-q",
+        other_names=("-q",),
     )
     tokenizer: str | None = option(None, "a name or a folder to take the tokenizer from", unset="MODEL")
     tokenizer_revision: str | None = option(None, "its branch, tag or commit", unset="main, or for MODEL --revision")
     download_dir: Path | None = option(None, "where models from the hub are kept", user_path, unset="HF_HUB_CACHE")
     hf_token: str | None = option(None, "for a gated or private model", hub_token, unset="HF_TOKEN", secret=True)
+    tensor_parallel_size: int = option(
+        1,
+        "workers that share the model, each on a GPU or on some of the cores",
+        number(int, 1, 1024),
+        other_names=("-tp", "--tp", "--tensor-parallel"),
+    )
+    enable_expert_parallel: bool = option(
+        False, "give each worker whole experts, and not a part of every one", other_names=("-ep",)
+    )
     folder: Path | None = None  # where its files are, with the tokenizer, the overrides and the quantization applied
     keeps_fp32: bool = False  # on a GPU too, since pages on disk are found by the dtype that they were made in
 

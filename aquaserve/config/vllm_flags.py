@@ -10,7 +10,7 @@ IGNORED_SWITCHES = (
     *("--async-scheduling", "--disable-cascade-attn", "--disable-chunked-mm-input", "--disable-custom-all-reduce"),
     *("--disable-fastapi-docs", "--disable-frontend-multiprocessing", "--disable-hybrid-kv-cache-manager"),
     *("--disable-log-requests", "--disable-log-stats", "--disable-uvicorn-access-log", "--enable-auto-tool-choice"),
-    *("--enable-chunked-prefill", "--enable-dbo", "--enable-eplb", "--enable-expert-parallel"),
+    *("--enable-chunked-prefill", "--enable-dbo", "--enable-eplb"),
     *("--enable-flashinfer-autotune", "--enable-log-requests", "--enable-mfu-metrics", "--enable-offline-docs"),
     *("--enable-prompt-tokens-details", "--enable-request-id-headers", "--enable-server-load-tracking"),
     *("--enable-tokenizer-info-endpoint", "--kv-sharing-fast-prefill", "--language-model-only", "--log-error-stack"),
@@ -32,7 +32,7 @@ IGNORED_VALUES = (
 )
 IGNORED_LISTS = ("--cudagraph-capture-sizes", "--cuda-graph-sizes", "--allowed-media-domains")
 
-_ONE_DEVICE = "a model runs on one device; --replicas runs several copies of it"
+_ONE_MACHINE = "--tensor-parallel-size splits a model between one machine's devices, and --replicas runs copies of it"
 _LORA = "LoRA is not supported; merge the adapter into the weights"
 _SPECULATION = "put it in --speculative-config"
 _ONLY_GENERATION = "only text generation is supported"
@@ -46,11 +46,10 @@ _CACHE_FORM = (
 REFUSED_SWITCHES = {"--enable-lora": _LORA, "--enable-sleep-mode": "the server can't release its GPU and stay up"}
 # The reason, then the values that ask for nothing and so are accepted.
 REFUSED_VALUES: dict[str, tuple[str, ...]] = {
-    "--tensor-parallel-size": (_ONE_DEVICE, "1"),
-    "--pipeline-parallel-size": (_ONE_DEVICE, "1"),
-    "--data-parallel-size": (_ONE_DEVICE, "1"),
-    "--decode-context-parallel-size": (_ONE_DEVICE, "1"),
-    "--nnodes": (_ONE_DEVICE, "1"),
+    "--pipeline-parallel-size": (_ONE_MACHINE, "1"),
+    "--data-parallel-size": (_ONE_MACHINE, "1"),
+    "--decode-context-parallel-size": (_ONE_MACHINE, "1"),
+    "--nnodes": (_ONE_MACHINE, "1"),
     "--cpu-offload-gb": ("offloading weights is not supported", "0"),
     "--load-format": (_HUB_FORMAT, "auto", "safetensors"),
     "--config-format": (_HUB_FORMAT, "auto", "hf"),
@@ -81,11 +80,9 @@ SUBSTITUTED = {
     "--tokenizer-mode": ("mistral", "slow"),
 }
 OTHER_NAMES = {
-    "--tensor-parallel-size": ("-tp", "--tp", "--tensor-parallel"),
     "--pipeline-parallel-size": ("-pp",),
     "--data-parallel-size": ("-dp",),
     "--decode-context-parallel-size": ("-dcp",),
-    "--enable-expert-parallel": ("-ep",),
     "--compilation-config": ("-cc",),
     "--attention-config": ("-ac",),
     "--optimization-level": ("-O",),

@@ -5,19 +5,17 @@ import contextlib
 import logging
 import math
 import pickle
-import signal
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol, Self
 
 from aquaserve.config.settings import EngineConfig
 from aquaserve.engine.info import CalibrationStatus, EngineInfo, EngineStats
 from aquaserve.engine.loop import LENGTH, PING, CacheReset, EngineCommand, Loader, StepReport, frame
 from aquaserve.engine.process import EngineProcess
+from aquaserve.system.children import FROZEN_SECONDS, describe_end, may_be_working
 from aquaserve.system.errors import UserError
 from aquaserve.worker.grammar import GrammarVocabulary
 from aquaserve.worker.request import EngineOutput, Request, SamplingParams
@@ -25,7 +23,6 @@ from aquaserve.worker.request import EngineOutput, Request, SamplingParams
 log = logging.getLogger("aquaserve")
 
 MAX_BACKLOG = 16384  # outputs that may arrive for a batch while its reader waits on a client
-FROZEN_SECONDS = 5  # without an answer to a ping, or a thread that is trying to run
 _WATCHDOG_TICKS = 10
 
 Work = Sequence[tuple[tuple[int, ...], SamplingParams]]  # prompts, each with its parameters
@@ -254,17 +251,7 @@ class EngineClient(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self.failure:
             return
-        try:
-            status = self._child.wait(1)  # its socket closes a moment before its status is known
-        except subprocess.TimeoutExpired:
-            self.stop("The engine closed its connection.")
-            return
-        if status == -signal.SIGKILL:
-            self.stop("The engine was killed, perhaps because the machine ran out of memory.")
-        elif status < 0:
-            self.stop(f"The engine was ended by a signal: {signal.strsignal(-status)}.")
-        else:
-            self.stop(f"The engine exited with status {status}.")
+        self.stop(f"The engine {describe_end(self._child)}.")
 
     def _send(self, command: EngineCommand) -> None:
         assert self._transport, "connect() comes first"
@@ -302,7 +289,7 @@ class EngineClient(asyncio.Protocol):
         """Tells a frozen process from a long step, which only `_watch` limits."""
         if self.failure or not self._transport or self._transport.is_closing():
             return
-        if self._lifeless_ticks > 1 and _may_be_working(self.pid):
+        if self._lifeless_ticks > 1 and may_be_working(self.pid):
             self._lifeless_ticks = 0
         self._lifeless_ticks += 1
         if self._lifeless_ticks > _WATCHDOG_TICKS:
@@ -311,12 +298,3 @@ class EngineClient(asyncio.Protocol):
         if self._lifeless_ticks == 2:  # so an engine that is reporting steps is never disturbed
             self._transport.write(PING)
         asyncio.get_running_loop().call_later(FROZEN_SECONDS / _WATCHDOG_TICKS, self._ping)
-
-
-def _may_be_working(pid: int) -> bool:
-    """Whether a silent process may be holding the GIL, starved of CPU time or waiting for a disk. Only Linux tells."""
-    try:
-        states = {path.read_bytes().rpartition(b") ")[2][:1] for path in Path(f"/proc/{pid}/task").glob("*/stat")}
-    except OSError:  # a thread has just ended
-        return True
-    return not states or bool(states & {b"R", b"D"})

@@ -22,6 +22,7 @@ from aquaserve.engine.warmup import warm_up
 from aquaserve.kernels.choose import gpu_bytes
 from aquaserve.kernels.transfer import Download
 from aquaserve.kv_cache.bundle import Bundle
+from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.model import Model, load_model, open_bundle
 from aquaserve.scheduler.kv_cache_manager import KVCacheManager
 from aquaserve.scheduler.scheduler import Scheduler
@@ -37,6 +38,10 @@ from aquaserve.worker.request import EngineOutput, Request
 log = logging.getLogger("aquaserve")
 
 IDLE_SECONDS = 0.005  # the longest that a step waits for a lower tier
+
+
+def _tune(decoder: Decoder) -> None:
+    decoder.ops.tune(decoder.products())
 
 
 class Engine:
@@ -67,15 +72,17 @@ class Engine:
 
     def _allocate(self, config: EngineConfig, bundle: Bundle | None, warm: bool) -> KVCacheManager:
         """Makes the cache and the runner that uses it, and returns the cache's manager."""
-        tokens, seqs = self._step_limits
+        (tokens, seqs), peers = self._step_limits, self.decoder.ops.peers
         if config.kv_cache_memory_bytes:
             config = replace(config, kv_cache_memory_bytes=config.kv_cache_memory_bytes - self._draft_bytes)
         takes_the_rest = config.kv_cache_memory_bytes is None and self.decoder.ops.device.type == "cuda"
         if warm and not config.enforce_eager:  # it times graphs
-            self.decoder.ops.tune(self.decoder.products())
+            _tune(self.decoder)
+            peers.ask(_tune, self.decoder)  # the others find the leader's tiles, so that all routers round alike
         profiled = step_bytes(self.model, tokens, seqs) if takes_the_rest else 0
         cache = make_cache(self.decoder.ops, self.decoder.spec, config, bundle, tokens, seqs, profiled)
-        runner = ModelRunner(self.model, cache, tokens, seqs, make_tiers(cache, self.decoder.spec, config, bundle))
+        runner = peers.make(ModelRunner, self.model, cache, tokens, seqs)
+        runner.tiers = make_tiers(cache, self.decoder.spec, config, bundle)
         decoding = warm_up(runner, seqs, config.enforce_eager) if warm else None
         self.runner, self.info = runner, describe(runner, config, bundle, decoding)
         return self._empty_cache(config.enable_prefix_caching)
@@ -112,7 +119,7 @@ class Engine:
         self.scheduler.remove(id)
 
     def step(self) -> list[EngineOutput]:
-        """Runs one step. If that fails, so do its requests: this raises only if the device no longer works at all."""
+        """Runs one step. If that fails, so do its requests: this raises only if a worker no longer works at all."""
         plan = self._schedule()
         outputs: list[EngineOutput] = []
         try:
@@ -121,7 +128,7 @@ class Engine:
         except Exception:
             log.exception("A step failed, and its requests with it.")
         failed, self._pending = self.scheduler.fail_open_steps(), None
-        self.decoder.logits(self.decoder.embed(self.runner.ids[:1].zero_())).sum().item()
+        self.decoder.logits(self.decoder.final_gain[None]).sum().item()
         return outputs + [EngineOutput(id, finish="error", error="The engine failed on this request.") for id in failed]
 
     def finish_pending(self) -> list[EngineOutput]:
@@ -135,7 +142,7 @@ class Engine:
         """Forgets every cached page, those on `disk` only if asked. Unfinished requests compute theirs again."""
         outputs, old = self.finish_pending(), self.scheduler.cache
         with self.decoder.ops.exclusive():
-            self.runner.cache.settle()
+            self.runner.peers.run(self.runner.cache.settle)
         if self.runner.tiers:
             self.runner.tiers.clear(disk)
         empty = self._empty_cache(old.enable_prefix_caching)
@@ -207,16 +214,17 @@ class Engine:
 
     def _holdings(self) -> tuple[CacheUsage, ...]:
         layout, pool, tiers = self.scheduler.cache.layout, self.scheduler.cache.pool, self.runner.tiers
+        block = layout.block_bytes * self.runner.peers.workers
         kept = "record" if layout.page.record else "hot" if layout.seals else "exact"
         tails, found = [len(self.scheduler.running)] * len(layout.groups), []
         for form, part, counts in ((kept, "kept", pool.pages), ("hot", "copy", pool.copies), ("exact", "tail", tails)):
             if getattr(layout.page, part):
                 counts = counts[: len(layout.groups)]
                 blocks = sum(count * getattr(group, part) for count, group in zip(counts, layout.groups, strict=True))
-                found.append(CacheUsage(form, "device", max(counts), blocks * layout.block_bytes))
+                found.append(CacheUsage(form, "device", max(counts), blocks * block))
         if layout.state:
             states = pool.pages[-1] + len(self.scheduler.running)
-            found.append(CacheUsage("state", "device", states, states * layout.state * layout.block_bytes))
+            found.append(CacheUsage("state", "device", states, states * layout.state * block))
         stores = {"host": tiers.host, "disk": tiers.disk} if tiers else {}
         return (*found, *(CacheUsage("record", tier, *store.usage()) for tier, store in stores.items() if store))
 

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
 from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.engine.info import EngineInfo, EngineStats
+from aquaserve.parallel.processes import failure_handlers
 from aquaserve.system import logs
 from aquaserve.system.errors import InvalidRequest, UserError
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
@@ -233,6 +234,7 @@ def main() -> NoReturn:
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     parent = _ParentSocket(connection)
+    failure_handlers.append(lambda reason: parent.send(UserError(reason)))  # at which the parent kills this process
     try:
         if PRELOAD in sys.argv:
             importlib.import_module("aquaserve.engine.engine")

@@ -7,6 +7,7 @@ and under a load that leaves no arithmetic to spare. Now and then a step tries t
 """
 
 from collections.abc import Collection, Hashable
+from copy import copy
 from dataclasses import replace
 
 from aquaserve.config.settings import EngineConfig
@@ -17,6 +18,7 @@ from aquaserve.kv_cache.cache import KVCache
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_spec
+from aquaserve.parallel.peers import Peers
 from aquaserve.scheduler.scheduler import Scheduler
 from aquaserve.scheduler.sequence import Sequence
 from aquaserve.system.errors import UserError
@@ -36,6 +38,8 @@ def make_drafter(target: Decoder, config: EngineConfig, tokens: int, seqs: int) 
     assert settings
     if not settings.folder:
         return NgramDrafter(settings.ngrams), 0
+    ops = copy(ops)
+    ops.peers = Peers()  # the leader has all of a draft model
     spec = read_spec(settings.folder, str(target.spec.dtype).removeprefix("torch."))
     decoder, placement = Decoder(spec, Checkpoint(settings.folder), ops), spec.place("exact", None)
     length = min(target.spec.longest_sequence(config.max_model_len), spec.max_length)

@@ -7,6 +7,7 @@ from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import LONG_SPANS, CacheCase
 from aquaserve.kernels.check.quantized import QuantizedCase, check_quantized
 from aquaserve.kernels.check.suite import kernel_checks
+from aquaserve.kernels.layout import ALL_EXPERTS
 from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import Placement
@@ -20,10 +21,14 @@ def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
     group = bundle.codes[0].keys.grids.shape[1] if bundle else 1
     findings = []
     sinks = any(layer.learned_sinks for layer in spec.layers)
-    for heads in {one.attention.heads.sliced(bundle.slices if bundle else 1): None for one in spec.cache_groups}:
+    whole, share = [one.attention.heads for one in spec.cache_groups], ops.peers.share
+    coded = [heads.sliced(bundle.slices) for heads in whole] if bundle else []
+    attended = [heads.shared(share) for heads in whole] if share.workers > 1 or not bundle else []
+    recurrence = spec.recurrence and spec.recurrence.shared(share)
+    for heads in dict.fromkeys(coded + attended):
         case = CacheCase(heads, LONG_SPANS, group=group, learned_sinks=sinks)
         checks = kernel_checks(
-            ops, heads, spec.selector, spec.recurrence, sealed=bool(bundle), vocab=spec.vocab, cache_case=case
+            ops, heads, spec.selector, recurrence, sealed=bool(bundle), vocab=spec.vocab, cache_case=case
         )
         findings += [finding for check in checks.values() for finding in check()]
     if scheme := spec.quantization:
@@ -41,7 +46,7 @@ def check_kernels(ops: Backend, spec: ModelSpec, bundle: Bundle | None) -> None:
 
 def _memory(layout: CacheLayout, placement: Placement, has_host: bool) -> list[str]:
     size, values, bits = layout.nbytes, placement.values_per_token, placement.bits_per_value
-    fits = f"{layout.pages * PAGE:,} tokens in {size / 2**20:,.0f} MiB"
+    fits = f"{layout.pages * PAGE:,} tokens in {size / 2**20:,.0f} MiB{' a worker' * (placement.share.workers > 1)}"
     lines = [f"KV cache: {layout.mode}, {fits}, at {bits('kept'):.2f} bits a value"]
     if layout.seals:
         lines[0] += f" (8 bits would hold {size // values:,}, and 4 bits {2 * size // values:,})"
@@ -50,8 +55,8 @@ def _memory(layout: CacheLayout, placement: Placement, has_host: bool) -> list[s
             hot = f"hot copies of {bits('hot'):.2f} bits, with which {pages * PAGE:,} tokens fit"
             lines.append(f"Running requests {'need only' if has_host else 'add'} {hot}")
         lines.append(
-            f"Scratch takes {layout.side_bytes / 2**20:,.1f} MiB, and each running request's unfinished page "
-            f"{layout.page.tail * layout.block_bytes / 2**20:,.1f} MiB"
+            f"Scratch takes {(layout.side_bytes + layout.coding_bytes) / 2**20:,.1f} MiB, and each running request's "
+            f"unfinished page {layout.page.tail * layout.block_bytes / 2**20:,.1f} MiB"
         )
     for window in set(layout.windows) - {0}:
         layers = {n for one in placement.groups if one.group.attention.heads.window for n in one.group.layers}
@@ -73,6 +78,16 @@ def _context(spec: ModelSpec, layout: CacheLayout, wanted: int) -> str:
     return line
 
 
+def _workers(runner: ModelRunner) -> str:
+    placement, layers = runner.cache.placement, runner.decoder.expert_layers()
+    line = f"Workers: {placement.share.workers}, which split the heads"
+    if layers:
+        line += ", and each expert's width" if layers[0].held == ALL_EXPERTS else ", and have whole experts"
+    if placement.repeats > 1:
+        line += f". {placement.repeats} of them hold each head of keys and values"
+    return line
+
+
 def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, decoding: str | None) -> EngineInfo:
     layout, placement, tiers = runner.cache.layout, runner.cache.placement, runner.tiers
     spec = runner.decoder.spec.for_bundle(bundle, layout.mode)
@@ -85,6 +100,8 @@ def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, d
     lines.append(f"Kernels: {runner.decoder.ops.description}")
     if spec.dtype.itemsize > 2 and runner.decoder.ops.device.type == "cuda":
         lines[-1] += ". They are slow in float32, which tensor cores don't take: consider --dtype bfloat16"
+    if (workers := placement.share.workers) > 1:
+        lines.append(_workers(runner))
     lines += _memory(layout, placement, bool(tiers and tiers.host))
     if tiers and tiers.host:
         lines.append(f"Records are also kept in up to {tiers.host.max_bytes / 2**20:,.0f} MiB of host memory")
@@ -104,7 +121,7 @@ def describe(runner: ModelRunner, config: EngineConfig, bundle: Bundle | None, d
         cache_mode=layout.mode,
         block_size=PAGE,
         num_blocks=layout.pages,
-        cache_bytes=layout.nbytes,
+        cache_bytes=workers * layout.nbytes,
         bits_per_value=placement.bits_per_value("kept"),
         summary=tuple(lines),
         losses=tuple(PathLoss(path, loss.kl, loss.perplexity_rise, loss.context) for path, loss in losses.items()),

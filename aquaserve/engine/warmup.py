@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -15,7 +16,7 @@ from aquaserve.scheduler.kv_cache_manager import KVCacheManager
 from aquaserve.scheduler.scheduler import Scheduler
 from aquaserve.scheduler.sequence import Sequence
 from aquaserve.system.errors import UserError
-from aquaserve.worker.graphs import StepGraphs
+from aquaserve.worker.graphs import GraphMismatch, StepGraphs
 from aquaserve.worker.model_runner import ModelRunner
 from aquaserve.worker.request import Request, SamplingParams
 
@@ -27,25 +28,25 @@ LONG_PROMPT = 12 * PAGE - 1  # its decode fills a page, and it is too long for a
 @torch.no_grad()
 def warm_up(runner: ModelRunner, seqs: int, enforce_eager: bool) -> str | None:
     """Takes each path through the kernels once. If the back end has graphs, returns how steps will run."""
-    layout, ops = runner.cache.layout, runner.decoder.ops
+    layout, ops, peers = runner.cache.layout, runner.decoder.ops, runner.peers
     if ops.device.type == "cuda":
         tables = 4 * seqs * pages_for(layout.max_length) * (layout.page.hot or layout.page.exact)
         tables += 4 * 3 * seqs * layout.state
         inputs = tables + 16 * len(runner.ids)  # each row's token and source, and as much again for work lists
-        reserve_pinned(max(inputs, seqs * runner.decoder.spec.vocab // 8))  # the latter for grammars' masks
+        peers.ask(reserve_pinned, max(inputs, seqs * runner.decoder.spec.vocab // 8))  # the latter for grammars' masks
     with runner.decoder.uncounted(), ops.exclusive():
         slow = layout.page.copy and layout.hot_length < layout.max_length
         for limits in (layout, replace(layout, hot_length=0)) if slow else (layout,):
             _rehearse(runner, limits, [_request(runner, 0, LONG_PROMPT, layout.max_length)])
         forms = (True, False) if slow else (bool(layout.page.hot),)
         for heads, hot in product({group.heads for group in runner.cache.groups}, forms):
-            ops.warm_attention(heads, len(runner.ids), layout.max_length, hot=hot)
+            peers.ask(partial(ops.warm_attention, heads, len(runner.ids), layout.max_length, hot=hot))
         for group, blocks in enumerate(layout.groups if layout.page.copy and layout.hot_pages else ()):
             record, copy = tuple(range(blocks.record)), tuple(range(blocks.record, blocks.running))
-            runner.cache.rebuild([PageAddress(group, 0, record, (), copy)])  # any bytes are a record
+            peers.run(runner.cache.rebuild, [PageAddress(group, 0, record, (), copy)])  # any bytes are a record
         if not isinstance(ops, SupportsGraphs):
             return None
-        return "launched eagerly" if enforce_eager else _capture(runner, ops, seqs)
+        return "launched eagerly" if enforce_eager else _capture(runner, seqs)
 
 
 def _rehearse(runner: ModelRunner, layout: CacheLayout, requests: list[Request]) -> None:
@@ -75,30 +76,49 @@ def trial_lengths(sizes: list[int], longest: int) -> list[int]:
     return [min(sum(row < rows for rows in least), longest - 1) for row in range(least[-1])]
 
 
-def _capture(runner: ModelRunner, ops: SupportsGraphs, seqs: int) -> str:
+def _begin_trial(runner: ModelRunner, seqs: int) -> dict[bool, list[int]]:
+    """Captures one worker's steps, and returns their sizes."""
+    ops = runner.decoder.ops
+    assert isinstance(ops, SupportsGraphs)
+    runner.graphs = StepGraphs(ops, runner.forward, runner.cache, len(runner.ids), seqs)
+    runner.graphs.checking = True
+    return runner.graphs.sizes
+
+
+def _end_trial(runner: ModelRunner) -> str | None:
+    assert runner.graphs
+    runner.graphs.checking = False
+    return runner.graphs.mismatch
+
+
+def _drop_graphs(runner: ModelRunner) -> None:
+    runner.graphs = None
+    runner.cache.drop_graphs()
+
+
+def _capture(runner: ModelRunner, seqs: int) -> str:
     """Captures steps and holds them to eager ones. Returns what to tell the operator."""
     layout = runner.cache.layout
     if not (longest := layout.hot_length if layout.seals else layout.max_length):
         return "launched eagerly, since they attend to records"
     try:
-        runner.graphs = graphs = StepGraphs(ops, runner.forward, runner.cache, len(runner.ids), seqs)
-        decodes, prompts = graphs.sizes[False], graphs.sizes[True]
-        graphs.checking = True
+        sizes = runner.peers.run(_begin_trial, runner, seqs)
+        decodes, prompts = sizes[False], sizes[True]
         _rehearse(runner, layout, [_request(runner, 0, LONG_PROMPT, longest)])
         for size in (size for size in prompts if size <= runner.cache.short_tokens):
             # Two short ones, whose attention is not split, so that the eager step rounds as the replay does.
             _rehearse(runner, layout, [_request(runner, id, size // 2, longest, 1) for id in range(min(seqs, 2))])
         counts = trial_lengths(decodes, longest)
         _rehearse(runner, layout, [_request(runner, id, 1, longest, count) for id, count in enumerate(counts)])
-        graphs.checking = False
+        if mismatch := next(filter(None, runner.peers.ask(_end_trial, runner)), None):
+            raise GraphMismatch(mismatch)
     except Exception as error:
-        runner.graphs = None
-        runner.cache.drop_graphs()
         log.warning(
             "CUDA graphs failed their check, so steps are launched eagerly, which is slower for small batches. "
             "Please report it. --enforce-eager skips the attempt.",
             exc_info=True,
         )
+        runner.peers.run(_drop_graphs, runner)  # several workers can't go on from a failed capture, so this raises
         return f"launched eagerly, since CUDA graphs failed their check ({type(error).__name__})"
     return (
         f"{len(decodes) + len(prompts)} CUDA graphs, for batches of up to {decodes[-1]} "

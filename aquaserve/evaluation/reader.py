@@ -34,7 +34,7 @@ class EngineReader(Reader):
         self.engine = Engine(model, path_config(own, context, min(context, STEP_TOKENS), sequences), bundle)
         self.head, self.bits = model.decoder, 8 if path == "fp8" else path_bits(model.decoder.spec, bundle, path)
         if path == "fp8":
-            simulate_fp8(self.engine.runner)
+            self.engine.runner.peers.run(simulate_fp8, self.engine.runner)
         client = InProcessClient(self.engine.info, self.engine.run)
         self.frontend = Frontend(client, InputProcessor(client, tokenizer, SamplingParams()))
 

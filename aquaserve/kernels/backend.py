@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.layout import (
+    ALL_EXPERTS,
     QKV,
     Activation,
     Dispatch,
@@ -36,6 +37,7 @@ from aquaserve.kernels.layout import (
 )
 from aquaserve.kernels.quantized import QuantizedMatrix, QuantizedWeight, Weight, pack_rows
 from aquaserve.kernels.worklist import Worklist
+from aquaserve.parallel.peers import Peers
 
 RecordedStep = Callable[[int], Tensor]  # a recorded step: from a number of tokens to its result
 Step = Callable[[], Tensor]
@@ -46,6 +48,7 @@ class DeviceOps(ABC):
 
     device: torch.device
     description: str  # for start-up
+    peers = Peers()  # the workers that share the model with this one
     asynchronous = False  # the device runs behind the host, so launches should be few, and work can run beside a step
 
 
@@ -130,12 +133,17 @@ class ExpertOps(DenseOps):
         """Each pair through its own expert's matrix, times SiLU(`gate`). The result and `gate` are [T, K·outputs].
 
         A `gate` of [T, E, outputs] is by expert instead, and may be a view.
-        A pair past the last of `dispatch.starts` reads no weights, and its run of the result is undefined.
+        A pair outside `dispatch.starts` reads no weights, and its run of the result is undefined.
         """
 
     @abstractmethod
-    def combine(self, x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
-        """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares."""
+    def combine(
+        self, x: Tensor, choice: TopKOutput, residual: Tensor | None, scale: float, held: range = ALL_EXPERTS
+    ) -> Tensor:
+        """`residual` plus `scale` times the sum of the K runs of each row of x, weighted by their shares.
+
+        The runs of experts that are not `held` are left out, and may be anything.
+        """
 
 
 class ExactPageOps(DeviceOps):
@@ -169,8 +177,12 @@ class RecordOps(DeviceOps):
         """Allocates all the memory that decoding records needs, [slots, …]. On the meta device it only has a size."""
 
     @abstractmethod
+    def states(self, scratch: Tensor, layer: int) -> Sequence[Tensor]:
+        """Views of the keys and of the values in slots that were last advanced to `layer`, [slots, C, tokens…]."""
+
     def read_state(self, records: Records, slot: int, layer: int) -> Tensor:
-        """The state in a slot that was last advanced to `layer`, as fp32 [PAGE, 2C]. For checks."""
+        """One slot's `states`, as fp32 [PAGE, 2C]. For checks."""
+        return torch.cat([half[slot] for half in self.states(records.scratch, layer)]).flatten(1).T.float()
 
     @abstractmethod
     def encode(self, records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
@@ -280,20 +292,28 @@ class StepOps(DeviceOps):
         """Allocates the KV cache's memory, uint8 [blocks, block_bytes]."""
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
 
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Allocates an activation. Unlike torch's, it may be called in a recorded step."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def empty_like(self, x: Tensor) -> Tensor:
-        """Allocates a contiguous activation of x's shape. Unlike torch's, it may be called in a recorded step."""
-        return self._empty(*x.shape, dtype=x.dtype)
+        """Allocates a contiguous activation of x's shape and dtype."""
+        return self.empty(*x.shape, dtype=x.dtype)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins activations side by side. Unlike torch's, it may be called in a recorded step."""
         return torch.cat(list(parts), 1)
 
+    def call(self, function: Callable[..., object], *activations: Tensor) -> None:
+        """Calls a function that may write to these activations, in its turn among the kernels.
+
+        In a recorded step it may do anything, and it is given only the rows that a replay has.
+        """
+        function(*activations)
+
     def empty_attention(self, q: Tensor, heads: Heads) -> PartialAttention:
         """Allocates the result of attention for queries `q`."""
-        return PartialAttention(self._empty(*q.shape), self._empty(len(q), heads.queries))
+        return PartialAttention(self.empty(*q.shape), self.empty(len(q), heads.queries))
 
     def record_step(self, step: Callable[[Tensor], Tensor], ids: Tensor) -> RecordedStep:
         """Makes a function of n that gives `step(ids[:n])`, valid until its next call.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
+from aquaserve.parallel.share import Share
 
 MAX_WIDTH = 8  # bits in the widest code
 SCALE_BYTES = 2 * PAGE  # a page's scales: one fp16 a token
@@ -30,6 +31,7 @@ UNSEEN = -(2.0**100)
 CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 TAPS = 4  # of a recurrent layer's convolution
 STATE_COLUMNS = 32  # of a tile of a recurrent state
+ALL_EXPERTS = range(2**30)
 
 QKV = tuple[Tensor, Tensor, Tensor]  # queries [T, H·D], keys [T, C] and values [T, C]
 
@@ -57,6 +59,10 @@ class Heads:
     def sliced(self, slices: int) -> "Heads":
         """One of so many equal shares of the heads."""
         return replace(self, queries=self.queries // slices, kv=self.kv // slices)
+
+    def shared(self, share: Share) -> "Heads":
+        """One worker's heads."""
+        return replace(self, queries=len(share.heads(self.queries)), kv=len(share.heads(self.kv)))
 
     @property
     def slab_bytes(self) -> int:
@@ -228,6 +234,10 @@ class Recurrence:
     key_size: int  # a power of two
     value_size: int  # a multiple of STATE_COLUMNS
 
+    def shared(self, share: Share) -> "Recurrence":
+        """One worker's heads."""
+        return replace(self, key_heads=len(share.heads(self.key_heads)), heads=len(share.heads(self.heads)))
+
     @property
     def widths(self) -> list[int]:
         """Of a token's queries, keys and values."""
@@ -372,6 +382,10 @@ class Dispatch(NamedTuple):
 
     pairs: Tensor  # int32 [T, K], read flat: expert e's pairs are those from starts[e] to starts[e + 1], ascending
     starts: Tensor  # int32 [E + 1]
+
+    def among(self, experts: range) -> "Dispatch":
+        """The pairs of these experts alone, for a matrix that has no others."""
+        return Dispatch(self.pairs, self.starts[experts.start : experts.stop + 1])
 
 
 class ExpertInput(IntEnum):

@@ -92,7 +92,7 @@ class EncodeItem(NamedTuple):
     page: int  # its index in its sequence
     block: int  # where the record goes
     slot: int  # where its reconstruction goes
-    sinks: int  # where the sinks go; read only for page 0
+    sinks: int  # where page 0's sinks go, or −1 if they are not to be written
 
 
 class HotEncodeItem(NamedTuple):

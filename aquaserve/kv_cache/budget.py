@@ -9,6 +9,7 @@ from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.backend import Backend
 from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.placement import Placement
+from aquaserve.kv_cache.striped import coding_bytes
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory, default_cache_bytes
 
@@ -34,11 +35,12 @@ class CacheRequirements:
     holds_pages: bool = False  # records are encoded beside the steps
 
 
-def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloaded: int) -> tuple[int, int]:
-    """The most bytes that a cache could have once its codes are loaded, and how many it gets by default."""
+def _room(device: torch.device, placement: Placement, needs: CacheRequirements, unloaded: int) -> tuple[int, int]:
+    """The most bytes that a worker's cache could have once its codes are loaded, and how many it gets by default."""
+    code_bytes, workers = placement.code_bytes, placement.share.workers
     if device.type == "cpu":
-        free = max(available_memory() - unloaded - 2 * code_bytes, 0)  # the codes in fp32
-        return free, default_cache_bytes(max(free - needs.reserved, 0))
+        free = max(available_memory() - workers * (unloaded + 2 * code_bytes), 0)  # the codes in fp32
+        return free // workers, default_cache_bytes(max(free - needs.reserved, 0)) // workers
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     share = min(needs.utilization, torch.cuda.get_per_process_memory_fraction(device))  # calibration sets that
@@ -53,15 +55,22 @@ def _room(device: torch.device, code_bytes: int, needs: CacheRequirements, unloa
 
 
 def find_budget(device: torch.device, placement: Placement, needs: CacheRequirements, unloaded: int = 0) -> int:
-    """The cache's bytes on this machine. `unloaded` are those of any weights that are not in memory yet."""
-    (most, default), budget = _room(device, placement.code_bytes, needs, unloaded), needs.budget
+    """One worker's bytes of cache on this machine. `unloaded` are those of its weights that are not in memory yet."""
+    (most, default), budget = _room(device, placement, needs, unloaded), needs.budget
     if budget is not None and budget > most:
         raise UserError(f"--kv-cache-memory-bytes asks for {budget >> 20} MiB, but only {most >> 20} MiB are free.")
     return default if budget is None else budget
 
 
 def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, total: int) -> CacheLayout:
-    """Divides `total` bytes. If no sequence of the length wanted fits, the result has the longest that does."""
+    """Divides a worker's `total` bytes. If no sequence of the length wanted fits, it plans the longest that does."""
+    layout = _divide(ops, placement, needs, total)
+    if coding := sum(coding_bytes(ops, layout, one, placement.share.workers) for one in placement.groups):
+        return replace(_divide(ops, placement, needs, total, coding), coding_bytes=coding)
+    return layout
+
+
+def _divide(ops: Backend, placement: Placement, needs: CacheRequirements, total: int, taken: int = 0) -> CacheLayout:
     budget, longest, block = needs.budget, pages_for(needs.max_length), placement.block_bytes
     page_blocks, shapes = zip(*((one.blocks, one.group.attention.heads) for one in placement.groups), strict=True)
     windows = tuple(heads.window if heads.window < needs.max_length else 0 for heads in shapes)
@@ -72,7 +81,7 @@ def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, to
     staging = max(1, min(needs.step_tokens // PAGE, longest * (needs.sequences or 1 << 20))) if shape.seals else 0
     slot = sum(ops.scratch(1, heads, torch.device("meta")).nbytes for heads in shapes) if page.record else 0
     kept, staging_bytes = page.kept * block, staging * sum(heads.kv * heads.slab_bytes for heads in shapes)
-    spare = total - staging_bytes - shape.reserved * block
+    spare = total - taken - staging_bytes - shape.reserved * block
     if needs.holds_pages and page.hot:
         most = min(MOST_HELD, 2 * (needs.sequences or MOST_HELD))
         shape = replace(shape, held_pages=min(most, int(HELD_SHARE * max(total, 0)) // (page.tail * block)))

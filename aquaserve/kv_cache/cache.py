@@ -1,15 +1,16 @@
 """The cache's memory, and attention to it. A step is `prepare`, the decoder's call for each layer, and `finish`."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.layout import RecurrentWeights
-from aquaserve.kernels.transfer import Uploads
+from aquaserve.kernels.transfer import Uploads, on_device
 from aquaserve.kernels.worklist import BlockCopy, Worklist
 from aquaserve.kv_cache.group import SHORT_PROMPTS, Batch, ExactGroup
 from aquaserve.kv_cache.layout import CacheLayout, PageAddress, Span
@@ -19,6 +20,11 @@ from aquaserve.kv_cache.states import Bytes, RecurrentStates
 
 SHORT_TOKENS = 1024  # of prompts in a step. More keep the device busy for longer than their launches take.
 SHORT_SCORES = 1 << 22  # their queries times their past. So do more, and an eager step attends to them faster.
+
+
+def stored_blocks(pages: Sequence[PageAddress]) -> list[int]:
+    """The blocks of these pages that the lower tiers keep."""
+    return [block for page in pages for block in (*page.blocks, *page.sinks)]
 
 
 class KVCache:
@@ -31,7 +37,7 @@ class KVCache:
         self.ops, self.layout, self.placement = ops, layout, placement
         heads, meta = [one.group.attention.heads for one in placement.groups], torch.device("meta")
         staging = layout.staging_pages * sum(one.kv * one.slab_bytes for one in heads)
-        memory = ops.arena(1, layout.nbytes - staging)[0]
+        memory = ops.arena(1, layout.nbytes - layout.coding_bytes - staging)[0]
         blocks = layout.blocks + layout.held_pages * layout.page.tail
         self.arena = memory[: blocks * layout.block_bytes].view(blocks, -1)
         parts = [(ops, self.arena, layout, one, tokens, seqs) for one in placement.groups]
@@ -116,13 +122,21 @@ class KVCache:
         for index, group in enumerate(self.sealed):
             group.rebuild([page for page in pages if page.group == index])
 
-    def stored_sizes(self) -> tuple[int, int]:
-        """The bytes of a page as the lower tiers store it, and the extra bytes of page 0's sinks."""
-        record = sum(end - start for group in self.sealed for start, end in group.extents)
-        return record, sum(group.layers * group.heads.sink_bytes for group in self.sealed)
+    def copies(self, blocks: np.ndarray) -> Tensor:
+        """For the leader, every worker's copy of these blocks, [workers, blocks, bytes]."""
+        own, peers = self.arena.index_select(0, *on_device(self.ops.device, blocks))[None], self.ops.peers
+        return own if peers.workers == 1 else peers.gather(own, [1] * peers.workers)
+
+    def install(self, pages: Sequence[Sequence[PageAddress]], held: Sequence[Tensor] = ()) -> None:
+        """Writes pages of every group, or states. Only the leader is given their bytes, in a row for each worker."""
+        for page, data in zip_longest(pages, held):
+            parts = self.stored_parts(page, {block: self.arena[block] for block in stored_blocks(page)})
+            sizes, peers = [len(part) for part in parts], self.ops.peers
+            rows = self.arena.new_empty(0, sum(sizes)) if peers.rank else data
+            torch.split_with_sizes_copy(rows[0] if peers.workers == 1 else peers.scatter(rows), sizes, out=parts)
 
     def stored_parts(self, pages: Sequence[PageAddress], blocks: Mapping[int, Bytes]) -> list[Bytes]:
-        """Views of `blocks` that, joined, are one page of every group, or a state, as the lower tiers store it."""
+        """Views of `blocks` that, joined, are one page of every group, or a state, as this worker holds it."""
         if self.states and pages[0].group == len(self.groups):
             return self.states.stored_parts(pages[0], blocks)
         found: list[Bytes] = []

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend, Step, SupportsGraphs
-from aquaserve.kernels.layout import ExactPages, LayerCode, Records
+from aquaserve.kernels.layout import ExactPages, Records
 from aquaserve.kernels.transfer import Uploads
-from aquaserve.kernels.worklist import EncodeItem, Worklist
 from aquaserve.kv_cache.layout import CacheLayout
+from aquaserve.kv_cache.records import PageToEncode, RecordCoder
 
 PATIENCE = 64  # steps after which a batch starts, however small
 DURATION = 3  # steps that a batch runs beside, before the next waits for its end
@@ -35,23 +35,14 @@ class HeldPage(NamedTuple):
 class HeldPages:
     """The held pages of one group, and the queue of their records."""
 
-    def __init__(
-        self,
-        ops: Backend,
-        layout: CacheLayout,
-        records: Sequence[Records],
-        codes: Sequence[LayerCode],
-        parts: Sequence[int],
-        group: int,
-    ) -> None:
-        """`parts` says which of a record's blocks holds each layer."""
-        self._ops, self._records, self._codes, self._parts = ops, records, codes, parts
+    def __init__(self, ops: Backend, layout: CacheLayout, records: Records, coder: RecordCoder, group: int) -> None:
+        self._ops, self._scratch, self._coder = ops, records.scratch, coder
         self._batch, self._first_slot = layout.encoding_batch, layout.shared_slots - layout.encoding_batch
         shape = layout.held_pages, layout.groups[group].tail
         first = layout.blocks + layout.held_pages * sum(sizes.tail for sizes in layout.groups[:group])
         self.blocks = first + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)  # of each held page
-        self._pages = ExactPages(records[0].heads, records[0].arena, torch.from_numpy(self.blocks).to(ops.device))
-        self._work = [Worklist(EncodeItem, self._batch, ops.device) for _ in range(layout.groups[group].record)]
+        self._pages = ExactPages(records.heads, records.arena, torch.from_numpy(self.blocks).to(ops.device))
+        self._record_blocks = layout.groups[group].record
         self.replays: list[Step] = []  # for each size of batch, if captured
         self._queued: list[HeldPage] = []
         self._running: list[HeldPage] = []
@@ -93,7 +84,7 @@ class HeldPages:
 
         def batches() -> Iterator[Step]:
             for size in range(1, self._batch + 1):
-                self._prepare([HeldPage(0, 0, [0] * len(self._work), 0)] * size)
+                self._prepare([HeldPage(0, 0, [0] * self._record_blocks, 0)] * size)
                 yield self._encode
 
         self.replays = ops.capture(batches(), None)
@@ -102,20 +93,20 @@ class HeldPages:
         """Awaits the running batch, or if there is none starts the next."""
         if self._await_running:
             self._await_running()
+            self._coder.end_pages()
             self._running, self._await_running = [], None
             return
         batch = self._queued[: self._batch]
         self._prepare(batch)
+        self._coder.begin_pages(self._pages)
         self._await_running = self._ops.run_beside(self.replays[len(batch) - 1] if self.replays else self._encode)
         self._running, self._queued, self._waited, self._ran = batch, self._queued[len(batch) :], 0, 0
 
     def _prepare(self, batch: Sequence[HeldPage]) -> None:
-        uploads, slots = Uploads(), list(enumerate(batch, self._first_slot))
-        for part, work in enumerate(self._work):
-            work.fill([EncodeItem(p.place, p.page, p.record[part], slot, p.sinks) for slot, p in slots], uploads)
+        uploads, slots = Uploads(), enumerate(batch, self._first_slot)
+        self._coder.plan_encodes([PageToEncode(p.place, p.page, p.record, slot, p.sinks) for slot, p in slots], uploads)
         uploads.send()
 
     def _encode(self) -> Tensor:
-        for records, code, part in zip(self._records, self._codes, self._parts, strict=True):
-            self._ops.encode(records, self._work[part], code, self._pages, code.layer)
-        return records.scratch
+        self._coder.encode_pages(self._pages)
+        return self._scratch

@@ -63,6 +63,7 @@ class CacheLayout:
     windows: tuple[int, ...] = ()  # each group's, or 0. Empty if no sequence could pass any.
     lookahead: int = 0  # pages of a prompt that a group with a window holds for the steps to come
     state: int = 0  # the blocks of a sequence's recurrent state, or of a snapshot of it
+    coding_bytes: int = 0  # with several workers: outside the arena, for coding records across all the heads
 
     @cached_property
     def page(self) -> PageBlocks:
@@ -115,7 +116,7 @@ class CacheLayout:
 
     @property
     def nbytes(self) -> int:
-        return self.blocks * self.block_bytes + self.side_bytes
+        return self.blocks * self.block_bytes + self.side_bytes + self.coding_bytes
 
     def slots_for(self, span: "Span", hot: bool) -> int:
         """The scratch slots needed to compute a span: one for each record read or whole page sealed."""

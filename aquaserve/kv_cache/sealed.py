@@ -12,6 +12,7 @@ copies at once, and their records later.
 
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +25,6 @@ from aquaserve.kernels.layout import ExactPages, HotCode, HotPages, PartialAtten
 from aquaserve.kernels.transfer import Uploads
 from aquaserve.kernels.worklist import (
     BlockCopy,
-    EncodeItem,
     ExpandItem,
     HotEncodeItem,
     RebuildItem,
@@ -37,6 +37,8 @@ from aquaserve.kv_cache.held import HeldPage, HeldPages
 from aquaserve.kv_cache.layout import BlockTable, CacheLayout, PageAddress, Span
 from aquaserve.kv_cache.placement import GroupPlacement
 from aquaserve.kv_cache.recent import TAIL_PASSES, RecentWork
+from aquaserve.kv_cache.records import PageToEncode, RecordCoder
+from aquaserve.kv_cache.striped import StripedCoder, WholeLayers, coded_slots
 
 T = TypeVar("T")
 
@@ -78,10 +80,9 @@ class SealedGroup(ExactGroup):
         super().__init__(ops, arena, layout, placement, tokens, seqs)
         heads, device, staged, slots = self.heads, ops.device, layout.staging_pages, layout.scratch_pages
         self.arena = arena
-        self.via_records, self.parts = via_records, placement.parts
+        self.via_records, self.parts, self.extents = via_records, placement.parts, placement.extents
         self.codes = [ops.pack_code(code) for code in placement.codes]
         self.hot_codes = ops.pack_hot_codes(placement.hot)
-        self.extents = [(c.keys.offset, c.values.offset + c.values.nbytes) for c in placement.codes]
         self.attends_records = layout.hot_length < layout.max_length
         # The pages that are sealed or rebuilt at once, between steps.
         self.batch = min(staged, slots - layout.shared_slots or staged)
@@ -90,7 +91,8 @@ class SealedGroup(ExactGroup):
         self.hot = HotPages(heads, arena, self._table(self.entries, self.blocks.hot))
         staging = torch.empty(staged, heads.kv * heads.slab_bytes, dtype=torch.uint8, device=device)
         self.staging = ExactPages(heads, staging, torch.arange(staged, dtype=torch.int32, device=device)[:, None])
-        self.held = HeldPages(ops, layout, self.records, self.codes, self.parts, group)
+        self.coder, for_held = self._coders(placement)
+        self.held = HeldPages(ops, layout, self.records[0], for_held, group)
 
         on_tails = 2 * (seqs + layout.held_pages) + 3 * SHORT_PROMPTS
         self.passes = [
@@ -101,13 +103,23 @@ class SealedGroup(ExactGroup):
         self.from_held, self.from_tails = (Worklist(HotEncodeItem, n, device) for n in (layout.held_pages, seqs))
         self.to_held = Worklist(BlockCopy, self.held.blocks.size, device)
         self.on_records, self.on_hot = (Worklist(SealedSegment, tokens, device) for _ in range(2))
-        # One work list for each block of a record.
-        self.rebuilds = [Worklist(RebuildItem, slots, device) for _ in range(self.blocks.record)]
-        self.seals = [Worklist(EncodeItem, staged, device) for _ in range(self.blocks.record)]
         self._full_tails: list[_PageToSeal] = []
         self._tails = b""  # the exact pages' table
         self._newly_held: list[HeldPage] = []  # by the end of this step
         self._unheld: list[_PageToSeal] = []  # full tails for which there is no room yet
+
+    def _coders(self, placement: GroupPlacement) -> tuple[RecordCoder, RecordCoder]:
+        """One for the steps, and one for the held pages."""
+        ops, layout, stripes, workers = self.ops, self.layout, placement.stripes, self.ops.peers.workers
+        if not stripes:
+            plain = partial(RecordCoder, ops, self.records, self.codes, self.parts)
+            return plain(layout.staging_pages, layout.scratch_pages), plain(layout.encoding_batch)
+        slots, held = (coded_slots(count, workers) for count in (layout.scratch_pages, layout.encoding_batch))
+        whole = WholeLayers(
+            [ops.pack_code(code) for code in stripes.codes], ops.scratch(slots, stripes.heads, ops.device)
+        )
+        striped = partial(StripedCoder, ops, self.records, placement, whole)
+        return striped(layout.staging_pages, slots), striped(held, all_layers=True)
 
     def prepare(self, batch: Batch, tables: Sequence[BlockTable], uploads: Uploads) -> None:
         hot = [table.hot for table in tables]
@@ -192,9 +204,8 @@ class SealedGroup(ExactGroup):
             one.attends.fill(attends, uploads)
         self.on_records.fill(on_records, uploads)
         self.on_hot.fill(on_hot, uploads)
-        for work, rows in zip(self.rebuilds, rebuilds, strict=True):
-            work.fill(rows, uploads)
-        self._plan_seals(whole, uploads)
+        self.coder.plan_rebuilds(rebuilds, uploads)
+        self._plan_seals(whole, uploads, attended=bool(on_records))
         self.from_held.fill([page.hot_item() for page in held], uploads)
         self._newly_held = [page.held_in(place) for page, place in zip(held, places, strict=True)]
 
@@ -226,7 +237,7 @@ class SealedGroup(ExactGroup):
         if self.layout.held_pages:
             ops.encode_hot(self.hot, self.from_held, self.hot_codes[layer], self.exact, layer)
         if self.attends_records:
-            ops.rebuild(self.records[layer], self.rebuilds[self.parts[layer]], self.codes[layer])
+            self.coder.rebuild(layer)
             ops.attend_records(q, self.records[layer], self.on_records, self.codes[layer], into)
         if self.hot_codes:
             ops.attend_hot(q, self.hot, self.on_hot, self.hot_codes[layer], into)
@@ -256,9 +267,9 @@ class SealedGroup(ExactGroup):
     def _batches(self, items: Sequence[T]) -> Iterator[Sequence[T]]:
         return (items[start : start + self.batch] for start in range(0, len(items), self.batch))
 
-    def _plan_seals(self, pages: Sequence[_PageToSeal], uploads: Uploads) -> None:
-        for part, work in enumerate(self.seals):
-            work.fill([EncodeItem(p.entry, p.page, p.record[part], p.slot, p.sinks) for p in pages], uploads)
+    def _plan_seals(self, pages: Sequence[_PageToSeal], uploads: Uploads, *, attended: bool = False) -> None:
+        encodes = [PageToEncode(p.entry, p.page, p.record, p.slot, p.sinks) for p in pages]
+        self.coder.plan_encodes(encodes, uploads, reads_slots=attended or self.via_records)
         hot_encodes = [
             HotEncodeItem(p.entry, p.page, p.hot, -1 if self.codes else p.sinks) for p in pages if p.hot is not None
         ]
@@ -271,7 +282,7 @@ class SealedGroup(ExactGroup):
 
     def _seal(self, layer: int, source: ExactPages, depth: int) -> None:
         if self.codes:
-            self.ops.encode(self.records[layer], self.seals[self.parts[layer]], self.codes[layer], source, depth)
+            self.coder.encode(layer, source, depth)
         if self.via_records:
             self._copy_from_scratch(layer)
         elif self.hot_codes:
@@ -287,11 +298,13 @@ class SealedGroup(ExactGroup):
         for batch in self._batches(pages):
             uploads, slots = Uploads(), list(enumerate(batch, self.layout.shared_slots))
             uploads.add(self.hot.table, [page.copy for page in batch])
-            for part, work in enumerate(self.rebuilds):
-                work.fill([RebuildItem(page.blocks[part], slot) for slot, page in slots], uploads)
+            parts = range(self.blocks.record)
+            self.coder.plan_rebuilds(
+                [[RebuildItem(page.blocks[i], slot) for slot, page in slots] for i in parts], uploads
+            )
             self.expands.fill([ExpandItem(slot, page.number, i) for i, (slot, page) in enumerate(slots)], uploads)
             self.hot_encodes.fill([HotEncodeItem(i, page.number, i, -1) for i, page in enumerate(batch)], uploads)
             uploads.send()
-            for layer, code in enumerate(self.codes):
-                self.ops.rebuild(self.records[layer], self.rebuilds[self.parts[layer]], code)
+            for layer in range(self.layers):
+                self.coder.rebuild(layer)
                 self._copy_from_scratch(layer)

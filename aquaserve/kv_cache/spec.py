@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aquaserve.config.paging import PAGE, pages_for
 from aquaserve.kernels.layout import Heads, Recurrence
+from aquaserve.parallel.share import Share
 
 # The most that one group's layers outnumber another's. A block holds a group's sinks, so a larger group would need
 # blocks that the smaller one's records can't fill.
@@ -53,6 +54,10 @@ class CacheGroup(NamedTuple):
         """The same cache, with each layer's heads cut into slices that count as layers of their own."""
         attention = replace(self.attention, heads=self.attention.heads.sliced(slices))
         return CacheGroup(attention, tuple(layer for layer in self.layers for _ in range(slices)), self.unrotated)
+
+    def shared(self, share: Share) -> "CacheGroup":
+        """One worker's heads."""
+        return self._replace(attention=replace(self.attention, heads=self.attention.heads.shared(share)))
 
 
 class RecurrentGroup(NamedTuple):

@@ -24,11 +24,11 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE
-from aquaserve.kernels.transfer import on_device
-from aquaserve.kv_cache.cache import KVCache
+from aquaserve.kv_cache.cache import KVCache, stored_blocks
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
 from aquaserve.kv_cache.layout import PageAddress
+from aquaserve.kv_cache.stored import StoredForm, page_form, state_form
 
 log = logging.getLogger("aquaserve")
 
@@ -73,7 +73,7 @@ class _WriteQueue:
 
 
 class TierManager:
-    """Copies records between the arena and the lower tiers, when a step's plan says so."""
+    """Copies records between the arena and the lower tiers, when a step's plan says so. Only the leader has one."""
 
     def __init__(
         self, cache: KVCache, namespace: bytes, host: HostStore | None, disk: DiskStore | None, seqs: int
@@ -81,19 +81,19 @@ class TierManager:
         """`namespace` identifies all that a record depends on, other than its tokens and the salt."""
         self.host, self.disk = host, disk
         self._cache, self._namespace, self._device = cache, namespace, cache.ops.device
-        self._record_bytes, self._sink_bytes = cache.stored_sizes()
+        self._page_form, self._first_page_form = (page_form(cache.placement, first=first) for first in (False, True))
+        self._state_form, self._peers = state_form(cache.placement), cache.ops.peers
         layout, on_gpu = cache.layout, self._device.type == "cuda"
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()  # that all copies to and from the device pass through
-        self._state_bytes = cache.states.group.state_bytes if cache.states else 0
         self._snapshots = threading.Semaphore(SNAPSHOT_BACKLOG)
         self._window = min((group.heads.window for group in cache.groups if group.heads.window), default=0)
         for _ in range(PINNED_BUFFERS):
-            size = max(layout.page.record + layout.page.sinks, layout.state) * layout.block_bytes
+            size = max(layout.page.record + layout.page.sinks, layout.state) * layout.block_bytes * self._peers.workers
             self._buffers.put(torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu))
         backlog = BACKLOG_STEPS * layout.staging_pages + layout.held_pages + seqs
         self._to_host = _WriteQueue("host tier", backlog)  # all pages pass through it
-        self._to_disk = _WriteQueue("disk tier", max(backlog, DISK_BACKLOG_BYTES // self._record_bytes))
+        self._to_disk = _WriteQueue("disk tier", max(backlog, DISK_BACKLOG_BYTES // self._page_form.nbytes))
         self._readers, self._pages = ThreadPoolExecutor(2, "kv-read"), ThreadPoolExecutor(8, "kv-page")
         self._unencoded: list[Save] = []  # saves whose records are still to come
         self._reads: dict[Future[list[Tensor]], float] = {}  # unfinished ones, with their deadlines
@@ -106,7 +106,7 @@ class TierManager:
         coming = self._cache.coming_blocks() if waiting else frozenset()
         for save in waiting:
             snapshot = self._is_snapshot(save[1])
-            if not coming.isdisjoint(_blocks(save[1])):
+            if not coming.isdisjoint(stored_blocks(save[1])):
                 self._unencoded.append(save)
             elif snapshot and not self._snapshots.acquire(blocking=False):
                 continue
@@ -115,16 +115,16 @@ class TierManager:
             elif snapshot:
                 self._snapshots.release()
         if ready:
-            numbers = [_blocks(pages) for _, pages in ready]
-            copies = self._cache.arena.index_select(0, *on_device(self._device, np.concatenate(numbers)))
+            numbers = [stored_blocks(pages) for _, pages in ready]
+            copies = self._peers.run(self._cache.copies, np.concatenate(numbers))
             copied = torch.cuda.current_stream(self._device).record_event() if self._stream else None
-            for save, own in zip(ready, copies.split_with_sizes(list(map(len, numbers))), strict=True):
+            for save, own in zip(ready, copies.split_with_sizes(list(map(len, numbers)), 1), strict=True):
                 self._to_host.submit(self._write, *save, own, copied)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Marks a prefix's pages as used: its start most recently, since the rest is useless without it."""
         if keys and self._to_host.reserve():
-            kinds = (False, True) if self._state_bytes else (False,)
+            kinds = (False, True) if self._state_form else (False,)
             stored = [self._stored_key(key, page, kind) for page, key in enumerate(keys) for kind in kinds]
             self._to_host.submit(self._touch, stored[::-1])
 
@@ -150,15 +150,16 @@ class TierManager:
                 read.cancel()
             elif read:
                 self._fetched[id] = read.result()
-        return {id: max(len(found) - bool(self._state_bytes), 0) for id, found in self._fetched.items()}
+        return {id: max(len(found) - bool(self._state_form), 0) for id, found in self._fetched.items()}
 
     def install(self, id: int, pages: Sequence[Sequence[PageAddress]]) -> None:
         """Puts the records that a fetch found in their pages' blocks, and its snapshot in the state that ends them."""
-        for page, data in zip(pages, self._fetched.pop(id), strict=True):
-            if self._stream:
-                data.record_stream(torch.cuda.current_stream(self._device))
-            parts = self._cache.stored_parts(page, {block: self._cache.arena[block] for block in _blocks(page)})
-            torch.split_with_sizes_copy(data, [len(part) for part in parts], out=parts)
+        found = self._fetched.pop(id)
+        assert len(found) == len(pages)
+        for data in found if self._stream else ():
+            data.record_stream(torch.cuda.current_stream(self._device))
+        with self._peers.together(self._cache.install, pages):
+            self._cache.install(pages, found)
 
     def wait(self, seconds: float) -> None:
         """Waits a moment for a read to end, in a step that has nothing else to do."""
@@ -182,6 +183,9 @@ class TierManager:
 
     def _is_snapshot(self, pages: Sequence[PageAddress]) -> bool:
         return pages[0].group == len(self._cache.groups)
+
+    def _form(self, page: int, snapshot: bool = False) -> StoredForm:
+        return self._state_form if snapshot and self._state_form else self._page_form if page else self._first_page_form
 
     def _stored_key(self, key: bytes, page: int, snapshot: bool = False) -> bytes:
         """The key of a page, or of the snapshot after it. A page within every window doesn't depend on their size."""
@@ -211,7 +215,9 @@ class TierManager:
                 copied.synchronize()
             with self._buffer(blocks.nbytes) as buffer:
                 arrived = buffer.view(blocks.shape).copy_(blocks).numpy()
-                data = np.concatenate(self._cache.stored_parts(pages, dict(zip(_blocks(pages), arrived, strict=True))))
+                held = (dict(zip(stored_blocks(pages), own, strict=True)) for own in arrived)
+                data = np.concatenate([part for own in held for part in self._cache.stored_parts(pages, own)])
+            data = self._form(pages[0].number, snapshot).join(data)
             if self.host:
                 self.host.put(key, data)
             if self.disk and self._to_disk.reserve():
@@ -232,37 +238,34 @@ class TierManager:
             if data is None:
                 break
             found.append(data)
-        while self._state_bytes and found:
+        while self._state_form and found:
             last = len(found) - 1
             if (
-                state := self._get(self._stored_key(keys[last], first_page + last, True), self._state_bytes)
+                state := self._get(self._stored_key(keys[last], first_page + last, True), self._state_form)
             ) is not None:
                 return [*found, state]
             found.pop()
         return found
 
     def _read_page(self, key: bytes, page: int) -> Tensor | None:
-        return self._get(self._stored_key(key, page), self._record_bytes + (not page) * self._sink_bytes)
+        return self._get(self._stored_key(key, page), self._form(page))
 
-    def _get(self, key: bytes, size: int) -> Tensor | None:
+    def _get(self, key: bytes, form: StoredForm) -> Tensor | None:
         if (data := self.host.get(key) if self.host else None) is None:
             raw = self.disk.get(self._disk_key(key)) if self.disk else None
-            if raw is None or len(raw) != size:
+            if raw is None or len(raw) != form.nbytes:
                 return None
             data = np.frombuffer(raw, np.uint8)
             if self.host:
                 self.host.put(key, data)
+        held = form.split(data)
         if not self._stream:
-            return torch.from_numpy(data)
-        with self._buffer(len(data)) as buffer:
-            buffer.numpy()[:] = data
-            return buffer.to(self._device)
+            return torch.from_numpy(held)
+        with self._buffer(held.size) as buffer:
+            buffer.numpy()[:] = held.ravel()
+            return buffer.to(self._device).view(held.shape)
 
 
 def _put(disk: DiskStore, key: bytes, data: np.ndarray, afterwards: ExitStack) -> None:
     with afterwards:
         disk.put(key, data.data)
-
-
-def _blocks(pages: Sequence[PageAddress]) -> list[int]:
-    return [block for page in pages for block in (*page.blocks, *page.sinks)]

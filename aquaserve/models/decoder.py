@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Product, Recurrence
+from aquaserve.kernels.layout import Matrix, Product, Recurrence
+from aquaserve.models.layers.across_workers import once, side_by_side, summed
 from aquaserve.models.layers.context import Context
 from aquaserve.models.layers.feed_forward import DenseMLP, MoELayer
 from aquaserve.models.layers.feed_forward_weights import load_feed_forward
@@ -45,24 +47,28 @@ class Layer:
         x, gain = self._mix(x, context), self.before_feed_forward
         return x if gain is None else self.ops.rms_norm(x, gain, self.spec.eps), x
 
+    def _project(self, y: Tensor, matrix: Matrix, norm: Tensor | None, residual: Tensor) -> Tensor:
+        """Ends one half of the layer: adds the sum of the workers' products to the residual, after a `norm` or not."""
+        ops = self.ops
+        if norm is None:
+            return summed(ops, ops.linear(y, matrix, once(ops, residual), self.spec.residual_scale))
+        return ops.rms_norm(summed(ops, ops.linear(y, matrix)), norm, self.spec.eps, residual)
+
     def _mix(self, x: Tensor, context: Context) -> Tensor:
-        ops, y = self.ops, self.mixer(x, self.before_mixer, context)
-        if self.after_mixer is None:
-            return ops.linear(y, self.mixer.out, x, self.spec.residual_scale)
-        return ops.rms_norm(ops.linear(y, self.mixer.out), self.after_mixer, self.spec.eps, x)
+        mixer, y = self.mixer, self.mixer(x, self.before_mixer, context)
+        return self._project(side_by_side(self.ops, y) if mixer.joins_heads else y, mixer.out, self.after_mixer, x)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         block, spec, ops, gain = self.feed_forward, self.spec, self.ops, self.before_feed_forward
         if not isinstance(block, DenseMLP):
-            return block(*self.attend(x, context), spec.residual_scale)
+            normed, x = self.attend(x, context)
+            return summed(ops, block(normed, once(ops, x), spec.residual_scale))
         x = self._mix(x, context)
         wide = ops.linear(x, block.gate_up) if gain is None else ops.normed_linear(x, gain, spec.eps, block.gate_up)
-        if self.after_feed_forward is None:
-            return ops.linear(wide, block.down, x, spec.residual_scale)
-        return ops.rms_norm(ops.linear(wide, block.down), self.after_feed_forward, spec.eps, x)
+        return self._project(wide, block.down, self.after_feed_forward, x)
 
     def products(self) -> list[Product]:
-        normed, added = self.before_mixer is not None, self.after_mixer is None
+        normed, added = self.before_mixer is not None, self.after_mixer is None and not self.ops.peers.rank
         found = [*self.mixer.products(), *self.feed_forward.products()]
         return [one._replace(normed=one.normed and normed, added=one.added and added) for one in found]
 
@@ -76,22 +82,35 @@ def head_is_tied(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> bool:
 
 
 class Decoder:
-    """A whole model, from tensors that are named as transformers saves them."""
+    """A whole model, or one worker's share of it, from tensors that are named as transformers saves them.
+
+    Workers split the vocabulary, the heads, and the feed-forward layers' width or their experts. Each has the whole of
+    the residual stream.
+    """
 
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Tensor], ops: Backend) -> None:
         self.spec, self.ops = spec, ops
         weights = Weights(tensors, ops, spec)
-        self.embedding = self.head = weights.table("model.embed_tokens", spec.vocab, spec.hidden)
+        self._vocabularies = [share.run(spec.vocab) for share in ops.peers.share.everyones()]
+        tokens = spec.vocab, self._vocabularies[ops.peers.rank]
+        self.embedding = self.head = weights.table("model.embed_tokens", tokens, spec.hidden)
         self.layers = [Layer(i, spec, weights) for i in range(len(spec.layers))]
         self.final_gain = weights.gain("model.norm", spec.hidden)
         if head_is_tied(spec, tensors):
             weights.unused.discard("lm_head.weight")
         else:
-            self.head = weights.matrix({"lm_head": spec.vocab}, spec.hidden)
+            self.head = weights.matrix({"lm_head": tokens}, spec.hidden)
         weights.refuse_unused()
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.ops.embed(ids, self.embedding, self.spec.embedding_scale)
+        ops, own = self.ops, self._vocabularies[self.ops.peers.rank]
+        if ops.peers.workers == 1:
+            return ops.embed(ids, self.embedding, self.spec.embedding_scale)
+        rows = ops.empty(len(ids), dtype=ids.dtype)
+        ops.call(lambda ids, rows: torch.clamp(ids - own.start, 0, len(own) - 1, out=rows), ids, rows)
+        x = ops.embed(rows, self.embedding, self.spec.embedding_scale)
+        ops.call(lambda ids, rows, x: x.masked_fill_((ids != rows + own.start)[:, None], 0), ids, rows, x)
+        return summed(ops, x)
 
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         """Runs all layers, and returns the residual stream after the last, [T, hidden]."""
@@ -101,6 +120,22 @@ class Decoder:
         return x
 
     def logits(self, x: Tensor) -> Tensor:
+        """[T, vocabulary]. Only the leader asks for them, and it has the other workers compute their parts."""
+        peers = self.ops.peers
+        if peers.workers == 1:
+            return self._own_logits(x)
+        with peers.together(self._help_with_logits, len(x)):
+            parts = self._gathered_logits(x.contiguous()).split([len(x) * len(own) for own in self._vocabularies])
+        return torch.cat([part.view(len(x), -1) for part in parts], 1)
+
+    def _help_with_logits(self, rows: int) -> None:
+        self._gathered_logits(self.final_gain.new_empty(rows, self.spec.hidden))
+
+    def _gathered_logits(self, x: Tensor) -> Tensor:
+        self.ops.peers.broadcast(x)
+        return self.ops.peers.gather(self._own_logits(x).flatten(), [len(x) * len(own) for own in self._vocabularies])
+
+    def _own_logits(self, x: Tensor) -> Tensor:
         spec, cap = self.spec, self.spec.logit_cap
         logits = self.ops.normed_linear(x, self.final_gain, spec.eps, self.head, spec.logit_scale / (cap or 1))
         return logits.tanh() * cap if cap else logits

@@ -11,6 +11,7 @@ from aquaserve.kv_cache.bundle import Bundle
 from aquaserve.kv_cache.placement import Placement, place
 from aquaserve.kv_cache.spec import AttentionSpec, CacheGroup, RecurrentGroup, group_layers
 from aquaserve.models.quantization.scheme import Scheme
+from aquaserve.parallel.share import WHOLE, Share
 from aquaserve.system.errors import UserError
 
 
@@ -51,6 +52,7 @@ class ModelSpec:
     unread: tuple[str, ...] = ()  # the starts of the names of tensors that serving has no use for
     window_limit: str = ""  # why no sequence may pass the window, if none may
     quantization: Scheme | None = None
+    whole_experts: bool = False  # workers each have some of the routed experts, and not some of the width of all
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -83,11 +85,26 @@ class ModelSpec:
         """How the first layer that has experts chooses them. None for a dense model."""
         return next((layer.selector for layer in self.layers if layer.selector), None)
 
-    def place(self, mode: str, bundle: Bundle | None) -> Placement:
-        """How this model's pages and states are cut into blocks, in a mode."""
+    def check_workers(self, workers: int) -> None:
+        """Raises UserError unless so many workers can share the model."""
+        groups, shape, selector = {(self.heads.queries, self.heads.kv): "attention"}, self.recurrence, self.selector
+        groups |= {(shape.heads, shape.key_heads): "recurrent"} if shape else {}
+        experts = selector.experts if selector and (selector.by_norm or self.whole_experts) else 0
+        sizes = range(1, min(self.heads.queries, experts or self.heads.queries) + 1)
+        fitting = [size for size in sizes if all(Share(0, size).divides(*group) for group in groups)]
+        if workers not in fitting:
+            parts = [f"{heads} {kind} heads with {keys} of keys" for (heads, keys), kind in groups.items()]
+            raise UserError(
+                f"--tensor-parallel-size {workers} doesn't divide this model, which has "
+                f"{' and '.join(parts + [f'{experts} experts'] * bool(experts))}. "
+                f"These sizes do: {', '.join(map(str, fitting))}."
+            )
+
+    def place(self, mode: str, bundle: Bundle | None, share: Share = WHOLE) -> Placement:
+        """How one worker's `share` of this model's pages and states is cut into blocks, in a mode."""
         shape, groups = self.recurrence, self.for_bundle(bundle, mode).cache_groups
         layers = tuple(i for i, layer in enumerate(self.layers) if layer.mixer == shape)
-        return place(mode, groups, bundle, RecurrentGroup(shape, layers) if shape else None)
+        return place(mode, groups, bundle, RecurrentGroup(shape, layers) if shape else None, share)
 
     def within_window(self, reason: str) -> "ModelSpec":
         """The same model for sequences that fit in its window, to which a window makes no difference."""

@@ -21,7 +21,10 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}  # a request has it
 
 
 def bind_replicas(config: Config, cores: float | None, load: Load = load_engine) -> serve.Application:
-    """The replicas, each with so many cores, or with None a GPU. The model and the bundle are files of this node."""
+    """The replicas, each with so many cores, or with None a GPU for each worker, all on one node.
+
+    The model and the bundle are files of this node.
+    """
     engine, server, replicas = config.engine, config.server, config.server.replicas or 1
     bundle, pages = engine.kv_bundle, engine.kv_cache_dir
     engine = replace(engine, kv_cache_dir=pages and pages.expanduser().absolute())  # they work in another directory
@@ -38,7 +41,9 @@ def bind_replicas(config: Config, cores: float | None, load: Load = load_engine)
     return serve.deployment(
         Replica,
         num_replicas=replicas,
-        ray_actor_options={"num_cpus": cores} if cores else {"num_cpus": 0, "num_gpus": 1},
+        ray_actor_options={"num_cpus": cores}
+        if cores
+        else {"num_cpus": 0, "num_gpus": config.model.tensor_parallel_size},
         request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),  # type: ignore[arg-type]
         max_ongoing_requests=2 * server.max_unfinished,  # so the app's 429 comes first, and Ray queues nothing
         max_constructor_retry_count=replicas,

@@ -55,7 +55,7 @@ class Replica:
         )  # Ray forwards it
         self._running: set[asyncio.Task[None]] = set()
         config, self._read = _on_this_node(blueprint), _reader(blueprint.origin)
-        self._engine_config = _take_share(config.engine)
+        self._engine_config = _take_share(config.engine, config.model.tensor_parallel_size)
         load = partial(blueprint.load, config.model, self._engine_config)
         self._engine = EngineClient(load, config.engine.stall_seconds)
         self._engine.calibration = CalibrationStatus() if calibrates_beside(blueprint.config) else None
@@ -139,7 +139,7 @@ def _on_this_node(blueprint: Blueprint) -> Config:
     return replace(blueprint.config, model=model, engine=engine)
 
 
-def _take_share(engine: EngineConfig) -> EngineConfig:
+def _take_share(engine: EngineConfig, workers: int) -> EngineConfig:
     """Holds the engine to the part of this node that Ray assigned, in threads and in memory."""
     context = ray.get_runtime_context()
     assigned = context.get_assigned_resources()
@@ -148,4 +148,4 @@ def _take_share(engine: EngineConfig) -> EngineConfig:
     os.environ["OMP_NUM_THREADS"] = str(min(threads, int(asked)) if asked.isdigit() else threads)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     unit = "GPU" if "GPU" in assigned else "CPU"
-    return with_memory(engine, unit == "GPU", int(available_memory() * assigned[unit] / whole[unit]))
+    return with_memory(engine, unit == "GPU", int(available_memory() * assigned[unit] / whole[unit]), workers)

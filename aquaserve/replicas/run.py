@@ -47,20 +47,23 @@ def serve_replicas(config: Config, load: Load = load_engine) -> int:
 
 
 def _cores_each(model: ModelConfig, replicas: int, shared: bool) -> float | None:
-    """The cores that each replica gets, or None if each gets a GPU."""
+    """The cores that each replica gets, or None if each of its workers gets a GPU."""
     import ray
     from ray._private.state import available_resources_per_node, total_resources_per_node
 
     gpus = 0 if model.kernels == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    if 0 < gpus < replicas:
-        shortage = f"--replicas is {replicas}, and each needs a GPU, but there are only {gpus}."
+    workers = model.tensor_parallel_size
+    each = f"{workers} GPUs of one node" if workers > 1 else "a GPU"
+    room = sum(int(resources.get("GPU", 0)) // workers for resources in total_resources_per_node().values())
+    if gpus and room < replicas:
+        shortage = f"--replicas is {replicas}, and each needs {each}, but there is room for only {room}."
         if not shared:
             raise UserError(shortage)
         logger.warning("%s Waiting for the cluster to grow.", shortage)
     free = available_resources_per_node() if shared else total_resources_per_node()
     nodes = [int(resources.get("CPU", 0)) for resources in free.values()]
     cores = None if gpus else cores_each(nodes, replicas)
-    logger.info("Starting replicas: %d, with %s each.", replicas, f"{cores:g} of the cores" if cores else "a GPU")
+    logger.info("Starting replicas: %d, with %s each.", replicas, f"{cores:g} of the cores" if cores else each)
     return cores
 
 

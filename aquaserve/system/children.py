@@ -6,8 +6,10 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
+FROZEN_SECONDS = 5  # without a sign of life, or a thread that is trying to run
 _PR_SET_PDEATHSIG = 1
 
 
@@ -24,6 +26,26 @@ def start_child(module: str, arguments: list[str], **options: Any) -> "subproces
         stdin=subprocess.DEVNULL,
         **options,
     )
+
+
+def describe_end(child: "subprocess.Popen[bytes]") -> str:
+    """What became of a child that has closed its socket, as the rest of a sentence."""
+    try:
+        status = child.wait(1)  # its socket closes a moment before its status is known
+    except subprocess.TimeoutExpired:
+        return "closed its connection"
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps because the machine ran out of memory"
+    return f"was ended by a signal: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def may_be_working(pid: int) -> bool:
+    """Whether a silent process may be holding the GIL, starved of CPU time or waiting for a disk. Only Linux tells."""
+    try:
+        states = {path.read_bytes().rpartition(b") ")[2][:1] for path in Path(f"/proc/{pid}/task").glob("*/stat")}
+    except OSError:  # a thread has just ended
+        return True
+    return not states or bool(states & {b"R", b"D"})
 
 
 if __name__ == "__main__":

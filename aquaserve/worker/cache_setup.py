@@ -1,6 +1,7 @@
 """Builds the cache and its lower tiers from the engine's settings."""
 
 import hashlib
+from dataclasses import replace
 
 from aquaserve.config.settings import DISK_CACHE_BYTES, EngineConfig
 from aquaserve.kernels.backend import Backend
@@ -9,12 +10,26 @@ from aquaserve.kv_cache.bundle import Bundle, bundle_digest
 from aquaserve.kv_cache.cache import KVCache
 from aquaserve.kv_cache.disk import DiskStore
 from aquaserve.kv_cache.host import HostStore
+from aquaserve.kv_cache.layout import CacheLayout
 from aquaserve.kv_cache.tiers import TierManager
 from aquaserve.models.spec import ModelSpec
 from aquaserve.system.machine import available_memory
 
 HOST_DEFAULT = 0.5  # of the memory available, on a GPU node
 HOST_MOST = 0.8
+
+
+class _Share:
+    """One worker's part of a cache that is still to be sized."""
+
+    def __init__(self, ops: Backend, spec: ModelSpec, mode: str, bundle: Bundle | None) -> None:
+        self.ops, self.placement = ops, spec.place(mode, bundle, ops.peers.share)
+
+    def budget(self, needs: CacheRequirements) -> int:
+        return find_budget(self.ops.device, self.placement, needs)
+
+    def allocate(self, layout: CacheLayout, tokens: int, seqs: int, via_records: bool) -> KVCache:
+        return KVCache(self.ops, layout, self.placement, tokens, seqs, via_records)
 
 
 def make_cache(
@@ -26,16 +41,17 @@ def make_cache(
     seqs: int,
     profiled: int = 0,
 ) -> KVCache:
-    """Sizes and allocates the cache, for steps of up to so many tokens and sequences, which need `profiled` bytes."""
+    """Allocates each worker's cache, for steps of up to so many tokens and sequences, which need `profiled` bytes."""
     budget, spec = config.kv_cache_memory_bytes, spec.for_bundle(bundle, config.cache_mode)
-    placement, length = spec.place(config.cache_mode, bundle), spec.longest_sequence(config.max_model_len)
+    peers, length = ops.peers, spec.longest_sequence(config.max_model_len)
     limit = None if config.enable_prefix_caching else seqs
     holds_pages = ops.asynchronous and not config.via_records
     needs = CacheRequirements(
         budget, length, tokens, limit, config.gpu_memory_utilization, profiled, config.reserved_bytes, holds_pages
     )
-    layout = plan_memory(ops, placement, needs, find_budget(ops.device, placement, needs))
-    return KVCache(ops, layout, placement, tokens, seqs, config.via_records)
+    share = peers.make(_Share, ops, spec, config.cache_mode, bundle and replace(bundle, statistics=()))
+    layout = plan_memory(ops, share.placement, needs, min(peers.ask(share.budget, needs)))
+    return peers.make(share.allocate, layout, tokens, seqs, config.via_records)
 
 
 def make_tiers(cache: KVCache, spec: ModelSpec, config: EngineConfig, bundle: Bundle | None) -> TierManager | None:
@@ -45,7 +61,8 @@ def make_tiers(cache: KVCache, spec: ModelSpec, config: EngineConfig, bundle: Bu
     device, available, wanted = cache.ops.device, available_memory(), config.kv_host_memory_bytes
     if wanted is None:
         wanted = 0 if device.type == "cpu" else int(HOST_DEFAULT * available)
-    host = HostStore(min(wanted, int(HOST_MOST * available)), cache.stored_sizes()[0]) if wanted else None
+    slot = sum(size for group in cache.placement.groups for size in group.record_sizes)
+    host = HostStore(min(wanted, int(HOST_MOST * available)), slot) if wanted else None
     if not config.kv_cache_dir:
         return TierManager(cache, b"", host, None, config.max_num_seqs) if host else None
     disk = DiskStore(config.kv_cache_dir, config.kv_cache_dir_bytes or DISK_CACHE_BYTES, config.kv_cache_dir_max_age)

@@ -43,6 +43,7 @@ class StepGraphs:
         decodes = batch_sizes(seqs)
         self.sizes = {False: decodes, True: token_counts(min(decodes[-1] + cache.short_tokens, tokens))}
         self.checking = False  # holds each replay to the same step, launched eagerly
+        self.mismatch: str | None = None  # what that found. Raising it at once would leave other workers waiting.
         self._forward, self._cache = forward, cache
         self._rows = torch.ones(1, dtype=torch.int32, device=cache.ops.device)
         # The largest go first, so that the others fit in their memory.
@@ -74,5 +75,5 @@ class StepGraphs:
             states = self._replays[size, prompts]()[:rows]
         got, want = states.float(), self._forward(size, prompts)[:rows].float()  # padded, so that cuBLAS rounds alike
         if not bool(((got - want).norm(dim=1) <= rounding_limit(states.dtype) * want.norm(dim=1)).all()):
-            raise GraphMismatch(f"a replay of {rows} rows as {size} differs from the eager step, or is not finite")
-        return states
+            self.mismatch = f"a replay of {rows} rows as {size} differs from the eager step, or is not finite"
+        return want.to(states.dtype)

@@ -1,6 +1,7 @@
 """Launches a plan: its moves between forms and tiers, the forward pass, and the sampling that its requests need."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -32,13 +33,18 @@ def most_logits(seqs: int) -> int:
 class ModelRunner:
     """Runs steps on one device. It knows of the scheduler only the plans that it is given.
 
+    With several workers each has one. The leader's takes the plans, moves pages to the lower tiers and samples. It has
+    the others `follow` its forward passes.
+
     A step is `launch` and then `sample`. The step before it may be read between the two, while the device is busy.
     """
 
-    def __init__(self, model: Model, cache: KVCache, tokens: int, seqs: int, tiers: TierManager | None = None) -> None:
+    def __init__(self, model: Model, cache: KVCache, tokens: int, seqs: int) -> None:
         """`tokens` and `seqs` are the most that one step can have."""
         decoder = model.decoder
-        self.decoder, self.eos_token_ids, self.cache, self.tiers = decoder, model.eos_token_ids, cache, tiers
+        self.decoder, self.eos_token_ids, self.cache = decoder, model.eos_token_ids, cache
+        self.peers = decoder.ops.peers
+        self.tiers: TierManager | None = None
         self.requests: dict[int, RequestState] = {}
         self.sampler = Sampler(decoder.ops, decoder.spec.vocab, seqs)
         self.graphs: StepGraphs | None = None
@@ -56,9 +62,24 @@ class ModelRunner:
         """The last layer's output for each row of a prepared step. With `prompts`, it also sums each row."""
         # A failed draw is −1. Its request ends before this step's result is read.
         torch.index_select(self._inputs, 0, self._sources[:rows], out=self.ids[:rows]).clamp_(min=0)
+        self.peers.broadcast(self.ids[:rows])
         hidden = self.layers(rows)
         if prompts:
             torch.sum(hidden, 1, dtype=torch.float32, out=self._row_sums[:rows])
+        return hidden
+
+    def follow(self, spans: Sequence[Span]) -> None:
+        """A follower's part in a step."""
+        self.batch = self.cache.prepare(spans, uploads := Uploads())
+        self._run(self.batch, uploads)
+
+    def _run(self, batch: Batch, uploads: Uploads) -> Tensor:
+        if self.graphs and self.graphs.takes(batch):
+            hidden = self.graphs.replay(batch, uploads)
+        else:
+            uploads.send()
+            hidden = self.forward(batch.rows[-1], bool(batch.prompts))
+        self.cache.finish()
         return hidden
 
     def launch(self, plan: SchedulerOutput, previous: PendingStep | None = None) -> PendingStep:
@@ -81,11 +102,11 @@ class ModelRunner:
         cache, operations = self.cache, plan.cache_operations
         overwrites = plan.new_blocks and not cache.coming_blocks().isdisjoint(plan.new_blocks)
         if overwrites or operations.moves or not plan.chunks:  # before a pause, so that no save is left waiting
-            cache.settle()
+            self.peers.run(cache.settle)
         if self.tiers:
             self.tiers.save(operations.saves)
         for moves in operations.moves:
-            cache.move(moves)
+            self.peers.run(cache.move, moves)
         if self.tiers:
             for keys in operations.touches:
                 self.tiers.touch(keys)
@@ -94,26 +115,22 @@ class ModelRunner:
             for id, pages in operations.installs:
                 self.tiers.install(id, pages)
         if operations.rebuilds:
-            cache.rebuild(operations.rebuilds)
+            self.peers.run(cache.rebuild, operations.rebuilds)
 
     def _compute(self, step: PendingStep, previous: PendingStep | None) -> None:
         _, spans, completes = zip(*step.plan.chunks, strict=True)
         uploads, states = Uploads(), step.states
-        self.batch = batch = self.cache.prepare(spans, uploads)
-        self._feed(states, batch, previous, uploads)
-        step.due = [i for i, state in enumerate(states) if completes[i] and state.params.max_tokens]
-        rows = [batch.rows[i + 1] - 1 - len(spans[i].drafts) for i in step.due]
-        for i in (i for i in step.due if spans[i].drafts) if batch.prompts else ():
-            step.drafted[i] = range(len(rows), len(rows) + len(spans[i].drafts))
-            rows += range(batch.rows[i + 1] - len(spans[i].drafts), batch.rows[i + 1])
-        if some := len(step.due) < batch.rows[-1]:
-            uploads.add(self._last_rows, rows)
-        if self.graphs and self.graphs.takes(batch):
-            hidden = self.graphs.replay(batch, uploads)
-        else:
-            uploads.send()
-            hidden = self.forward(batch.rows[-1], bool(batch.prompts))
-        self.cache.finish()
+        with self.peers.together(self.follow, spans):
+            self.batch = batch = self.cache.prepare(spans, uploads)
+            self._feed(states, batch, previous, uploads)
+            step.due = [i for i, state in enumerate(states) if completes[i] and state.params.max_tokens]
+            rows = [batch.rows[i + 1] - 1 - len(spans[i].drafts) for i in step.due]
+            for i in (i for i in step.due if spans[i].drafts) if batch.prompts else ():
+                step.drafted[i] = range(len(rows), len(rows) + len(spans[i].drafts))
+                rows += range(batch.rows[i + 1] - len(spans[i].drafts), batch.rows[i + 1])
+            if some := len(step.due) < batch.rows[-1]:
+                uploads.add(self._last_rows, rows)
+            hidden = self._run(batch, uploads)
         self._report(step, batch, hidden)
         if step.due:
             last = hidden.index_select(0, self._last_rows[: len(rows)]) if some else hidden

@@ -16,12 +16,18 @@ from aquaserve.worker.request import Request, SamplingParams
 from aquaserve.worker.request_state import RequestState
 
 
+def _runner_with_no_work(model: Model, tokens: int, seqs: int) -> ModelRunner:
+    ops = model.decoder.ops
+    placement = model.decoder.spec.place("exact", None, ops.peers.share)
+    layout = CacheLayout("exact", placement.block_bytes, 1, PAGE, tuple(group.blocks for group in placement.groups))
+    return ModelRunner(model, KVCache(ops, layout, placement, tokens, 1), tokens, seqs)
+
+
 def largest_step(model: Model, tokens: int, seqs: int) -> None:
     """Computes `tokens` rows, and `seqs` draws of the costliest kind. The cache, which needs little, gets no work."""
-    decoder, placement = model.decoder, model.decoder.spec.place("exact", None)
-    layout = CacheLayout("exact", placement.block_bytes, 1, PAGE, tuple(group.blocks for group in placement.groups))
-    runner = ModelRunner(model, KVCache(decoder.ops, layout, placement, tokens, 1), tokens, seqs)
-    hidden = runner.forward(tokens, True).zero_()  # attention wrote nothing, so they could be anything
+    decoder, peers = model.decoder, model.decoder.ops.peers
+    runner = peers.make(_runner_with_no_work, model, tokens, seqs)
+    hidden = peers.run(runner.forward, tokens, True).zero_()  # attention wrote nothing, so they could be anything
     scored = min(tokens, LOGIT_ROWS)
     PendingLogprobs(decoder.logits(hidden[:scored]), runner.ids[:scored], [USUAL_LOGPROBS] * scored)
     request = Request(0, (0,), SamplingParams(top_p=0.9, logit_bias={0: 1}, logprobs=USUAL_LOGPROBS))
@@ -30,7 +36,7 @@ def largest_step(model: Model, tokens: int, seqs: int) -> None:
 
 
 def step_bytes(model: Model, tokens: int, seqs: int) -> int:
-    """What torch's allocator has to reserve for the largest step, gaps included."""
+    """What torch's allocator has to reserve for the largest step, gaps included. The leader needs the most."""
     device = model.decoder.ops.device
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)

@@ -112,6 +112,16 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
             CheckResult("grouped_linear: biased and clamped", relative_error(y, want), rounding_limit(case.dtype))
         )
 
+    held = range(experts // 3, max(experts - 1, 1))  # by one of several workers
+    x, weight = random(len(held) * case.inputs), weight[held.start : held.stop, : case.outputs].to(case.dtype)
+    y, want = (
+        by.combine(
+            by.grouped_linear(x, by.pack(weight), dispatch.among(held), ExpertInput.EXPERT), choice, None, 0.7, held
+        )
+        for by in (backend, reference)
+    )
+    results.append(CheckResult("combine: some experts", relative_error(y, want), rounding_limit(case.dtype)))
+
     x, residual = random(active * case.outputs), random(case.outputs)
     error = relative_error(backend.combine(x, choice, residual, 0.7), reference.combine(x, choice, residual, 0.7))
     return [*results, CheckResult("combine", error, rounding_limit(dtype))]

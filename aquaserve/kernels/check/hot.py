@@ -8,13 +8,14 @@ from aquaserve.config.paging import PAGE, SINKS
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.check.cache import CacheCase, CacheFixture, compare_attention
 from aquaserve.kernels.check.result import CheckResult, rounding_limit
-from aquaserve.kernels.layout import BAND, HOT_STEPS, Heads, HotBasis, HotCode, HotPages, PartialAttention
+from aquaserve.kernels.layout import BAND, HOT_REACH, HOT_STEPS, Heads, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact, hot
 from aquaserve.kernels.worklist import HotEncodeItem
 
 OUTLIER = 300.0  # added to one channel of the keys, as Qwen's biases do
 ROUNDED_OUTLIER = 10.0  # a long chunk may round its keys to fp16, which an exact cache does at the best
 INTEGER_LIMIT = 1e-3  # a kernel may round queries and weights to 16-bit integers, or to fp16
+LOPSIDED = 10.0  # steps, added to one component of a token
 PARTS = 2
 MIXED = (8, 4, 4, 2, 2, 8, 2)  # of an odd count, so that heads differ
 
@@ -74,4 +75,22 @@ def check_hot(backend: Backend, case: CacheCase, widths: Sequence[int] = MIXED) 
     merged, want = (PartialAttention(q.float() / 8, lse.clone()) for _ in range(2))
     backend.attend_hot(q, ours, segments, packed, merged)
     reference.attend_hot(q, ours, segments, plain, want)
-    return results + compare_attention("attend_hot", merged, want, max(rounding_limit(cache.dtype), INTEGER_LIMIT))
+    results += compare_attention("attend_hot", merged, want, max(rounding_limit(cache.dtype), INTEGER_LIMIT))
+    return [*results, _check_lopsided_token(backend, cache, ours, items[0], plain, packed)]
+
+
+def _check_lopsided_token(
+    backend: Backend, cache: CacheFixture, pages: HotPages, item: HotEncodeItem, plain: HotCode, packed: HotCode
+) -> CheckResult:
+    """A token whose size is all in one component of its widest band must not be clipped."""
+    halves = list(zip(exact.slab(cache.pages, item.entry, plain.layer, 0), (plain.keys, plain.values), strict=True))
+    widest = [int(basis.widths[0].argmax()) * BAND for _, basis in halves]
+    for (x, basis), component in zip(halves, widest, strict=True):
+        x[SINKS] += (LOPSIDED / basis.steps()[0, component] * basis.synthesize[0, component].float()).to(x.dtype)
+    backend.encode_hot(pages, cache.work([item]), packed, cache.pages, plain.layer)
+    errors = []
+    for (x, basis), component, got in zip(halves, widest, hot.read(pages, plain, item.target), strict=True):
+        error = (got[SINKS, : x.shape[1]] - x[SINKS]) @ basis.analyse[0, :, component].float()
+        reach = min(HOT_STEPS[width := int(basis.widths[0].max())] * (2**width - 1) / 2 / HOT_REACH, 1)
+        errors.append(float(error.abs() * basis.steps()[0, component] / LOPSIDED) - (1 - reach))
+    return CheckResult("encode_hot: a lopsided token", max(errors), 0.1)

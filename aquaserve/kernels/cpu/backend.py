@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from aquaserve.kernels.cpu.memory import BumpAllocator, allocate
 from aquaserve.kernels.cpu.packing import PackedCode, PackedLayerCode, add_cpu_operands, pack_matrix, pack_quantized
 from aquaserve.kernels.cpu.recorder import OpRecorder
 from aquaserve.kernels.layout import (
+    ALL_EXPERTS,
     QKV,
     Activation,
     Dispatch,
@@ -56,7 +58,7 @@ class CpuBackend(Backend):
         _native.set_threads(threads)
         self.description = f"C++, {_NAMES[self.instruction_set]}, {_native.threads()} threads"
 
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype) if self._recorder is None else self._recorder.empty(shape, dtype)
 
     def _run(self, op: Any, rows: int = 0) -> None:
@@ -71,15 +73,26 @@ class CpuBackend(Backend):
             result = step(ids)
         finally:
             self._recorder = None
-        replay = _native.Op(recorder.ops)
+        replays: list[Callable[[int], object]] = []
+        for native, run in groupby(recorder.ops, lambda op: isinstance(op, _native.Op)):
+            ops = list(run)
+            replays += [_native.Op(ops)] if native else ops
 
-        def program(rows: int, _owners: object = (recorder, step, ids)) -> Tensor:  # `replay` holds only addresses
+        def program(rows: int, _owners: object = (recorder, step, ids)) -> Tensor:  # an Op holds only addresses
             if rows > len(ids):
                 raise ValueError(f"a step of {rows} tokens was recorded for at most {len(ids)}")
-            replay(rows)
+            for replay in replays:
+                replay(rows)
             return result[:rows]
 
         return program
+
+    def call(self, function: Callable[..., object], *activations: Tensor) -> None:
+        if self._recorder is None:
+            function(*activations)
+        else:
+            aliases = list(map(self._recorder.alias, activations))
+            self._recorder.ops.append(lambda rows: function(*[x[:rows] for x in aliases]))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -108,64 +121,66 @@ class CpuBackend(Backend):
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
-        out = self._empty(len(parts[0]), sum(widths))
+        out = self.empty(len(parts[0]), sum(widths))
         for part, target in zip(parts, out.split(widths, 1), strict=True):
             self._run(self._kernels.copy(part, target), len(part))
         return out
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        out = self._empty(len(ids), table.inputs)
+        out = self.empty(len(ids), table.inputs)
         self._run(self._kernels.embed(ids, table, scale, out), len(ids))
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        out = self._empty(*x.shape)
+        out = self.empty(*x.shape)
         self._run(self._kernels.rms_norm(x, weight, len(weight), eps, residual, out), len(x))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        out = self._empty(len(x), matrix.outputs)
+        out = self.empty(len(x), matrix.outputs)
         self._run(self._kernels.linear(x, None, 0.0, matrix, residual, scale, out), len(x))
         return out
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
-        out = self._empty(len(x), matrix.outputs)
+        out = self.empty(len(x), matrix.outputs)
         self._run(self._kernels.linear(x, gain, eps, matrix, None, scale, out), len(x))
         return out
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None) -> Tensor:
-        out = self._empty(*x.shape)
+        out = self.empty(*x.shape)
         self._run(self._kernels.gate(x, gates, activation, bias, out), len(x))
         return out
 
     def prune(self, leading: Tensor, x: Tensor, bounds: NormBounds, selector: Selector) -> Survivors:
-        out = Survivors(self._empty(len(x), selector.experts, dtype=torch.int32), self._empty(len(x), selector.experts))
+        out = Survivors(self.empty(len(x), selector.experts, dtype=torch.int32), self.empty(len(x), selector.experts))
         self._run(self._kernels.prune(leading, x, bounds, selector, out), len(x))
         return out
 
     def select(
         self, x: Tensor, selector: Selector, bias: Tensor | None = None, stopped: Tensor | None = None
     ) -> TopKOutput:
-        out = TopKOutput(self._empty(len(x), selector.active, dtype=torch.int32), self._empty(len(x), selector.active))
+        out = TopKOutput(self.empty(len(x), selector.active, dtype=torch.int32), self.empty(len(x), selector.active))
         self._run(self._kernels.select(x, selector, bias, stopped, out), len(x))
         return out
 
     def dispatch(self, choice: TopKOutput, load: Tensor) -> Dispatch:
-        pairs = self._empty(*choice.experts.shape, dtype=torch.int32)
-        out = Dispatch(pairs, self._empty(len(load) + 1, dtype=torch.int32))
+        pairs = self.empty(*choice.experts.shape, dtype=torch.int32)
+        out = Dispatch(pairs, self.empty(len(load) + 1, dtype=torch.int32))
         self._run(self._kernels.dispatch(choice, load, len(load), out), len(pairs))
         return out
 
     def grouped_linear(
         self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
     ) -> Tensor:
-        out = self._empty(len(x), dispatch.pairs.shape[1] * matrix.outputs)
+        out = self.empty(len(x), dispatch.pairs.shape[1] * matrix.outputs)
         self._run(self._kernels.grouped_linear(x, matrix, dispatch, source, gate, out))
         return out
 
-    def combine(self, x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
-        out = self._empty(*residual.shape)
-        self._run(self._kernels.combine(x, choice, residual, scale, out), len(x))
+    def combine(
+        self, x: Tensor, choice: TopKOutput, residual: Tensor | None, scale: float, held: range = ALL_EXPERTS
+    ) -> Tensor:
+        out = self.empty(len(x), x.shape[1] // choice.shares.shape[1])
+        self._run(self._kernels.combine(x, choice, residual, scale, held.start, held.stop, out), len(x))
         return out
 
     def rotate_and_store(
@@ -199,14 +214,14 @@ class CpuBackend(Backend):
         self._run(self._kernels.attend_hot(q, hot, segments, code, into))
 
     def convolve(self, x: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int) -> Tensor:
-        out = self._empty(*x.shape)
+        out = self.empty(*x.shape)
         self._run(self._kernels.convolve(x, weights, states, segments, layer, out))
         return out
 
     def scan(
         self, x: Tensor, gates: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int
     ) -> Tensor:
-        out = self._empty(len(x), states.shape.widths[2])
+        out = self.empty(len(x), states.shape.widths[2])
         self._run(self._kernels.scan(x, gates, weights, states, segments, layer, out))
         return out
 
@@ -233,5 +248,5 @@ class CpuBackend(Backend):
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE // _native.PANEL, 2 * heads.width, _native.PANEL, device=device)
 
-    def read_state(self, records: Records, slot: int, layer: int) -> Tensor:
-        return records.scratch[slot].mT.flatten(0, 1).clone()
+    def states(self, scratch: Tensor, layer: int) -> Sequence[Tensor]:
+        return scratch.transpose(1, 2).chunk(2, 1)

@@ -19,11 +19,18 @@ class OpRecorder:
     def __init__(self) -> None:
         self.ops: list[Any] = []
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._buffers: dict[int, Tensor] = {}  # by address
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         spare = self._spare[size]
         buffer = spare.pop() if spare else torch.empty(size, dtype=torch.uint8)
+        self._buffers[buffer.data_ptr()] = buffer
         loan = buffer.numpy()  # lives exactly as long as the tensors made from it
         weakref.finalize(loan, spare.append, buffer)
         return torch.from_numpy(loan).view(dtype).view(shape)
+
+    def alias(self, x: Tensor) -> Tensor:
+        """The same memory as x, in a view that doesn't keep its buffer from being lent again."""
+        buffer = self._buffers.get(x.untyped_storage().data_ptr())
+        return x if buffer is None else buffer.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())

@@ -1,11 +1,13 @@
 """The reference operations as a back end."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE
 from aquaserve.kernels.backend import Backend
-from aquaserve.kernels.layout import Heads, Matrix, Records
+from aquaserve.kernels.layout import Heads, Matrix
 from aquaserve.kernels.quantized import QuantizedWeight, Weight
 from aquaserve.kernels.reference import decode, dense, exact, experts, hot, records, recurrent, sampling
 
@@ -54,5 +56,5 @@ class ReferenceBackend(Backend):
     def scratch(self, slots: int, heads: Heads, device: torch.device) -> Tensor:
         return torch.empty(slots, PAGE, 2 * heads.width, device=device)
 
-    def read_state(self, records: Records, slot: int, layer: int) -> Tensor:
-        return records.scratch[slot].clone()
+    def states(self, scratch: Tensor, layer: int) -> Sequence[Tensor]:
+        return scratch.mT.chunk(2, 1)

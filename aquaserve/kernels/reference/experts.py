@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix, NormBounds, Selector, Survivors, TopKOutput
+from aquaserve.kernels.layout import (
+    ALL_EXPERTS,
+    Dispatch,
+    ExpertInput,
+    Matrix,
+    NormBounds,
+    Selector,
+    Survivors,
+    TopKOutput,
+)
 from aquaserve.kernels.quantized import QuantizedMatrix
 from aquaserve.kernels.reference import dense
 
@@ -70,7 +79,8 @@ def grouped_linear(
     x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None
 ) -> Tensor:
     pairs, counts = dispatch.pairs.flatten().long(), dispatch.starts.diff().tolist()
-    groups = gather(x, matrix.inputs, dispatch, source)[: sum(counts)].split(counts)
+    sent = slice(int(dispatch.starts[0]), int(dispatch.starts[-1]))
+    groups = gather(x, matrix.inputs, dispatch, source)[sent].split(counts)
     biases = [None] * len(groups) if matrix.bias is None else matrix.bias.unbind()
     if isinstance(matrix, QuantizedMatrix):
         weights: Iterable[Tensor] = (matrix.unpacked(slice(e, e + 1)).dense(x.dtype)[0] for e in range(len(groups)))
@@ -80,11 +90,16 @@ def grouped_linear(
     experts = (Matrix(weight, bias, *described) for weight, bias in zip(weights, biases, strict=True))
     y = torch.cat(list(map(dense.linear, groups, experts)))
     if gate is not None and gate.dim() == 3:
-        y, gate = y * F.silu(gather(gate, matrix.outputs, dispatch, ExpertInput.EXPERT)[: len(y)]), None
-    y = y.new_zeros(len(pairs), matrix.outputs).index_copy(0, pairs[: len(y)], y).view(len(x), -1)
+        y, gate = y * F.silu(gather(gate, matrix.outputs, dispatch, ExpertInput.EXPERT)[sent]), None
+    y = y.new_zeros(len(pairs), matrix.outputs).index_copy(0, pairs[sent], y).view(len(x), -1)
     return y if gate is None else F.silu(gate) * y
 
 
-def combine(x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
-    mixed = (x.unflatten(1, (choice.shares.shape[1], -1)) * choice.shares[..., None]).sum(1)
-    return torch.add(residual, mixed, alpha=scale).to(residual.dtype)
+def combine(x: Tensor, choice: TopKOutput, residual: Tensor | None, scale: float, held: range = ALL_EXPERTS) -> Tensor:
+    runs = x.unflatten(1, (choice.shares.shape[1], -1))
+    if held != ALL_EXPERTS:
+        runs = runs.masked_fill(((choice.experts < held.start) | (choice.experts >= held.stop))[..., None], 0)
+    mixed = (runs * choice.shares[..., None]).sum(1)
+    return (
+        (scale * mixed).to(x.dtype) if residual is None else torch.add(residual, mixed, alpha=scale).to(residual.dtype)
+    )

@@ -12,7 +12,7 @@ from aquaserve.kernels.worklist import Worklist
 def encode(records: Records, work: Worklist, code: LayerCode, source: ExactPages, source_layer: int) -> None:
     for item in work.rows():
         k, v = exact.read(source, item.entry, source_layer)
-        if item.page == 0:
+        if item.page == 0 and item.sinks >= 0:
             exact.sinks(records, item.sinks, code.layer).copy_(torch.stack([k[:SINKS], v[:SINKS]]))
         k = dense.rotate(k, item.page * PAGE + torch.arange(PAGE, device=k.device), records.rope, inverse=True)
         state = records.scratch[item.slot]

@@ -80,7 +80,7 @@ class TritonBackend(Backend):
     sample = staticmethod(sampling.sample)
     copy_blocks = staticmethod(slabs.copy_blocks)
     scratch = staticmethod(planes.scratch)
-    read_state = staticmethod(planes.read_state)
+    states = staticmethod(planes.states)
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         matrix = super().pack(weight, None if bias is None else bias.to(weight.dtype).contiguous(), gated=gated)

@@ -39,8 +39,9 @@ def _subtract(
     slab = pages + find_slab(table, entry, (source_layer * C + strip * STRIP) // D, D, page_stride, parts)
     d = row % D
     exact = tl.load(slab + (token + PAGE) * D + d) if VALUES else tl.load(slab + d * PAGE + token)
-    if page == 0:
-        sinks = arena + tl.load(seal + ENCODE.sinks).to(tl.int64) * block_stride + (layer * 2 + VALUES) * SINKS * C
+    sinks_block = tl.load(seal + ENCODE.sinks)
+    if (page == 0) & (sinks_block >= 0):
+        sinks = arena + sinks_block.to(tl.int64) * block_stride + (layer * 2 + VALUES) * SINKS * C
         tl.store(sinks + token * C + row, exact, token < SINKS)
     x = exact.to(tl.float32)
     if not VALUES:

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aquaserve.config import paging
-from aquaserve.kernels.layout import Code, Heads, LayerCode, Records
+from aquaserve.kernels.layout import Code, Heads, LayerCode
 from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.constants import PAGE, STRIP
 
@@ -38,8 +38,8 @@ def scratch(slots: int, heads: Heads, device: torch.device) -> Tensor:
     return torch.empty(slots, 4, heads.width, paging.PAGE, dtype=torch.float16, device=device)
 
 
-def read_state(records: Records, slot: int, layer: int) -> Tensor:
-    return records.scratch[slot, [keys_plane(layer), values_plane(layer)]].flatten(0, 1).T.float()
+def states(scratch: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+    return scratch[:, keys_plane(layer)], scratch[:, values_plane(layer)]
 
 
 def tile_rows(width: int) -> int:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aquaserve.kernels.layout import Dispatch, NormBounds, Selector, Survivors, TopKOutput
+from aquaserve.kernels.layout import ALL_EXPERTS, Dispatch, NormBounds, Selector, Survivors, TopKOutput
 from aquaserve.kernels.triton.arithmetic import sigmoid
 from aquaserve.kernels.triton.dense import row_tiles
 
@@ -155,27 +155,34 @@ def dispatch(choice: TopKOutput, load: Tensor, rows: Tensor | None) -> Dispatch:
     return sent
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "first", "end"])
 def _combine(
-    x: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    x_stride: int, residual_stride: int, tokens: int, scale: float,
+    x: tl.tensor, experts: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    x_stride: int, residual_stride: int, tokens: int, scale: float, first: int, end: int,
     K: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `experts`, only those from `first` to `end` count."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = (token < tokens) & (column < WIDTH)
-    total = tl.load(residual + token * residual_stride + column, live, 0.0).to(tl.float32)
+    total = tl.full([TOKENS, COLUMNS], 0.0, tl.float32)
+    if residual is not None:
+        total = tl.load(residual + token * residual_stride + column, live, 0.0).to(tl.float32)
     for k in tl.static_range(K):
-        share = tl.load(shares + token * K + k, token < tokens, 0.0) * scale
-        total += tl.load(x + token * x_stride + k * WIDTH + column, live, 0.0).to(tl.float32) * share
+        share, counts = tl.load(shares + token * K + k, token < tokens, 0.0) * scale, live
+        if experts is not None:
+            expert = tl.load(experts + token * K + k, token < tokens, 0)
+            counts = live & (first <= expert) & (expert < end)
+        total += tl.load(x + token * x_stride + k * WIDTH + column, counts, 0.0).to(tl.float32) * share
     tl.store(out + token * WIDTH + column, total, live)
 
 
-def combine(x: Tensor, choice: TopKOutput, residual: Tensor, scale: float) -> Tensor:
-    out = residual.new_empty(residual.shape)
+def combine(x: Tensor, choice: TopKOutput, residual: Tensor | None, scale: float, held: range = ALL_EXPERTS) -> Tensor:
+    out = (x if residual is None else residual).new_empty(len(x), x.shape[1] // choice.shares.shape[1])
     grid, *tile = row_tiles(out)
     _combine[grid](
-        x, choice.shares.contiguous(), residual, out, x.stride(0), residual.stride(0), len(x), float(scale),
+        x, None if held == ALL_EXPERTS else choice.experts.contiguous(), choice.shares.contiguous(), residual, out,
+        x.stride(0), 0 if residual is None else residual.stride(0), len(x), float(scale), held.start, held.stop,
         choice.shares.shape[1], out.shape[1], *tile,
     )  # fmt: skip
     return out

@@ -32,12 +32,16 @@ class EarlyStopping:
     w_down: Matrix  # [E, d_low, d]
     survivals: Tensor  # int64 [E + 1]: how many tokens have read each expert's W_down, and then how many pairs stopped
 
-    def choose(self, ops: Backend, x: Tensor, selector: Selector) -> tuple[Tensor, TopKOutput]:
-        """Returns x W_down, [T, E·d_low], with the runs of stopped experts undefined, and the choice."""
+    def activations(self, ops: Backend, x: Tensor, selector: Selector) -> tuple[Tensor, Tensor]:
+        """Returns x W_down, [T, E·d_low], with the runs of stopped experts undefined, and `Survivors.stopped`."""
         survivors = ops.prune(ops.linear(x, self.probe), x, self.bounds, selector)
         pairs, starts = ops.dispatch(TopKOutput(*survivors), self.survivals)
-        low = ops.grouped_linear(x, self.w_down, Dispatch(pairs, starts[:-1]), ExpertInput.TOKEN)
-        return low, ops.select(low, selector, None, survivors.stopped)
+        return ops.grouped_linear(x, self.w_down, Dispatch(pairs, starts[:-1]), ExpertInput.TOKEN), survivors.stopped
+
+    def choose(self, ops: Backend, x: Tensor, selector: Selector) -> tuple[Tensor, TopKOutput]:
+        """Returns those activations, and the choice."""
+        low, stopped = self.activations(ops, x, selector)
+        return low, ops.select(low, selector, None, stopped)
 
     def products(self) -> list[Product]:
         return [Product(self.probe), Product(self.w_down, source=ExpertInput.TOKEN, active=len(self.bounds.rest))]

@@ -6,36 +6,62 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.layout import TAPS, Activation, Matrix, Product, Recurrence, RecurrentWeights
+from aquaserve.models.layers.across_workers import whole_rms_norm
 from aquaserve.models.layers.context import Context
-from aquaserve.models.layers.weights import Weights
+from aquaserve.models.layers.weights import Outputs, Weights, fused, of_heads
 from aquaserve.models.spec import ModelSpec
+from aquaserve.parallel.share import Share
+
+
+def _by_key_head(shape: Recurrence, share: Share) -> tuple[Outputs, Outputs]:
+    """The outputs of Qwen3-Next's two projections, which have each key head's q, k, v and z, or b and a, together."""
+    repeats, served = share.repeats(shape.key_heads), shape.heads // shape.key_heads
+    among_repeats, key = Share(share.rank % repeats, repeats), (shape.key_size, range(shape.key_size))
+    value, gate = of_heads(among_repeats, served, shape.value_size), of_heads(among_repeats, served, 1)
+
+    def of_own_heads(count: int, within: Tensor) -> Outputs:
+        return count * shape.key_heads, torch.cat([head * count + within for head in share.heads(shape.key_heads)])
+
+    return of_own_heads(*fused(key, key, value, value)), of_own_heads(*fused(gate, gate))
 
 
 class RecurrentMixer:
     """A recurrent layer, up to its output projection, `out`."""
 
-    def __init__(self, index: int, spec: ModelSpec, shape: Recurrence, weights: Weights) -> None:
+    def __init__(self, index: int, spec: ModelSpec, whole: Recurrence, weights: Weights) -> None:
+        share, shape = weights.share, whole.shared(weights.share)
         self.index, self.shape, self.ops, self.eps = index, shape, weights.backend, spec.eps
         at = f"model.layers.{index}.{'linear_attn' if shape.delta_rule else 'mamba'}"
-        heads, channels, values = shape.heads, shape.channels, shape.widths[2]
-        self.widths = [channels, values, heads * (1 + shape.delta_rule)]  # the last two gate the output and the state
+        # The last two gate the output and the state.
+        self.widths = [shape.channels, shape.widths[2], shape.heads * (1 + shape.delta_rule)]
+        keys, values = of_heads(share, whole.key_heads, whole.key_size), of_heads(share, whole.heads, whole.value_size)
+        heads = of_heads(share, whole.heads, 1)
+        channels = fused(keys, keys, values) if shape.delta_rule else fused(values, keys, keys)
         self.gate_projection: Matrix | None = None
         if not shape.delta_rule:
-            self.projection = weights.matrix({f"{at}.in_proj": sum(self.widths)}, spec.hidden, arrange=self._from_mamba)
+            outputs = fused(values, channels, heads)
+            self.projection = weights.matrix({f"{at}.in_proj": outputs}, spec.hidden, arrange=self._from_mamba)
+        elif f"{at}.in_proj_qkvz.weight" in weights:
+            wide, narrow = _by_key_head(whole, share)
+            self._load_delta_projections(at, weights, {"qkvz": wide}, {"ba": narrow})
         else:
-            self._load_delta_projections(at, spec, weights)
+            self._load_delta_projections(at, weights, {"qkv": channels, "z": values}, {"a": heads, "b": heads})
 
-        taps = weights.fp32(f"{at}.conv1d.weight", (channels, 1, TAPS))[:, 0]
-        rate, step_bias = weights.fp32(f"{at}.A_log", (heads,)).exp(), weights.fp32(f"{at}.dt_bias", (heads,))
-        has_bias = f"{at}.conv1d.bias" in weights
-        bias = weights.fp32(f"{at}.conv1d.bias", (channels,)) if has_bias else taps.new_zeros(channels)
+        def each(name: str, outputs: Outputs, *more: int) -> Tensor:
+            return weights.fp32(f"{at}.{name}", (outputs[0], *more), outputs[1])
+
+        taps = each("conv1d.weight", channels, 1, TAPS)[:, 0]
+        rate, step_bias = each("A_log", heads).exp(), each("dt_bias", heads)
+        bias = each("conv1d.bias", channels) if f"{at}.conv1d.bias" in weights else taps.new_zeros(len(taps))
         if shape.delta_rule:
             skip = torch.zeros_like(rate)
         else:
-            taps, bias, skip = self._from_xbc(taps), self._from_xbc(bias), weights.fp32(f"{at}.D", (heads,))
+            taps, bias, skip = self._from_xbc(taps), self._from_xbc(bias), each("D", heads)
         self.weights = RecurrentWeights(taps.T.contiguous(), bias, rate, step_bias, skip)
-        self.gain = weights.gain(f"{at}.norm", shape.value_size if shape.delta_rule else values, offset=False)
-        self.out = weights.matrix({f"{at}.out_proj": spec.hidden}, values)
+        normed = (shape.value_size, None) if shape.delta_rule else values
+        self.gain = weights.gain(f"{at}.norm", *normed, offset=False)
+        weight, out_bias, self.joins_heads = weights.mixer_output(f"{at}.out_proj", *values)
+        self.out = weights.pack(weight, out_bias)
 
     def _from_xbc(self, rows: Tensor) -> Tensor:
         """Mamba's x, B and C are values, keys and queries."""
@@ -46,14 +72,13 @@ class RecurrentMixer:
         z, xbc, steps = rows.split([values, channels, heads])
         return torch.cat([self._from_xbc(xbc), z, steps])
 
-    def _load_delta_projections(self, at: str, spec: ModelSpec, weights: Weights) -> None:
+    def _load_delta_projections(
+        self, at: str, weights: Weights, wide: dict[str, Outputs], narrow: dict[str, Outputs]
+    ) -> None:
         """The state's gates are a product of their own in a quantized model, where they mostly stay in 16 bits."""
-        (channels, values, _), heads = self.widths, self.shape.heads
-        interleaved = f"{at}.in_proj_qkvz.weight" in weights
-        wide = {"qkvz": channels + values} if interleaved else {"qkv": channels, "z": values}
-        narrow = {"ba": 2 * heads} if interleaved else {"a": heads, "b": heads}
+        (channels, values, _), spec, interleaved = self.widths, weights.spec, "qkvz" in wide
 
-        def load(parts: dict[str, int], arrange: Callable[[Tensor], Tensor]) -> Matrix:
+        def load(parts: dict[str, Outputs], arrange: Callable[[Tensor], Tensor]) -> Matrix:
             names = {f"{at}.in_proj_{name}": outputs for name, outputs in parts.items()}
             return weights.matrix(names, spec.hidden, arrange=arrange if interleaved else None)
 
@@ -90,7 +115,7 @@ class RecurrentMixer:
         y = context.recurrence(self.index, x, gates, self.weights)
         if self.shape.delta_rule:
             return ops.gate(ops.rms_norm(y, self.gain, self.eps), z, Activation.SILU)
-        return ops.rms_norm(ops.gate(y, z, Activation.SILU), self.gain, self.eps)
+        return whole_rms_norm(ops, ops.gate(y, z, Activation.SILU), self.gain, self.eps)
 
     def products(self) -> list[Product]:
         normed = [Product(matrix, normed=True) for matrix in (self.projection, self.gate_projection) if matrix]

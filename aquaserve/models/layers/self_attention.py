@@ -4,14 +4,17 @@ Kernels take heads of a few sizes, and rotate component i with i + D/2. So a hea
 a part of it, is rearranged as it is loaded: zeros fill it out, and what isn't rotated lies in pairs of frequency 0.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from aquaserve.kernels.layout import Activation, Product
 from aquaserve.kernels.quantized import QuantizedWeight
 from aquaserve.kv_cache.spec import AttentionSpec
+from aquaserve.models.layers.across_workers import whole_rms_norm
 from aquaserve.models.layers.context import Context
-from aquaserve.models.layers.weights import Weights
+from aquaserve.models.layers.weights import Outputs, Weights, fused, of_heads
 from aquaserve.models.spec import ModelSpec
 
 
@@ -40,20 +43,19 @@ class SelfAttention:
     def __init__(self, index: int, spec: ModelSpec, weights: Weights) -> None:
         self.index, self.ops, self.eps = index, weights.backend, spec.eps
         at, layer, attention = f"model.layers.{index}.self_attn", spec.layers[index], spec.attention_of(index)
-        heads, layout = attention.heads, _HeadLayout(attention)
-        queries, keys = heads.queries * layout.size, heads.kv * layout.size
+        share, whole, layout = weights.share, attention.heads, _HeadLayout(attention)
+        heads = whole.shared(share)
+        queries, keys = (of_heads(share, count, layout.size) for count in (whole.queries, whole.kv))
         # The heads' scale has RoPE's gain, so the queries give it back wherever nothing is rotated.
         factors, rotary = None, layout.rotary if layer.rotates else 0
         if layer.rope_gain != 1 and rotary < layout.size:
             factors = torch.where(torch.arange(layout.size) < rotary, 1.0, layer.rope_gain**-2)
 
-        sizes = [queries * (1 + layer.gates_output), keys, keys]
-        fused = f"{at}.qkv_proj.weight" in weights
-        names = (
-            {f"{at}.qkv_proj": sum(sizes)}
-            if fused
-            else {f"{at}.{p}_proj": n for p, n in zip("qkv", sizes, strict=True)}
-        )
+        parts = [of_heads(share, whole.queries, layout.size * (1 + layer.gates_output)), keys, keys]
+        sizes = [len(own) for _, own in parts]
+        names: dict[str, Outputs] = {f"{at}.{p}_proj": part for p, part in zip("qkv", parts, strict=True)}
+        if f"{at}.qkv_proj.weight" in weights:
+            names = {f"{at}.qkv_proj": fused(*parts)}
 
         def arrange(rows: Tensor) -> Tensor:
             q, k, v = rows.split(sizes)
@@ -65,21 +67,24 @@ class SelfAttention:
         self.qkv = weights.matrix(names, spec.hidden, arrange=arrange)
         self.widths = [heads.queries * heads.size, heads.width, heads.width]
         self.widths += self.widths[:1] if layer.gates_output else []
-        weight, bias = weights.linear({f"{at}.o_proj": spec.hidden}, queries)
-        self.out_places = (torch.arange(heads.queries)[:, None] * layout.padded + layout.places).flatten()
+        weight, bias, self.joins_heads = weights.mixer_output(f"{at}.o_proj", *queries)
+        taken = whole.queries if self.joins_heads else heads.queries
+        self.out_places = (torch.arange(taken)[:, None] * layout.padded + layout.places).flatten()
         if isinstance(weight, QuantizedWeight):
-            weight = weight.with_inputs_at(self.out_places, self.widths[0])
+            weight = weight.with_inputs_at(self.out_places, taken * layout.padded)
         else:
             weight = layout.arrange(weight.T).T
         self.out = weights.pack(weight, bias)
 
         self.qk_gains: list[Tensor] = []
-        share = layout.size / layout.padded  # of a mean over a padded head
-        for name, width, own in (("q", queries, factors), ("k", keys, None)) if layer.qk_norm else ():
-            gain = weights.gain(f"{at}.{name}_norm", layout.size if layer.qk_norm == "head" else width)
-            self.qk_gains.append(layout.arrange(gain if share == 1 else gain * share**0.5, own).contiguous())
-        self.qk_eps = spec.eps * share
-        self.sink_bias = -weights.fp32(f"{at}.sinks", (heads.queries,)) if layer.learned_sinks else None
+        real = layout.size / layout.padded  # of a mean over a padded head
+        for name, part, own in (("q", queries, factors), ("k", keys, None)) if layer.qk_norm else ():
+            gain = weights.gain(f"{at}.{name}_norm", *((layout.size, None) if layer.qk_norm == "head" else part))
+            self.qk_gains.append(layout.arrange(gain if real == 1 else gain * real**0.5, own).contiguous())
+        self.qk_eps, self.norms_whole_layer = spec.eps * real, layer.qk_norm == "layer"
+        self.sink_bias: Tensor | None = None
+        if layer.learned_sinks:
+            self.sink_bias = -weights.fp32(f"{at}.sinks", (whole.queries,), share.heads(whole.queries))
 
     def __call__(self, x: Tensor, gain: Tensor | None, context: Context) -> Tensor:
         """Runs on x, or if there is a `gain` on its RMS norm."""
@@ -87,7 +92,8 @@ class SelfAttention:
         projected = ops.linear(x, self.qkv) if gain is None else ops.normed_linear(x, gain, self.eps, self.qkv)
         q, k, v, *gates = projected.split(self.widths, 1)
         if self.qk_gains:
-            q, k = (ops.rms_norm(one, own, self.qk_eps) for one, own in zip((q, k), self.qk_gains, strict=True))
+            norm = partial(whole_rms_norm, ops) if self.norms_whole_layer else ops.rms_norm
+            q, k = (norm(one, own, self.qk_eps) for one, own in zip((q, k), self.qk_gains, strict=True))
         y = context.attention(self.index, q, k, v, self.sink_bias)
         return ops.gate(y, gates[0], Activation.SIGMOID) if gates else y
 

@@ -54,7 +54,7 @@ def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
     if not config.model:
         raise UserError(NO_MODEL)
     name, overrides, hub = str(config.model), config.hf_overrides, Hub(config.download_dir, config.hf_token)
-    if weights and config.quantization:
+    if weights and (config.quantization or config.tensor_parallel_size > 1):  # so that a refusal costs no download
         locate_model(config, weights=False)
     revision, tokenizer = config.revision, None
     if weights and (config.tokenizer not in (None, name) or config.tokenizer_revision):
@@ -63,7 +63,9 @@ def locate_model(config: ModelConfig, *, weights: bool = True) -> ModelConfig:
     if overrides:
         folder = with_overrides(folder, overrides, cache_folder() / "models")
     try:
-        scheme_for(read_spec(folder).quantization, config.quantization)
+        spec = replace(read_spec(folder), whole_experts=config.enable_expert_parallel)
+        scheme_for(spec.quantization, config.quantization)
+        spec.check_workers(config.tensor_parallel_size)
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # transformers checks only some fields
         source = "--hf-overrides" if overrides else folder / "config.json"
         raise UserError(f"{source} has a value that can't be used: {error}") from None

@@ -1,12 +1,14 @@
 """A model on the kernels that will run it."""
 
 import math
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from aquaserve.config.settings import ModelConfig
+from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.choose import best_device, choose_backend, gpu_bytes
 from aquaserve.kv_cache.bundle import Bundle, load_bundle
 from aquaserve.models.decoder import Decoder, head_is_tied
@@ -14,6 +16,8 @@ from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.configs import read_eos_ids, read_spec
 from aquaserve.models.quantization.roles import bits_at_load
 from aquaserve.models.spec import ModelSpec
+from aquaserve.parallel.leader import Leader
+from aquaserve.parallel.peers import Peers
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import available_memory
 
@@ -25,12 +29,16 @@ class Model:
     decoder: Decoder
     eos_token_ids: frozenset[int]
 
+    def close(self) -> None:
+        """Ends the other workers, if there are any."""
+        self.decoder.ops.peers.close()
+
 
 def model_spec(config: ModelConfig, *, on_gpu: bool | None = None) -> ModelSpec:
     """The model as it will run, by default here. Tensor cores take no fp32, so on a GPU `auto` casts that down."""
     spec, on_gpu = read_spec(config.path, config.dtype), not runs_on_cpu(config) if on_gpu is None else on_gpu
     casts = on_gpu and config.dtype == "auto" and spec.dtype == torch.float32 and not config.keeps_fp32
-    return read_spec(config.path, "bfloat16") if casts else spec
+    return replace(read_spec(config.path, "bfloat16") if casts else spec, whole_experts=config.enable_expert_parallel)
 
 
 def weight_bytes(config: ModelConfig) -> int:
@@ -48,17 +56,18 @@ def runs_on_cpu(config: ModelConfig) -> bool:
 
 
 def check_weights_fit(config: ModelConfig) -> None:
-    """Refuses weights that their device can't hold, since Linux would kill us without a word, or loading take long."""
-    needed = weight_bytes(config)
-    spec = model_spec(config)
+    """Refuses weights that their devices can't hold, since Linux would kill us without a word, or loading take long."""
+    needed, spec, workers = weight_bytes(config), model_spec(config), config.tensor_parallel_size
     advice = (
         "a smaller model" if spec.quantization else "--dtype bfloat16" if spec.dtype.itemsize > 2 else "--quantization"
     )
     if not runs_on_cpu(config):
-        if needed > (total := gpu_bytes(best_device())):
+        _check_gpus(workers)
+        if needed > workers * (total := gpu_bytes(best_device())):
+            have = "the GPU has" if workers == 1 else f"each of the {workers} GPUs has"
             raise UserError(
-                f"The model's weights need {needed >> 20:,} MiB, but the GPU has {total >> 20:,}. "
-                f"Use a larger one, or {advice}."
+                f"The model's weights need {needed >> 20:,} MiB, but {have} {total >> 20:,}. "
+                f"Use more GPUs with --tensor-parallel-size, or {advice}."
             )
     elif needed > (free := available_memory()):
         raise UserError(
@@ -67,13 +76,43 @@ def check_weights_fit(config: ModelConfig) -> None:
         )
 
 
-def load_model(config: ModelConfig) -> Model:
-    spec = model_spec(config)
+def _check_gpus(workers: int) -> None:
+    if workers > (gpus := torch.cuda.device_count()):
+        raise UserError(f"--tensor-parallel-size is {workers}, and each worker needs a GPU, but torch sees {gpus}.")
+
+
+def start_workers(config: ModelConfig) -> Peers:
+    """The workers that are to share the model, with this process as their leader."""
+    if config.tensor_parallel_size == 1:
+        return Peers()
+    if on_gpu := not runs_on_cpu(config):
+        _check_gpus(config.tensor_parallel_size)
+    return Leader(config.tensor_parallel_size, on_gpu=on_gpu)
+
+
+def _backend(kernels: str, peers: Peers) -> Backend:
+    ops = choose_backend(kernels)
+    ops.peers = peers
+    return ops
+
+
+def _load_share(spec: ModelSpec, folder: Path, ops: Backend) -> Decoder:
     try:
-        decoder = Decoder(spec, Checkpoint(config.path), choose_backend(config.kernels))
+        return Decoder(spec, Checkpoint(folder), ops)
     except torch.OutOfMemoryError:
         raise UserError("The model's weights don't fit in the GPU's free memory.") from None
-    return Model(decoder, read_eos_ids(config.path, spec.vocab))
+
+
+def load_model(config: ModelConfig, peers: Peers | None = None) -> Model:
+    """Loads each worker's share, on workers of its own unless it is given some."""
+    spec = model_spec(config)
+    spec.check_workers(peers.workers if peers else config.tensor_parallel_size)
+    with ExitStack() as failed:
+        peers = peers or failed.enter_context(closing(start_workers(config)))
+        ops = peers.make(_backend, config.kernels, peers)
+        model = Model(peers.make(_load_share, spec, config.path, ops), read_eos_ids(config.path, spec.vocab))
+        failed.pop_all()
+    return model
 
 
 def open_bundle(path: Path, config: ModelConfig) -> Bundle:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.kernels.quantized import Grid, QuantizedWeight, split_nibbles
+from aquaserve.models.quantization.part import PackedCodes, StoredWeight
 from aquaserve.models.quantization.scheme import Scheme
 from aquaserve.system.errors import UserError
 
@@ -22,8 +23,12 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     """Cuts int32 [..., n] into uint8 fields, the lowest first."""
     if words.dtype != torch.int32 or bits not in (4, 8):
         raise ValueError(f"it has {bits}-bit fields in {words.dtype}")
-    found = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    found = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return split_nibbles(found) if bits == 4 else found
+
+
+def _along_inputs(words: Tensor, grid: Grid, inputs: int = 0) -> PackedCodes:
+    return PackedCodes(words, lambda some: _fields(some, grid.bits), (1, 32 // grid.bits), inputs)
 
 
 def _scales(stored: Tensor) -> Tensor:
@@ -39,7 +44,7 @@ class Formats:
     ) -> None:
         self._names, self._read, self._scheme, self._dtype = names, read, scheme, dtype
 
-    def _reader(self, name: str) -> Callable[[str], QuantizedWeight] | None:
+    def _reader(self, name: str) -> Callable[[str], StoredWeight] | None:
         if name.endswith(".weight") and f"{name.removesuffix('weight')}qweight" in self._names:
             return self._awq if self._scheme.method == "awq" else self._gptq
         readers = {"_packed": self._packed, "_blocks": self._mxfp4, "_scale": self._bytes, "_scale_inv": self._bytes}
@@ -48,14 +53,14 @@ class Formats:
     def __contains__(self, name: str) -> bool:
         return self._reader(name) is not None
 
-    def __getitem__(self, name: str) -> QuantizedWeight:
+    def __getitem__(self, name: str) -> StoredWeight:
         reader = self._reader(name)
         assert reader
         try:
             weight = reader(name)
         except (ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
             raise UserError(f"{name} is not stored as {self._scheme.method} has it: {error}.") from None
-        if not weight.scales.isfinite().all():
+        if not weight.described.scales.isfinite().all():
             raise UserError(f"The scales of {name} are not finite.")
         return weight
 
@@ -70,13 +75,14 @@ class Formats:
         raise ValueError(f"{count} scales for {size} weights fit no size of group in the config")
 
     def _assemble(
-        self, grid: Grid, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None = None
-    ) -> QuantizedWeight:
+        self, grid: Grid, codes: PackedCodes, scales: Tensor, zeros: Tensor | None, groups: Tensor | None = None
+    ) -> StoredWeight:
         """`scales` and `zeros` are by tensor, output, group or block. `groups` gives each input's, if not in order."""
         *experts, outputs, inputs = codes.shape
+        codes.unpack(codes.words[..., :1, :1])  # which refuses words of the wrong type
 
         def by_output(x: Tensor) -> Tensor:
-            x = x.reshape(*experts, -1, 1) if x.dim() < codes.dim() else x
+            x = x.reshape(*experts, -1, 1) if x.dim() < len(codes.shape) else x
             return x.repeat_interleave(self._block(outputs, x.shape[-2]), -2)[..., :outputs, :]
 
         scales, zeros = by_output(scales), by_output(zeros.float()) if zeros is not None and zeros.any() else None
@@ -87,12 +93,12 @@ class Formats:
             if not groups.long().sort().values.equal(plain):
                 raise ValueError("its g_idx has groups of unequal sizes")
             order = groups.argsort(stable=True).int()
-            codes = codes[..., order]
-        return QuantizedWeight(
-            grid, codes, scales, group, self._dtype, zeros, order, fp8_inputs=self._scheme.fp8_inputs
+        unread, fp8_inputs = torch.empty(codes.shape, dtype=torch.uint8, device="meta"), self._scheme.fp8_inputs
+        return StoredWeight(
+            QuantizedWeight(grid, unread, scales, group, self._dtype, zeros, order, 0, fp8_inputs), codes
         )
 
-    def _bytes(self, name: str) -> QuantizedWeight:
+    def _bytes(self, name: str) -> StoredWeight:
         """FP8 or int8, as they are. Despite its name, a `_scale_inv` multiplies them too."""
         codes = self._read(name)
         if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
@@ -101,15 +107,16 @@ class Formats:
         zeros, groups = self._optional(f"{name}_zero_point"), self._optional(f"{name}_g_idx")
         grid, flip = (Grid.INT8, 128) if codes.dtype == torch.int8 else (Grid.FP8, 0)
         zeros = None if zeros is None else zeros.float()
-        return self._assemble(grid, codes.view(torch.uint8) ^ flip, _scales(scales), zeros, groups)
+        packed = PackedCodes(codes.view(torch.uint8), lambda words: words ^ flip)
+        return self._assemble(grid, packed, _scales(scales), zeros, groups)
 
-    def _packed(self, name: str) -> QuantizedWeight:
+    def _packed(self, name: str) -> StoredWeight:
         """compressed-tensors' integers in int32, or its FP4 in bytes."""
         packed, scales = self._read(f"{name}_packed"), _scales(self._read(f"{name}_scale"))
         if packed.dtype == torch.uint8:
             if (whole := self._optional(f"{name}_global_scale")) is not None:
                 scales = scales / whole.float().reshape(*scales.shape[:-2], 1, 1)
-            return self._assemble(Grid.FP4, split_nibbles(packed), scales, None)
+            return self._assemble(Grid.FP4, PackedCodes(packed, split_nibbles, (1, 2)), scales, None)
         outputs, inputs = self._read(f"{name}_shape").tolist()[-2:]
         bits = 32 * packed.shape[-1] // inputs
         grid, zeros = Grid.INT8 if bits >= 8 else Grid.INT4, self._optional(f"{name}_zero_point")
@@ -117,29 +124,31 @@ class Formats:
             raise ValueError(f"{packed.shape[-1]} words hold {inputs} inputs")
         if zeros is not None and zeros.dtype == torch.int32:
             zeros = grid.values(_fields(zeros.mT, grid.bits).mT[..., :outputs, :])
-        codes = _fields(packed, grid.bits)[..., :inputs]
+        codes = _along_inputs(packed, grid, inputs)
         return self._assemble(grid, codes, scales, zeros, self._optional(f"{name}_g_idx"))
 
-    def _mxfp4(self, name: str) -> QuantizedWeight:
+    def _mxfp4(self, name: str) -> StoredWeight:
         """gpt-oss's experts. Unlike its 16-bit ones, they have their outputs first."""
-        codes = split_nibbles(self._read(f"{name}_blocks").flatten(-2))
+        codes = PackedCodes(self._read(f"{name}_blocks").flatten(-2), split_nibbles, (1, 2))
         return self._assemble(Grid.FP4, codes, _scales(self._read(f"{name}_scales")), None)
 
-    def _awq(self, name: str) -> QuantizedWeight:
+    def _awq(self, name: str) -> StoredWeight:
         """Inputs come first, and a word holds eight outputs."""
         module = name.removesuffix(".weight")
-        codes, zeros = (
-            _fields(self._read(f"{module}.{part}"), 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
-            for part in ("qweight", "qzeros")
-        )
+
+        def unpack(words: Tensor) -> Tensor:
+            return _fields(words.T, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+
+        codes = PackedCodes(self._read(f"{module}.qweight").T, unpack, (8, 1))
+        zeros = unpack(self._read(f"{module}.qzeros").T)
         return self._assemble(Grid.INT4, codes, self._read(f"{module}.scales").float().T, Grid.INT4.values(zeros))
 
-    def _gptq(self, name: str) -> QuantizedWeight:
+    def _gptq(self, name: str) -> StoredWeight:
         """Inputs come first. A word of weights holds several inputs, and one of zero points several outputs."""
         module = name.removesuffix(".weight")
         words, zeros, scales = (self._read(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
         grid = Grid.INT8 if 4 * zeros.shape[1] == scales.shape[1] else Grid.INT4
         if self._scheme.zeros_less_one:  # a whole word at a time, since a zero point of 0 borrowed from the next
             zeros = zeros + (0x01010101 if grid == Grid.INT8 else 0x11111111)
-        codes, zeros = _fields(words.T, grid.bits), grid.values(_fields(zeros, grid.bits)).T
+        codes, zeros = _along_inputs(words.T, grid), grid.values(_fields(zeros, grid.bits)).T
         return self._assemble(grid, codes, scales.float().T, zeros, self._optional(f"{module}.g_idx"))

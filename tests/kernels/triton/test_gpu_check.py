@@ -11,7 +11,7 @@ import pytest
 from aquaserve.kernels.backend import Backend
 
 SCRIPT = Path(__file__).parents[3] / "benchmarks" / "gpu_check.py"
-NOT_TIMED = {"linear", "scratch", "read_state", "adjust_logits", "sample"}  # those that are kernels are, in whole steps
+NOT_TIMED = {"linear", "scratch", "states", "adjust_logits", "sample"}  # those that are kernels are, in whole steps
 
 
 @pytest.mark.long

@@ -79,13 +79,16 @@ void dispatch(int rows, TopKOutput choice, int64_t* load, int experts, Dispatch 
     for (int pair = pairs - 1; pair >= 0; --pair) out.pairs[--out.starts[choice.experts[pair]]] = pair;
 }
 
-void combine(int rows, Rows x, TopKOutput choice, Rows residual, float scale, Rows out) {
+// Only experts from `first` to `end` count.
+void combine(int rows, Rows x, TopKOutput choice, Rows residual, float scale, int first, int end, Rows out) {
     for_rows(rows, x.width, [&](int row) {
         const float* shares = choice.shares + ptrdiff_t(row) * choice.active;
+        const int32_t* experts = choice.experts + ptrdiff_t(row) * choice.active;
         for_vectors(out.width, [&](int i, int n) {
             Vec mixed{};
-            for (int k = 0; k < choice.active; ++k) mixed += shares[k] * load(x[row] + k * out.width + i, n);
-            put(out[row] + i, load(residual[row] + i, n) + scale * mixed, n);
+            for (int k = 0; k < choice.active; ++k)
+                if (first <= experts[k] && experts[k] < end) mixed += shares[k] * load(x[row] + k * out.width + i, n);
+            put(out[row] + i, (residual.data ? load(residual[row] + i, n) : Vec{}) + scale * mixed, n);
         });
     });
 }

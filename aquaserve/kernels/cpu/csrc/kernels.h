@@ -202,7 +202,7 @@ struct Kernels {
     void (*select)(int rows, Rows x, Selector, const float* bias, const float* stopped, TopKOutput out);
     void (*dispatch)(int rows, TopKOutput, int64_t* load, int experts, Dispatch out);
     void (*grouped_linear)(int rows, Rows x, Matrix, Dispatch, ExpertInput, Gate, Rows out);
-    void (*combine)(int rows, Rows x, TopKOutput, Rows residual, float scale, Rows out);
+    void (*combine)(int rows, Rows x, TopKOutput, Rows residual, float scale, int first, int end, Rows out);
     void (*rotate_and_store)(int rows, Rows q, Rows k, Rows v, const float* rope, ExactPages, Worklist<Segment>,
                              int layer, Rows out);
     void (*attend_exact)(int rows, Rows q, ExactPages, Worklist<Segment>, int layer, PartialAttention into);

@@ -105,7 +105,8 @@ void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, 
     if (!count) return;
 
     auto* packed = (float*)workspace(Area::Shared, sizeof(float) * rows * words);
-    for_rows(rows, m.inputs, [&](int row) {
+    for_rows(rows - starts[0], m.inputs, [&](int row) {
+        row += starts[0];
         const Block& block = blocks[block_of[row]];
         float* to = packed + ptrdiff_t(block.first) * words;
         if constexpr (std::is_same_v<B, Quantized>)
@@ -115,7 +116,7 @@ void multiply(const Matrix& m, const int32_t* starts, Norm norm, Input&& input, 
     });
 
     // A thread's tasks are neighbours, so each fetches the next one's weights.
-    const int each = rows > FEW_ROWS ? 2 : 1, parts = ceil_div(m.panels, each), width = m.gated ? PANEL / 2 : PANEL;
+    const int each = rows - starts[0] > FEW_ROWS ? 2 : 1, parts = ceil_div(m.panels, each), width = m.gated ? PANEL / 2 : PANEL;
     parallel(count * parts, [&](int task) {
         const Block& block = blocks[task / parts];
         const int first = task % parts * each, panels = min(each, m.panels - first);

@@ -129,7 +129,7 @@ void gather(const Records& records, const EncodeItem& seal, int strip, int layer
                 const Vec value = load(values + t * size + i);
                 for (int lane = 0; lane < LANES; ++lane) to[width + i + lane][t] = value[lane];
             }
-        if (!seal.page && !strip)
+        if (!seal.page && !strip && seal.sinks >= 0)
             keep_sinks(records.heads, slab, sinks_of<T>(records.heads, records.arena, seal.sinks, layer, head));
     }
 }

@@ -1,0 +1,1 @@
+"""Tensor parallelism's plumbing: the workers that share one model, their processes and their collectives."""

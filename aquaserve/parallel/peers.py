@@ -1,0 +1,83 @@
+"""The workers of one model, as any of them sees the others.
+
+Only the leader decides anything. Whatever needs the other workers, it has them do too, by naming a function. So they
+all make the same collectives in the same order.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aquaserve.parallel.share import WHOLE, Share
+
+T = TypeVar("T")
+
+
+class Peers:
+    """A worker that leads nobody: the only one, or a follower. `Leader` also has the others do what it does."""
+
+    def __init__(self, share: Share = WHOLE) -> None:
+        self.share, (self.rank, self.workers) = share, share
+        self.calls, self.bytes = Counter[str](), Counter[str]()  # by collective: how many, and what this worker put in
+
+    def together(self, function: Callable[..., object], *arguments: Any) -> AbstractContextManager[None]:
+        """Has the followers call a function while the leader is inside the `with`. Any exception ends them all.
+
+        An argument that `make` returned stands for each worker's own, and so does the object of a method.
+        """
+        return nullcontext()
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function on every worker, as `together` does, and returns the leader's result."""
+        with self.together(function, *arguments):
+            return function(*arguments)
+
+    def ask(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """Every worker's result of a function that makes no collective. If one raises, so does this, and all go on."""
+        return [function(*arguments)]
+
+    def make(self, function: Callable[..., T], *arguments: Any) -> T:
+        """As `ask`, but it returns the leader's result. Each follower keeps its own for as long as that lives."""
+        return function(*arguments)
+
+    def close(self) -> None:
+        """Ends the followers."""
+
+    def _count(self, name: str, x: Tensor) -> None:
+        self.calls[name] += 1
+        self.bytes[name] += x.nbytes
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Overwrites x with the sum of all workers', which is the same on each to the last bit."""
+        self._count("all_reduce", x)
+        dist.all_reduce(x)
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites x with the leader's."""
+        if self.workers > 1:
+            self._count("broadcast", x)
+            dist.broadcast(x, 0)
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends each worker in turn so many of x's rows. Returns the rows that they send here, in their order."""
+        self._count("all_to_all", x)
+        out, size = x.new_empty(sum(received), *x.shape[1:]), math.prod(x.shape[1:]) * x.itemsize
+        target, source = (one.reshape(-1).view(torch.uint8) for one in (out, x))
+        dist.all_to_all_single(target, source, [n * size for n in received], [n * size for n in sent])
+        return out
+
+    def gather(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        """On the leader, every worker's x, of so many `rows` each, in their order. On the others, no rows."""
+        nothing = [0] * self.workers
+        return self.all_to_all(x, [len(x), *nothing[1:]], nothing if self.rank else rows)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """This worker's row of the leader's x, which has one for each. The others' x has none."""
+        nothing = [0] * self.workers
+        return self.all_to_all(x, nothing if self.rank else [1] * self.workers, [1, *nothing[1:]])[0]
