@@ -7,6 +7,9 @@ races, no memory sizes, and no operation that CUDA lacks. It patches torch for g
 A *solid* device computes on the CPU, with the reference kernels in place of Triton's. A *hollow* one holds no values,
 so it takes a model of any size. It runs Triton's launch code down to the driver, captures graphs, and reads as zeros.
 
+With several, each worker's process installs one, and gloo stands in for NCCL. A hollow one sends zeros, so workers that
+disagree on a collective's order or size fail there too.
+
 A hollow device needs nothing of aquaserve's, so it can drive any commit.
 """
 
@@ -18,6 +21,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -93,12 +97,13 @@ class _Anything:
 class PretendGpu:
     """Installs the device, in this thread and in all that start later."""
 
-    def __init__(self, *, hollow: bool, memory: int = 81_559 << 20, capability: int = 90) -> None:
+    def __init__(self, *, hollow: bool, memory: int = 81_559 << 20, capability: int = 90, gpus: int = 1) -> None:
         self.hollow, self.backing, self.share = hollow, META if hollow else CPU, 1.0
         self.faults: Counter[str] = Counter()  # what CUDA would have refused
         self.graphs: list[Counter[str]] = []  # the launches in each
         self._local, self._pinned_sizes = threading.local(), set[int]()
-        self._patch_cuda(memory, capability)
+        self._patch_cuda(memory, capability, gpus)
+        self._patch_nccl()
         if hollow:
             self._stub_triton(capability)
         else:
@@ -154,7 +159,7 @@ class PretendGpu:
     def _capturing(self) -> bool:
         return getattr(self._local, "capturing", False)
 
-    def _patch_cuda(self, memory: int, capability: int) -> None:
+    def _patch_cuda(self, memory: int, capability: int, gpus: int) -> None:
         gpu = self
 
         class Stream(_Anything):
@@ -183,7 +188,7 @@ class PretendGpu:
             **dict.fromkeys(("set_device", "empty_cache", "graph_pool_handle")),
             "is_available": True,
             "current_device": 0,
-            "device_count": 1,
+            "device_count": gpus,
             "memory_reserved": 0,
             "get_device_name": properties.name,
             "get_device_capability": divmod(capability, 10),
@@ -198,6 +203,28 @@ class PretendGpu:
             get_per_process_memory_fraction=lambda *_: self.share,
             set_per_process_memory_fraction=lambda share, *_: setattr(self, "share", share),
         )  # fmt: skip
+
+    def _patch_nccl(self) -> None:
+        gpu = self
+
+        class Group:
+            Options = SimpleNamespace
+
+            def __init__(self, store: Any, rank: int, size: int, options: Any) -> None:
+                self._gloo = torch.distributed.ProcessGroupGloo(store, rank, size, timedelta(seconds=60))
+
+            def __getattr__(self, name: str) -> Callable[..., None]:
+                def collective(*arguments: Any) -> None:
+                    gpu.launched(name)
+                    if not all(_marked(x) and x.is_contiguous() for x in _tensors(arguments)):
+                        gpu.fault(f"a host tensor or a strided one in {name}")
+                    sent = tree_map_only(Tensor, _made_up, arguments) if gpu.hollow else arguments
+                    if work := getattr(self._gloo, name)(*sent):
+                        work.wait()
+
+                return collective
+
+        vars(torch.distributed)["ProcessGroupNCCL"] = Group
 
     def _stub_triton(self, capability: int) -> None:
         """Leaves Triton to bind and specialize a launch's arguments, and replaces the compiler and the driver."""

@@ -24,7 +24,7 @@ services:
       resources:
         reservations:
           devices:
-            - { driver: nvidia, count: 1, capabilities: [gpu] }
+            - { driver: nvidia, count: "${GPUS:-${AQUASERVE_TENSOR_PARALLEL_SIZE:-1}}", capabilities: [gpu] }
 
   prometheus:
     profiles: [monitoring]

@@ -99,5 +99,5 @@ def test_a_bad_call_names_its_cause(llm, arguments, options, error, cause):
 
 
 def test_every_bad_keyword_is_named_at_once(tiny):
-    with pytest.raises(ValueError, match=r"tensor_parallel_size: a model runs on one.*\nenable_lora: .*\ndtype: "):
-        LLM(tiny[0], tensor_parallel_size=2, enable_lora=True, dtype="int3")
+    with pytest.raises(ValueError, match=r"pipeline_parallel_size: .*\nenable_lora: .*\ndtype: "):
+        LLM(tiny[0], pipeline_parallel_size=2, enable_lora=True, dtype="int3")

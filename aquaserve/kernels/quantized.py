@@ -99,7 +99,7 @@ class QuantizedWeight:
         if len(places) == inputs and places.equal(torch.arange(inputs)):
             return self
         order = places if self.order is None else places[self.order.cpu()]
-        return replace(self, order=order.int(), spare_inputs=inputs - len(places))
+        return replace(self, order=order.int(), spare_inputs=inputs - self.codes.shape[-1])
 
     def in_even_groups(self, largest: int) -> Self:
         """The same weight in whole groups, of a power of two up to `largest`. Columns are padded to a multiple of 32.

@@ -1,6 +1,7 @@
 """Finds one byte budget, and spends it on blocks, scratch and staging."""
 
 import logging
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 import torch
@@ -64,13 +65,22 @@ def find_budget(device: torch.device, placement: Placement, needs: CacheRequirem
 
 def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, total: int) -> CacheLayout:
     """Divides a worker's `total` bytes. If no sequence of the length wanted fits, it plans the longest that does."""
-    layout = _divide(ops, placement, needs, total)
-    if coding := sum(coding_bytes(ops, layout, one, placement.share.workers) for one in placement.groups):
-        return replace(_divide(ops, placement, needs, total, coding), coding_bytes=coding)
-    return layout
+    def coding(taken: int) -> int:
+        """What several workers need to code records, in the plan that has so many bytes less."""
+        layout = _divide(ops, placement, needs, total, taken)
+        return sum(coding_bytes(ops, layout, one, placement.share.workers) for one in placement.groups)
+
+    def suffices(taken: int) -> bool:
+        try:
+            return coding(taken) <= taken
+        except UserError:  # nothing fits, which the plan below will say
+            return True
+
+    taken = bisect_left(range(coding(0)), True, key=suffices)
+    return replace(_divide(ops, placement, needs, total, taken), coding_bytes=taken)
 
 
-def _divide(ops: Backend, placement: Placement, needs: CacheRequirements, total: int, taken: int = 0) -> CacheLayout:
+def _divide(ops: Backend, placement: Placement, needs: CacheRequirements, total: int, taken: int) -> CacheLayout:
     budget, longest, block = needs.budget, pages_for(needs.max_length), placement.block_bytes
     page_blocks, shapes = zip(*((one.blocks, one.group.attention.heads) for one in placement.groups), strict=True)
     windows = tuple(heads.window if heads.window < needs.max_length else 0 for heads in shapes)

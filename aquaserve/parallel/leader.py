@@ -9,12 +9,10 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from aquaserve.parallel.peers import Peers
 from aquaserve.parallel.processes import Followers
@@ -28,7 +26,6 @@ log = logging.getLogger("aquaserve")
 T = TypeVar("T")
 
 PEERS = 0  # the number of each worker's own Peers, among the things that it keeps
-_PATIENCE = timedelta(days=1)  # of a collective. Hangs are for the watching thread and --stall-seconds to find.
 _LAST_WORDS_SECONDS = 1
 
 
@@ -42,7 +39,7 @@ class Order(NamedTuple):
 
 
 class Leader(Peers):
-    """Worker 0, of which a process has one at a time. Worker r has GPU r, or else an equal share of the cores."""
+    """Worker 0. Worker r has GPU r, or else an equal share of the cores."""
 
     def __init__(self, workers: int, *, on_gpu: bool) -> None:
         super().__init__(Share(0, workers))
@@ -52,14 +49,14 @@ class Leader(Peers):
             os.environ.setdefault(variable, "lo")
         self._numbers, self._next_number = {id(self): PEERS}, count(PEERS + 1)  # of what `make` returned, by its id
         self._forgotten: list[int] = []
-        self._inside, self._threads = False, torch.get_num_threads()
+        self._inside, self._on_gpu, self._threads = False, on_gpu, torch.get_num_threads()
         # The workers meet by a file with no name, where torch's usual way would open a port on every interface.
         self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
         self.followers = Followers(workers - 1, [self._meeting.fileno()], _give_up if on_gpu else lambda _: None)
         torch.set_num_threads(max(min(self._threads, usable_cores()) // workers, 1))
         try:
             self.ask(int)  # they have all started
-            self.run(_join, self, self._meeting.fileno(), torch.cuda.get_per_process_memory_fraction() if on_gpu else 0)
+            self.run(self.join, self._meeting.fileno(), torch.cuda.get_per_process_memory_fraction() if on_gpu else 0)
         except BaseException:
             self.close()
             raise
@@ -128,10 +125,10 @@ class Leader(Peers):
     def close(self) -> None:
         if self._meeting.closed:
             return
-        if not self.followers.failure and dist.is_initialized():
-            self.run(dist.destroy_process_group)  # NCCL's waits for the others
-        elif dist.is_initialized() and dist.get_backend() == "gloo":
-            dist.destroy_process_group()
+        if not self.followers.failure:
+            self.run(self.leave)
+        elif not self._on_gpu:
+            self.leave()
         self.followers.end("The workers were closed.")
         self._meeting.close()
         torch.set_num_threads(self._threads)
@@ -146,21 +143,6 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> int | None:
         return self._numbers.get(id(value))
-
-
-def _join(peers: Peers, meeting: int, gpu_share: float) -> None:
-    """Joins the process group: by NCCL if it may take a share of a GPU, and else by gloo."""
-    device = torch.device("cuda", peers.rank) if gpu_share else None
-    if device:
-        torch.cuda.set_device(device)
-        torch.cuda.set_per_process_memory_fraction(gpu_share, device)
-    store = dist.FileStore(f"/proc/self/fd/{meeting}", -1)
-    dist.init_process_group(
-        "nccl" if device else "gloo", None, _PATIENCE, peers.workers, peers.rank, store, device_id=device
-    )
-    # Each kind of collective connects at its first use, and takes memory then, which a cache's size must allow for.
-    peers.all_reduce(trial := torch.zeros(peers.workers, device=device))
-    peers.broadcast(peers.all_to_all(trial, [1] * peers.workers, [1] * peers.workers))
 
 
 def _give_up(reason: str) -> None:

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,8 @@ from aquaserve.parallel.share import WHOLE, Share
 
 T = TypeVar("T")
 
+_PATIENCE = timedelta(days=1)  # of a collective. Hangs are for the watching thread and --stall-seconds to find.
+
 
 class Peers:
     """A worker that leads nobody: the only one, or a follower. `Leader` also has the others do what it does."""
@@ -25,6 +28,31 @@ class Peers:
     def __init__(self, share: Share = WHOLE) -> None:
         self.share, (self.rank, self.workers) = share, share
         self.calls, self.bytes = Counter[str](), Counter[str]()  # by collective: how many, and what this worker put in
+        self._group: Any = None
+
+    def join(self, meeting: int, gpu_share: float) -> None:
+        """Connects to the others through a file descriptor: by NCCL if it may take a share of a GPU, or by gloo.
+
+        The group is not torch's default one, since other libraries in the process would take that for theirs.
+        """
+        store, device = dist.FileStore(f"/proc/self/fd/{meeting}", -1), None
+        if gpu_share:
+            torch.cuda.set_device(device := torch.device("cuda", self.rank))
+            torch.cuda.set_per_process_memory_fraction(gpu_share, device)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = _PATIENCE
+            self._group = dist.ProcessGroupNCCL(store, self.rank, self.workers, options)
+        else:
+            self._group = dist.ProcessGroupGloo(store, self.rank, self.workers, _PATIENCE)
+        # Each kind of collective connects at its first use, and takes memory then, which a cache's size must allow for.
+        self.all_reduce(trial := torch.zeros(self.workers, device=device))
+        self.broadcast(self.all_to_all(trial, [1] * self.workers, [1] * self.workers))
+
+    def leave(self) -> None:
+        """Disconnects. All must call it together, since NCCL waits for the others."""
+        if self._group is not None:
+            self._group.shutdown()
+        self._group = None
 
     def together(self, function: Callable[..., object], *arguments: Any) -> AbstractContextManager[None]:
         """Has the followers call a function while the leader is inside the `with`. Any exception ends them all.
@@ -49,27 +77,28 @@ class Peers:
     def close(self) -> None:
         """Ends the followers."""
 
-    def _count(self, name: str, x: Tensor) -> None:
+    def _launch(self, name: str, x: Tensor, collective: Callable[..., Any], *arguments: Any, options: Any) -> None:
         self.calls[name] += 1
         self.bytes[name] += x.nbytes
+        options.asyncOp = False  # so NCCL queues it among the kernels, and leaves nothing to wait for
+        if (work := collective(*arguments, options)) is not None:
+            work.wait()
 
     def all_reduce(self, x: Tensor) -> None:
         """Overwrites x with the sum of all workers', which is the same on each to the last bit."""
-        self._count("all_reduce", x)
-        dist.all_reduce(x)
+        self._launch("all_reduce", x, self._group.allreduce, [x], options=dist.AllreduceOptions())
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrites x with the leader's."""
         if self.workers > 1:
-            self._count("broadcast", x)
-            dist.broadcast(x, 0)
+            self._launch("broadcast", x, self._group.broadcast, [x], options=dist.BroadcastOptions())
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Sends each worker in turn so many of x's rows. Returns the rows that they send here, in their order."""
-        self._count("all_to_all", x)
         out, size = x.new_empty(sum(received), *x.shape[1:]), math.prod(x.shape[1:]) * x.itemsize
         target, source = (one.reshape(-1).view(torch.uint8) for one in (out, x))
-        dist.all_to_all_single(target, source, [n * size for n in received], [n * size for n in sent])
+        splits = [n * size for n in received], [n * size for n in sent]
+        self._launch("all_to_all", x, self._group.alltoall_base, target, source, *splits, options=dist.AllToAllOptions())
         return out
 
     def gather(self, x: Tensor, rows: Sequence[int]) -> Tensor:

@@ -14,6 +14,7 @@ env: [] # more variables, as in a container's spec
 secretName: aquaserve
 
 replicas: 2 # unless autoscaling is on
+tensorParallelSize: 1 # GPUs that share the model in each pod. Above 1, it replaces the limit below.
 resources:
   requests: { cpu: "4", ephemeral-storage: 16Gi } # calibration keeps keys and values in /tmp
   limits: { memory: 32Gi, nvidia.com/gpu: 1 }

@@ -36,7 +36,9 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: data, mountPath: /data }
+            - { name: shm, mountPath: /dev/shm }
             - { name: tmp, mountPath: /tmp }
       volumes:
         - { name: data, persistentVolumeClaim: { claimName: aquaserve } }
+        - { name: shm, emptyDir: { medium: Memory, sizeLimit: 2Gi } }
         - { name: tmp, emptyDir: {} }

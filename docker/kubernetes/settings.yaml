@@ -7,6 +7,7 @@ data:
   AQUASERVE_MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
   AQUASERVE_KV_BUNDLE: /data/bundles/served.safetensors # the Job writes it, and a server without it won't start
   AQUASERVE_KV_CACHE_DIR: /data/pages
+  AQUASERVE_TENSOR_PARALLEL_SIZE: "1" # GPUs that share the model. Make each limit of nvidia.com/gpu the same.
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

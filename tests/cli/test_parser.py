@@ -118,7 +118,8 @@ def test_a_bad_variable_is_named(monkeypatch, refusal, name, value):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--tensor_parallel_size 2", "--tensor-parallel: a model runs on one device"),
+        ("--data_parallel_size 2", "--replicas runs copies"),
+        ("--tensor_parallel_size 0", "from 1 to"),
         ("-pp 4", "only 1 is accepted"),
         ("-q gguf", "'gguf' is not supported"),
         ("--enable-lora", "LoRA is not supported"),
@@ -151,9 +152,9 @@ def test_flags_that_ask_for_nothing_change_nothing():
 def test_every_bad_flag_is_reported_at_once(monkeypatch, capsys):
     monkeypatch.setenv("AQUASERVE_KV_BITS", "99")
     with pytest.raises(SystemExit, match="2"):
-        parse("serve m --port x -tp 2 --enable-lora --colour red -z --dtype int3")
+        parse("serve m --port x -pp 2 --enable-lora --colour red -z --dtype int3")
     lines = capsys.readouterr().err.splitlines()
-    named = "AQUASERVE_KV_BITS", "--port", "--tensor-parallel-size", "--enable-lora", "--dtype", "--colour", "-z"
+    named = "AQUASERVE_KV_BITS", "--port", "--pipeline-parallel-size", "--enable-lora", "--dtype", "--colour", "-z"
     assert all(name in line for name, line in zip(named, lines, strict=True))
 
 

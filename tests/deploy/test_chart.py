@@ -15,6 +15,7 @@ EVERYTHING = {
     "args": ["--max-model-len", 1000000, "--hf-overrides", {"rope_theta": 5}, "--chat-template", "{{ a }}\n# b"],
     "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
     "drainSeconds": 3600,
+    "tensorParallelSize": 4,
     "maxUnavailable": "25%",
     "autoscaling": {"enabled": True},
     "diskCache": {"enabled": True, "size": 20000000000, "maxAge": "7d"},
@@ -88,5 +89,6 @@ def test_every_value_reaches_the_server_as_it_was_written(render):
     assert "replicas" not in deployment["spec"]  # or each upgrade would undo the autoscaler's work
     assert scaler["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
     pod = deployment["spec"]["template"]["spec"]
+    assert config.model.tensor_parallel_size == pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 4
     _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
     assert pod["terminationGracePeriodSeconds"] > int(pause) + config.server.drain_seconds == 3610

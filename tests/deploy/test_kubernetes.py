@@ -72,6 +72,14 @@ def test_a_pod_has_the_shared_volume_where_the_image_writes_and_as_its_user(pod)
     assert user and pod["securityContext"]["fsGroup"] == group
 
 
+def test_each_pod_that_computes_has_a_gpu_for_each_worker_and_shared_memory_for_nccl(parse):
+    for pod in (JOB, SERVER, RAY_PODS[1]):
+        (container,) = pod["containers"]
+        assert "AQUASERVE_TENSOR_PARALLEL_SIZE" in variables(pod)
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == parse(pod, ["serve"]).tensor_parallel_size
+        assert pod in RAY_PODS or {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+
+
 def test_the_service_and_the_probes_reach_a_server_that_has_the_secret_key(parse):
     server, service, (container,) = parse(SERVER), OBJECTS["Service"]["spec"], SERVER["containers"]
     assert (server.host, server.api_key) == ("0.0.0.0", ["api-key"])

@@ -31,9 +31,9 @@ LIMITS = {"exact": 1e-4, "adaptive": 0.03, "direct": 0.03, "aqua": 0.03}  # on t
 
 
 class Served:
-    def __init__(self, folder, peer, bundle, workers=None):
+    def __init__(self, folder, peer, bundle):
         save_bundle(bundle, folder / "bundle")
-        self.folder, self.peer, self.model = folder, peer, load_model(ModelConfig(folder), workers)
+        self.folder, self.peer, self.model = folder, peer, load_model(ModelConfig(folder))
         self.bundle = open_bundle(folder / "bundle", ModelConfig(folder))
 
     def engine(self, mode, budget=2**25, **settings):

@@ -1,6 +1,7 @@
 """Two and four workers on the CPU, held to one. Each number of workers is started once, and loads many models."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -104,7 +105,7 @@ def replies(engine, *prompts):
 
 
 def kl(want, got):
-    want, got = want.log_softmax(1), got.log_softmax(1)
+    want, got = want.double().log_softmax(1), got.double().log_softmax(1)
     return float((want.exp() * (want - got)).sum(1).mean())
 
 
@@ -132,8 +133,11 @@ def test_whole_experts_give_the_same_logits(workers, folder_of, name, kernels):
     ],
 )
 def test_every_format_gives_one_workers_logits(workers, folder_of, name, form):
-    """On the reference kernels, since the C++ rounds activations, so that a last bit can become a step."""
-    assert worst_row(workers, ModelConfig(folder_of(name, form), kernels="reference")) < 1e-4
+    """On the reference kernels, since the C++ rounds activations, so that a last bit can become a step.
+
+    A row's scales are rounded to fp16 unless it has only one, as a worker's part of it may.
+    """
+    assert worst_row(workers, ModelConfig(folder_of(name, form), kernels="reference")) < 2 * 2**-10
 
 
 @pytest.mark.parametrize("method", ["fp8", "int8"])
@@ -191,12 +195,14 @@ def test_preemption_and_a_context_too_long_to_be_hot(workers, calibrated):
     folder, bundle = calibrated("sliced")
     several, one = (load_model(ModelConfig(folder), peers) for peers in (workers, None))
     roomy = engine_of(several, bundle, max_model_len=len(IDS) + 8).scheduler.cache.layout
-    budget = roomy.nbytes - (roomy.blocks - roomy.reserved - 4 * roomy.page.running) * roomy.block_bytes
-    tight = engine_of(several, bundle, kv_cache_memory_bytes=budget + 2**20, max_model_len=len(IDS) + 8)
-    assert tight.info.hot_length < 520 < tight.info.max_model_len
+    small = replace(roomy, blocks=roomy.reserved + 4 * roomy.page.running, hot_length=4 * PAGE, scratch_pages=6)
+    slot = several.decoder.ops.scratch(1, several.decoder.spec.heads.shared(workers.share), "meta").nbytes
+    small = replace(small, side_bytes=small.side_bytes + (6 - roomy.scratch_pages) * slot)
+    with mock.patch("aquaserve.worker.cache_setup.plan_memory", return_value=small):
+        tight = engine_of(several, bundle, max_model_len=len(IDS) + 8)
     prompts = IDS[100:226], IDS[200:326], IDS[:520]
     (got, _), (want, _), (exact, _) = (replies(e, *prompts) for e in (tight, engine_of(one, bundle), engine_of(one)))
-    assert kl(exact, got) < 2 * kl(exact, want)
+    assert tight.stats().preemptions and kl(exact, got) < 2 * kl(exact, want)
 
 
 @pytest.mark.parametrize("by_model", [False, True])

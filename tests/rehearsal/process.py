@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
+from aquaserve.parallel import follower, processes
 from benchmarks.pretend_gpu import PretendGpu
 
 _gpu = None
@@ -24,11 +25,26 @@ class Rehearsal(ProcessPoolExecutor):
 
 
 def _start(cache_folder, hollow):
-    global _gpu
     os.environ.update(AQUASERVE_CACHE_DIR=cache_folder, TRITON_INTERPRET="0", TQDM_DISABLE="1")
-    _gpu = PretendGpu(hollow=hollow)
+    os.environ["PRETEND_HOLLOW"], processes.FOLLOWER = "1" * hollow, __name__
+    _install()
+
+
+def _install():
+    global _gpu
+    _gpu = PretendGpu(hollow=bool(os.environ["PRETEND_HOLLOW"]), gpus=4)
+
+
+def main():
+    """A follower of a rehearsal's process, which has a pretend GPU too."""
+    _install()
+    follower.main()
+
+
+def faults():
+    return list(_gpu.faults)
 
 
 def _call(function, args):
     _gpu.faults.clear()
-    return function(_gpu, *args), list(_gpu.faults)
+    return function(_gpu, *args), faults()

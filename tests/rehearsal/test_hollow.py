@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -15,16 +16,17 @@ import torch
 from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import CACHE_MODES, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
-from aquaserve.kernels.choose import choose_backend
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.transfer import upload
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.configs import read_spec
-from aquaserve.models.loading.model import Model, load_model
+from aquaserve.models.loading.model import Model, backend_of, load_model
+from aquaserve.parallel.leader import Leader
+from aquaserve.parallel.peers import Peers
 from aquaserve.system.cache_folder import cache_folder
 from aquaserve.worker.request import Request, SamplingParams
 from benchmarks.random_model import Shape, random_bundle, random_tensors, write_config
-from tests.rehearsal.process import Rehearsal
+from tests.rehearsal.process import Rehearsal, faults
 
 pytest.importorskip("triton")
 
@@ -37,9 +39,14 @@ def rehearse(tmp_path_factory):
         yield rehearsal
 
 
-def start(folder, shape=SHAPE, **settings):
+def random_decoder(shape, folder, ops):
+    return Decoder(read_spec(folder), random_tensors(shape, "cuda"), ops)
+
+
+def start(folder, shape=SHAPE, peers=None, **settings):
     write_config(shape, folder)
-    model = Model(Decoder(read_spec(folder), random_tensors(shape, "cuda"), choose_backend()), frozenset())
+    peers = peers or Peers()
+    model = Model(peers.make(random_decoder, shape, folder, peers.make(backend_of, "auto", peers)), frozenset())
     config = EngineConfig(
         **{"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8, "max_num_batched_tokens": 2048} | settings
     )
@@ -67,6 +74,22 @@ def test_once_started_no_mode_blocks_or_pins_memory_and_long_prompts_reach_torch
     assert (blocked, pinned) == ([], [])
     assert ("CUDA graphs" in steps) == bool(launches["graph"]) == (mode != "aqua")
     assert launches["_scaled_dot_product_cudnn_attention"] == launches["_absorb"] > 0
+
+
+def by_several_workers(gpu, folder):
+    """Its long replies fill pages, whose records are encoded beside the steps."""
+    with closing(Leader(2, on_gpu=True)) as peers:
+        engine = start(folder, peers=peers, kv_cache_memory_bytes=None, kv_host_memory_bytes=2**24)
+        tally = serve(gpu, engine)
+        engine.runner.peers.run(engine.runner.cache.settle)
+        found = engine.info.summary[-1], list(tally.blocking_copies), engine.runner.cache.layout.held_pages
+        return *found, tally.launches, peers.ask(faults)
+
+
+def test_two_workers_capture_their_sums_in_graphs_and_never_block(rehearse, tmp_path):
+    steps, blocked, held, launches, everyones_faults = rehearse.clean(by_several_workers, tmp_path)
+    assert "CUDA graphs, for" in steps and held and (blocked, everyones_faults) == ([], [[], []])
+    assert launches["graph"] and launches["alltoall_base"]
 
 
 def launches_of_a_layer(gpu, folder):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -20,11 +21,11 @@ from aquaserve.config.speculation import SpeculativeConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.kernels import transfer
 from aquaserve.kv_cache.bundle import save_bundle
-from aquaserve.models.loading.model import load_model, model_spec, open_bundle
+from aquaserve.models.loading.model import load_model, model_spec, open_bundle, start_workers
 from aquaserve.worker.grammar import Grammar, GrammarVocabulary
 from aquaserve.worker.request import Request, SamplingParams
 from tests.models.families import MODELS
-from tests.rehearsal.process import Rehearsal
+from tests.rehearsal.process import Rehearsal, faults
 
 TEXT = Path(json.decoder.__file__)
 
@@ -59,11 +60,11 @@ def requests():
     ]
 
 
-def serve(gpu, files, settings):
+def serve(gpu, files, settings, peers=None):
     """The log-probabilities that two rounds report, the tokens that the second found cached, and what blocked."""
     model, bundle = files
     config = EngineConfig(**{"kv_cache_memory_bytes": 2**25, "max_num_batched_tokens": 2 * PAGE} | settings)
-    engine = Engine(load_model(model), config, open_bundle(bundle, model))
+    engine = Engine(load_model(model, peers), config, open_bundle(bundle, model))
     with gpu.counting() if gpu else contextlib.nullcontext() as tally:
         rounds = [list(engine.run(requests())) for _ in range(2)]
     assert not any(output.error for outputs in rounds for output in outputs)
@@ -102,6 +103,26 @@ def test_windows_and_states_serve_as_on_a_cpu_and_come_back_from_the_tiers(
         assert (scores, cached, blocked) == (pytest.approx(want, abs=1e-4), want_cached, [])
     found = [rehearse.clean(serve, files, {"kv_cache_dir": tmp_path})[1:] for _ in range(2)]
     assert found == [([0, 3 * PAGE], []), ([3 * PAGE, 3 * PAGE], [])]
+
+
+def by_several_workers(gpu, cases, folder):
+    with contextlib.closing(start_workers(replace(cases[0][0], tensor_parallel_size=2))) as peers:
+        found = [serve(gpu, files, settings, peers) for files in cases for settings in in_every_mode(folder)]
+        return found, peers.ask(faults)
+
+
+def in_every_mode(folder):
+    return [{"kv_cache": "exact"}, {"kv_cache": "aqua"}, *[{"kv_cache_dir": folder, "max_model_len": 4 * PAGE}] * 2]
+
+
+def test_two_workers_serve_as_one_cpu_does_with_no_blocking_copy(rehearse, files, make_model, calibrate_tiny, tmp_path):
+    folder, _ = make_model(MODELS["qwen3-next"][0], **MODELS["qwen3-next"][1])
+    save_bundle(calibrate_tiny(folder), folder / "bundle")
+    cases = files, (ModelConfig(folder, "float32", enable_expert_parallel=True), folder / "bundle")
+    found, everyones_faults = rehearse.clean(by_several_workers, cases, tmp_path / "two")
+    wanted = [serve(None, case, settings) for case in cases for settings in in_every_mode(tmp_path / "one")]
+    assert found == [(pytest.approx(scores, abs=1e-4), cached, []) for scores, cached, _ in wanted]
+    assert everyones_faults == [[], []]
 
 
 def speculating(gpu, files, speculation):

@@ -90,7 +90,7 @@ def start_workers(config: ModelConfig) -> Peers:
     return Leader(config.tensor_parallel_size, on_gpu=on_gpu)
 
 
-def _backend(kernels: str, peers: Peers) -> Backend:
+def backend_of(kernels: str, peers: Peers) -> Backend:
     ops = choose_backend(kernels)
     ops.peers = peers
     return ops
@@ -109,7 +109,7 @@ def load_model(config: ModelConfig, peers: Peers | None = None) -> Model:
     spec.check_workers(peers.workers if peers else config.tensor_parallel_size)
     with ExitStack() as failed:
         peers = peers or failed.enter_context(closing(start_workers(config)))
-        ops = peers.make(_backend, config.kernels, peers)
+        ops = peers.make(backend_of, config.kernels, peers)
         model = Model(peers.make(_load_share, spec, config.path, ops), read_eos_ids(config.path, spec.vocab))
         failed.pop_all()
     return model

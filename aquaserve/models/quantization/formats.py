@@ -23,7 +23,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     """Cuts int32 [..., n] into uint8 fields, the lowest first."""
     if words.dtype != torch.int32 or bits not in (4, 8):
         raise ValueError(f"it has {bits}-bit fields in {words.dtype}")
-    found = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    found = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return split_nibbles(found) if bits == 4 else found
 
 

@@ -1,4 +1,9 @@
 {{- $preStop := 10 }}
+{{- $workers := int .Values.tensorParallelSize }}
+{{- $resources := deepCopy .Values.resources }}
+{{- if and (gt $workers 1) (dig "limits" "nvidia.com/gpu" 0 $resources) }}
+{{- $_ := set $resources.limits "nvidia.com/gpu" $workers }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -46,6 +51,7 @@ spec:
           env:
             - { name: AQUASERVE_MODEL, value: {{ required "Name a model." .Values.model | quote }} }
             - { name: AQUASERVE_REVISION, value: {{ .Values.revision | quote }} }
+            - { name: AQUASERVE_TENSOR_PARALLEL_SIZE, value: {{ quote $workers }} }
             # With the mode named, a pod is ready only once it is calibrated. One does that, and the others wait for it.
             - { name: AQUASERVE_KV_CACHE, value: adaptive }
             - { name: AQUASERVE_DRAIN_SECONDS, value: {{ int .Values.drainSeconds | quote }} }
@@ -85,7 +91,7 @@ spec:
             # SIGTERM closes the port at once, so first let the Service stop sending requests here.
             preStop:
               exec: { command: [sleep, {{ quote $preStop }}] }
-          resources: {{ toJson .Values.resources }}
+          resources: {{ toJson $resources }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
