@@ -14,8 +14,9 @@ from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.config.speculation import SpeculativeConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.evaluation.fp8 import simulate_fp8
+from aquaserve.kv_cache import budget
 from aquaserve.models.layers.early_stopping import EarlyStopping
-from aquaserve.models.loading.model import load_model
+from aquaserve.models.loading.model import Model, load_model
 from aquaserve.moe import AoEConfig, AoEForCausalLM
 from aquaserve.parallel.leader import Leader
 from aquaserve.system.errors import UserError
@@ -23,7 +24,7 @@ from aquaserve.worker.request import Request, SamplingParams
 from tests.conftest import TINY
 from tests.models.families import MODELS
 from tests.models.test_quantized import WIDTHS, WRITERS
-from tests.parallel.probes import weight_bytes
+from tests.parallel.probes import lagging_decoder, weight_bytes
 
 IDS = tuple(torch.randint(3, 301, (700,), generator=torch.Generator().manual_seed(0)).tolist())
 FOUR_HEADS = {"num_attention_heads": 4}
@@ -203,6 +204,24 @@ def test_preemption_and_a_context_too_long_to_be_hot(workers, calibrated):
     prompts = IDS[100:226], IDS[200:326], IDS[:520]
     (got, _), (want, _), (exact, _) = (replies(e, *prompts) for e in (tight, engine_of(one, bundle), engine_of(one)))
     assert tight.stats().preemptions and kl(exact, got) < 2 * kl(exact, want)
+
+
+def test_records_that_are_encoded_beside_the_steps_as_on_a_gpu_reach_the_disk(workers, calibrated, tmp_path):
+    folder, bundle = calibrated("dense")
+    one, prompts = load_model(ModelConfig(folder)), [IDS[i : i + PAGE + 70] for i in range(5)]
+    with mock.patch.multiple(budget, HELD_SHARE=0.5, MOST_HELD=8):
+        lagging = Model(workers.make(lagging_decoder, folder, workers), frozenset())
+        writers = {"several": lagging, "one": one}
+        writers = {name: engine_of(model, bundle, kv_cache_dir=tmp_path / name) for name, model in writers.items()}
+    for engine in writers.values():
+        replies(engine, *prompts)
+        engine.step()
+        engine.runner.tiers.flush()
+    (got, cached), (want, _) = (
+        replies(engine_of(one, bundle, kv_cache_dir=tmp_path / name), *prompts) for name in writers
+    )
+    assert lagging.decoder.ops.batches and cached == 5 * PAGE
+    assert kl(want, got) < 0.25 * kl(replies(engine_of(one), *prompts)[0], want)
 
 
 @pytest.mark.parametrize("by_model", [False, True])
