@@ -65,6 +65,7 @@ def find_budget(device: torch.device, placement: Placement, needs: CacheRequirem
 
 def plan_memory(ops: Backend, placement: Placement, needs: CacheRequirements, total: int) -> CacheLayout:
     """Divides a worker's `total` bytes. If no sequence of the length wanted fits, it plans the longest that does."""
+
     def coding(taken: int) -> int:
         """What several workers need to code records, in the plan that has so many bytes less."""
         layout = _divide(ops, placement, needs, total, taken)

@@ -98,7 +98,9 @@ class Peers:
         out, size = x.new_empty(sum(received), *x.shape[1:]), math.prod(x.shape[1:]) * x.itemsize
         target, source = (one.reshape(-1).view(torch.uint8) for one in (out, x))
         splits = [n * size for n in received], [n * size for n in sent]
-        self._launch("all_to_all", x, self._group.alltoall_base, target, source, *splits, options=dist.AllToAllOptions())
+        self._launch(
+            "all_to_all", x, self._group.alltoall_base, target, source, *splits, options=dist.AllToAllOptions()
+        )
         return out
 
     def gather(self, x: Tensor, rows: Sequence[int]) -> Tensor:
