@@ -91,9 +91,7 @@ def main() -> None:
     weights = sum(product.matrix.data.nbytes for product in engine.decoder.products())
     layout = engine.runner.cache.layout
     hot = layout.page.hot * layout.block_bytes * CONTEXT // PAGE
-    print(
-        f"Counted. A worker reads {weights / 1e9:.1f} GB of weights, and {hot / 1e6:.0f} MB for a context of {CONTEXT:,}."
-    )
+    print(f"Counted. A worker reads {weights / 1e9:.1f} GB of weights, and {hot / 1e6:.0f} MB a context of {CONTEXT}.")
 
     estimates = {}
     for batch in BATCHES:
