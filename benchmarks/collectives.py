@@ -51,7 +51,7 @@ class Traffic(NamedTuple):
 
 
 def _leader_alone() -> Engine:
-    """Worker 0, whose collectives are counted and go nowhere. Its steps are eager, since a graph's replay counts none."""
+    """Worker 0, whose collectives are counted and go nowhere. It has no graphs, whose replays count none."""
     PretendGpu(hollow=True)
     peers = Peers(Share(0, WORKERS))
     peers._group = SimpleNamespace(**dict.fromkeys(("allreduce", "broadcast", "alltoall_base"), lambda *_: None))

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import transformers
 
-from aquaserve import LLM
+from aquaserve import LLM, SamplingParams
 from aquaserve.kv_cache.bundle import save_bundle
 from tests.released.command import attempt, run
 from tests.server.live_server import eventually
@@ -83,9 +83,10 @@ def test_workers_keep_to_loopback_and_the_loss_of_one_fails_requests_and_ends_al
         assert eventually(lambda: all(map(has_ended, everyone)))
 
 
-@pytest.mark.parametrize("command", ["serve", "calibrate", "doctor", f"eval --text {TEXT}"])
+@pytest.mark.parametrize("command", ["serve", "calibrate", "doctor", "eval"])
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(tiny, command):
-    status, _, error = attempt(*command.split(), "--model", tiny[0], "-tp", 3, variables={"AQUASERVE_PORT": 0})
+    words = command, "--model", tiny[0], "-tp", 3, *("--text", TEXT) * (command == "eval")
+    status, _, error = attempt(*words, variables={"AQUASERVE_PORT": 0})
     assert status == 1 and error.endswith("4 attention heads with 2 of keys. These sizes do: 1, 2, 4.\n")
 
 
@@ -122,14 +123,15 @@ def test_each_replica_has_workers_of_its_own(serve):
 def test_llm_takes_the_keyword_and_closing_it_ends_the_workers(tiny):
     with LLM(tiny[0], tensor_parallel_size=2, kv_cache="exact", kv_cache_memory_bytes="16M") as llm:
         (follower,) = followers(psutil.Process())
-        (completion,) = llm.generate("Fish", max_tokens=8, temperature=0, ignore_eos=True)
-    assert list(completion.token_ids) == by_transformers(tiny, 8) and eventually(lambda: has_ended(follower))
+        (result,) = llm.generate("Fish", SamplingParams(max_tokens=8, temperature=0, ignore_eos=True))
+    assert list(result.outputs[0].token_ids) == by_transformers(tiny, 8) and eventually(lambda: has_ended(follower))
 
 
 @pytest.mark.long
 def test_eval_finds_the_losses_of_one_worker(tiny, tiny_bundle, tmp_path):
     save_bundle(tiny_bundle, tmp_path / "bundle")
     words = "eval", tiny[0], "--kv-bundle", tmp_path / "bundle", "--text", TEXT, "--tokens", 600, "--json"
+    words += "--facts", 0
     got, want = (json.loads(run(*words, "-tp", workers))[0]["paths"] for workers in (2, 1))
     for path in ("fp8", "record", "hot", "rebuilt"):
         assert got[path]["kl"] == pytest.approx(want[path]["kl"], rel=0.2)
