@@ -35,6 +35,15 @@ def test_the_server_gets_a_gpu_its_settings_the_volume_and_time_to_drain(config)
     assert int(server["stop_grace_period"].removesuffix("s")) > ServerConfig.drain_seconds
 
 
+@pytest.mark.parametrize(
+    ("settings", "gpus"),
+    [("", 1), ("AQUASERVE_TENSOR_PARALLEL_SIZE=4", 4), ("AQUASERVE_TENSOR_PARALLEL_SIZE=2\nGPUS=6", 6)],
+)
+def test_each_worker_gets_a_gpu(config, settings, gpus):
+    (server,) = config(f"AQUASERVE_API_KEY=secret\n{settings}").values()
+    assert server["deploy"]["resources"]["reservations"]["devices"][0]["count"] == gpus
+
+
 def test_the_port_is_not_published_without_a_key(config):
     with pytest.raises(ValueError, match="set a key"):
         config("AQUASERVE_API_KEY=")
