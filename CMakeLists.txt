@@ -28,6 +28,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 ${AVX2})
   add_kernels(avx512 ${AVX512})
+  add_kernels(avx512_vnni ${AVX512} -mavx512vnni)
   add_kernels(avx512_bf16 ${AVX512} -mavx512bf16 -mavx512vnni)
 endif()
 

@@ -112,7 +112,8 @@ def check_experts(backend: ExpertOps, case: ExpertCase) -> list[CheckResult]:
             CheckResult("grouped_linear: biased and clamped", relative_error(y, want), rounding_limit(case.dtype))
         )
 
-    held = range(experts // 3, max(experts - 1, 1))  # by one of several workers
+    chosen = int(choice.experts[0, 0])
+    held = range(min(experts // 3, chosen), max(experts - 1, chosen + 1))  # by one of several workers
     x, weight = random(len(held) * case.inputs), weight[held.start : held.stop, : case.outputs].to(case.dtype)
     y, want = (
         by.combine(

@@ -42,7 +42,13 @@ from aquaserve.kernels.reference.sampling import hashed_seeds
 from aquaserve.kernels.worklist import Worklist
 
 INSTRUCTION_SETS: dict[str, Any] = _native.available()  # best first
-_NAMES = {"avx512_bf16": "AVX-512 with bf16", "avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
+_NAMES = {
+    "avx512_bf16": "AVX-512 with bf16",
+    "avx512_vnni": "AVX-512 with VNNI",
+    "avx512": "AVX-512",
+    "avx2": "AVX2",
+    "portable": "portable vectors",
+}
 
 
 class CpuBackend(Backend):

@@ -219,6 +219,6 @@ struct Kernels {
 };
 
 // kernels.cpp, compiled once for each instruction set.
-extern const Kernels portable, avx2, avx512, avx512_bf16;
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
 
 }  // namespace aquaserve

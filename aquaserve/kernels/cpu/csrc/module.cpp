@@ -161,8 +161,9 @@ nb::dict available() {
         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
     const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
-        found["avx512_bf16"] = Kernels(avx512_bf16);
+    const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+    if (has_vnni && __builtin_cpu_supports("avx512bf16")) found["avx512_bf16"] = Kernels(avx512_bf16);
+    if (has_vnni) found["avx512_vnni"] = Kernels(avx512_vnni);
     if (has_avx512) found["avx512"] = Kernels(avx512);
     if (has_avx2) found["avx2"] = Kernels(avx2);
 #endif
