@@ -44,7 +44,9 @@ def test_a_warm_up_that_is_not_finite_stops_the_start(tiny):
         Engine(model, EngineConfig(), warm=True)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "gemma 2", "qwen3-next", "glm-4.5"])
+@pytest.mark.parametrize(
+    "name", ["gpt-oss", "qwen3-next", *(pytest.param(name, marks=pytest.mark.long) for name in ("gemma 2", "glm-4.5"))]
+)
 def test_the_check_of_the_kernels_takes_each_kind_of_layer_and_sees_a_fault_in_it(make_model, calibrate_tiny, name):
     folder, _ = make_model(MODELS[name][0], **MODELS[name][1])
     spec, bundle, ops = read_spec(folder), calibrate_tiny(folder), CpuBackend(1)

@@ -39,6 +39,7 @@ def spoil_result(result, *args):
         ("attend_decodes", lambda _, qkv, rope, pages, *rest: pages.arena[pages.table[0, 0], :4].zero_()),
         ("encode_hot_layers", lambda _, hot, *rest: hot.arena[hot.table[1, 1], 128].add_(1)),
         ("copy_blocks", lambda _, arena, work: arena[work.rows()[0].target, 9].add_(1)),
+        ("combine", lambda out, x, choice, residual, *_: out.mul_(1.001 if residual is None else 1)),
         ("sample", lambda tokens, *_: tokens.clamp_(min=0)),
         ("select", lambda choice, *_: choice.shares.mul_(1.001)),
         ("dispatch", lambda _, choice, load: load.add_(1)),
@@ -64,3 +65,9 @@ def test_a_faulty_kernel_is_named(kernel, spoil):
 
     setattr(backend, kernel, faulty)
     assert any(result.kernel.startswith(kernel) and not result.passed for result in results(backend))
+
+
+def test_a_hot_copy_that_clips_a_lopsided_token_is_named(monkeypatch):
+    monkeypatch.setattr("aquaserve.kernels.reference.hot.HOT_REACH", 100)
+    failed = [result.kernel for result in results(ReferenceBackend(torch.device("cpu"))) if not result.passed]
+    assert failed == ["encode_hot: a lopsided token"]

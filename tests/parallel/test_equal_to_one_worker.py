@@ -175,7 +175,9 @@ def test_every_mode_is_far_closer_to_one_worker_than_to_the_exact_cache(workers,
         assert kl(want, got, share) < 0.25 * kl(exact, want, share), (mode, more)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.long] * (kind not in ("dense", "recurrent"))) for kind in KINDS]
+)
 def test_one_disk_cache_serves_any_number_of_workers(workers, calibrated, kind, tmp_path):
     folder, bundle = calibrated(kind)
     several, one = (load_model(ModelConfig(folder), peers) for peers in (workers, None))

@@ -20,9 +20,9 @@ def heads(queries, kv, size, dtype):
     [
         (8, 2, 128, torch.bfloat16),
         (3, 1, 64, torch.float32),
-        (7, 1, 128, torch.float16),
-        (3, 3, 64, torch.float16),
-        (20, 1, 64, torch.float16),
+        pytest.param((7, 1, 128, torch.float16), marks=pytest.mark.long),
+        pytest.param((3, 3, 64, torch.float16), marks=pytest.mark.long),
+        pytest.param((20, 1, 64, torch.float16), marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -31,7 +31,7 @@ def test_prefill_and_decode_in_one_step_match_the_reference(passes, shape):
     passes(check_exact, CacheCase(heads(*shape), spans))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str)
 def test_long_contexts_are_split_and_merged_beside_short_ones(passes, dtype):
     spans = (3, 1), (41 * PAGE + 9, 1), (9 * PAGE + 100, 50), (8 * PAGE, 1), (4 * PAGE + 1, 1)
     passes(check_exact, CacheCase(heads(3, 1, 64, dtype), spans, layers=1))
@@ -112,7 +112,13 @@ def test_a_long_chunks_distant_pages_go_to_torch_a_window_at_a_time(passes, chec
 
 
 @pytest.mark.parametrize(
-    "shape", [(8, 2, 128, torch.bfloat16), (9, 3, 64, torch.float32), (2, 2, 64, torch.float16)], ids=str
+    "shape",
+    [
+        (8, 2, 128, torch.bfloat16),
+        pytest.param((9, 3, 64, torch.float32), marks=pytest.mark.long),
+        (2, 2, 64, torch.float16),
+    ],
+    ids=str,
 )
 def test_a_decodes_fused_attention_matches_the_reference(passes, shape):
     spans = (0, 1), (70, 1), (PAGE - 1, 1), (PAGE, 1), (PAGE + 64, 1), (6 * PAGE + 17, 1)
