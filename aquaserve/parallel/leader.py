@@ -17,6 +17,7 @@ import torch
 from aquaserve.parallel.peers import Peers
 from aquaserve.parallel.processes import Followers
 from aquaserve.parallel.share import Share
+from aquaserve.parallel.shared_sum import abandon
 from aquaserve.system import logs
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import usable_cores
@@ -52,11 +53,13 @@ class Leader(Peers):
         self._inside, self._on_gpu, self._threads = False, on_gpu, torch.get_num_threads()
         # The workers meet by a file with no name, where torch's usual way would open a port on every interface.
         self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
-        self.followers = Followers(workers - 1, [self._meeting.fileno()], _give_up if on_gpu else lambda _: None)
+        self._memory = memory = os.memfd_create("aquaserve sums")
+        files = self._meeting.fileno(), memory
+        self.followers = Followers(workers - 1, files, lambda: abandon(memory), _give_up if on_gpu else lambda _: None)
         torch.set_num_threads(max(min(self._threads, usable_cores()) // workers, 1))
         try:
             self.ask(int)  # they have all started
-            self.run(self.join, self._meeting.fileno(), torch.cuda.get_per_process_memory_fraction() if on_gpu else 0)
+            self.run(self.join, *files, torch.cuda.get_per_process_memory_fraction() if on_gpu else 0)
         except BaseException:
             self.close()
             raise
@@ -131,6 +134,7 @@ class Leader(Peers):
             self.leave()
         self.followers.end("The workers were closed.")
         self._meeting.close()
+        os.close(self._memory)
         torch.set_num_threads(self._threads)
 
 

@@ -7,7 +7,7 @@ all make the same collectives in the same order.
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aquaserve.parallel.share import WHOLE, Share
+from aquaserve.parallel.shared_sum import SharedSum
 
 T = TypeVar("T")
 
@@ -29,9 +30,11 @@ class Peers:
         self.share, (self.rank, self.workers) = share, share
         self.calls, self.bytes = Counter[str](), Counter[str]()  # by collective: how many, and what this worker put in
         self._group: Any = None
+        self._shared_sum: SharedSum | None = None
 
-    def join(self, meeting: int, gpu_share: float) -> None:
-        """Connects to the others through a file descriptor: by NCCL if it may take a share of a GPU, or by gloo.
+    def join(self, meeting: int, memory: int, gpu_share: float) -> None:
+        """Connects to the others through two file descriptors: by NCCL if it may take a share of a GPU, or else by
+        gloo and shared memory.
 
         The group is not torch's default one, since other libraries in the process would take that for theirs.
         """
@@ -44,6 +47,8 @@ class Peers:
             self._group = dist.ProcessGroupNCCL(store, self.rank, self.workers, options)
         else:
             self._group = dist.ProcessGroupGloo(store, self.rank, self.workers, _PATIENCE)
+            with suppress(ImportError):  # of the C++ kernels, whose absence start-up has warned of
+                self._shared_sum = SharedSum(memory, self.rank, self.workers)
         # Each kind of collective connects at its first use, and takes memory then, which a cache's size must allow for.
         self.all_reduce(trial := torch.zeros(self.workers, device=device))
         self.broadcast(self.all_to_all(trial, [1] * self.workers, [1] * self.workers))
@@ -52,7 +57,7 @@ class Peers:
         """Disconnects. All must call it together, since NCCL waits for the others."""
         if self._group is not None:
             self._group.shutdown()
-        self._group = None
+        self._group = self._shared_sum = None
 
     def together(self, function: Callable[..., object], *arguments: Any) -> AbstractContextManager[None]:
         """Has the followers call a function while the leader is inside the `with`. Any exception ends them all.
@@ -77,16 +82,23 @@ class Peers:
     def close(self) -> None:
         """Ends the followers."""
 
-    def _launch(self, name: str, x: Tensor, collective: Callable[..., Any], *arguments: Any, options: Any) -> None:
+    def _count(self, name: str, x: Tensor) -> None:
         self.calls[name] += 1
         self.bytes[name] += x.nbytes
+
+    def _launch(self, name: str, x: Tensor, collective: Callable[..., Any], *arguments: Any, options: Any) -> None:
+        self._count(name, x)
         options.asyncOp = False  # so NCCL queues it among the kernels, and leaves nothing to wait for
         if (work := collective(*arguments, options)) is not None:
             work.wait()
 
     def all_reduce(self, x: Tensor) -> None:
         """Overwrites x with the sum of all workers', which is the same on each to the last bit."""
-        self._launch("all_reduce", x, self._group.allreduce, [x], options=dist.AllreduceOptions())
+        if self._shared_sum:
+            self._count("all_reduce", x)
+            self._shared_sum(x)
+        else:
+            self._launch("all_reduce", x, self._group.allreduce, [x], options=dist.AllreduceOptions())
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrites x with the leader's."""

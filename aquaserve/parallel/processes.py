@@ -30,8 +30,11 @@ class Followers:
     A follower sends a Reply, None as a sign of life, or its last words.
     """
 
-    def __init__(self, count: int, shared_files: Sequence[int], unhandled: Callable[[str], None]) -> None:
-        """`unhandled` is told of a failure if there are no `failure_handlers`."""
+    def __init__(
+        self, count: int, shared_files: Sequence[int], ending: Callable[[], None], unhandled: Callable[[str], None]
+    ) -> None:
+        """`ending` is called before they are killed. `unhandled` hears of a failure if no `failure_handlers` do."""
+        self._ending = ending
         self.failure: str | None = None
         self.children: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
@@ -63,6 +66,7 @@ class Followers:
             if self.failure:
                 return False
             self.failure = reason
+            self._ending()
         for child, replies in zip(self.children, self._replies, strict=True):
             child.kill()
             replies.put(Reply())

@@ -24,7 +24,7 @@ from aquaserve.worker.request import Request, SamplingParams
 from tests.conftest import TINY
 from tests.models.families import MODELS
 from tests.models.test_quantized import WIDTHS, WRITERS
-from tests.parallel.probes import lagging_decoder, weight_bytes
+from tests.parallel.probes import lagging_decoder, sum_left_half, weight_bytes
 
 IDS = tuple(torch.randint(3, 301, (700,), generator=torch.Generator().manual_seed(0)).tolist())
 FOUR_HEADS = {"num_attention_heads": 4}
@@ -253,6 +253,12 @@ def test_each_worker_holds_little_more_than_its_share_of_the_weights(workers, fo
     config = ModelConfig(folder_of("granite-moe", num_key_value_heads=4, intermediate_size=256))
     whole = weight_bytes(load_model(config).decoder)
     assert max(workers.ask(weight_bytes, load_model(config, workers).decoder)) < 1.2 * whole / workers.workers
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sum_of_any_size_is_the_same_on_each_to_the_last_bit(workers, dtype):
+    for columns in (0, 1, 2**15, 50_001, 7):
+        workers.run(sum_left_half, workers, columns, dtype)
 
 
 def test_a_decode_has_two_sums_a_layer_and_four_more_collectives(workers, folder_of):

@@ -10,6 +10,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "shared_sum.h"
 
 namespace nb = nanobind;
 using nb::handle;
@@ -203,6 +204,16 @@ NB_MODULE(_native, m) {
             nb::gil_scoped_release released;
             std::lock_guard lock(running);
             op(rows);
+        });
+
+    nb::class_<SharedSum>(m, "SharedSum")
+        .def_static("bytes", SharedSum::bytes)
+        .def("__init__", [](SharedSum* self, handle memory, int rank,
+                            int workers) { new (self) SharedSum(convert<uint8_t*>(memory), rank, workers); })
+        .def("__call__", [](const SharedSum& sum, handle x, size_t count) {
+            float* values = convert<float*>(x);
+            nb::gil_scoped_release released;
+            sum(values, count);
         });
 
     nb::class_<Kernels> kernels(m, "Kernels");
