@@ -20,6 +20,13 @@ struct Prefetch {
     int bytes = 0;
 };
 
+// A core's own prefetcher follows a stream within one page of 4 KiB, and one stream alone leaves the memory underused.
+// This starts it on a later page, by touching that page's first quarter in the time that `fetch` takes to cross its own.
+INLINE void start_later_page(const char* fetch) {
+    const uintptr_t address = uintptr_t(fetch), within = address % 4096;
+    __builtin_prefetch((const char*)(address - within + 2 * 4096 + within / 4), 0, 2);
+}
+
 // One call of the innermost kernel: c = a · b for as many sums as the registers hold.
 struct Tile {
     const float* a;
@@ -51,6 +58,7 @@ void tile(const Tile& t) {
         for (const float* at = a; at < end; at += FIELDS<B>, b += t.b_stride, fetch += t.fetch_step) {
 #pragma GCC unroll 16
             for (int line = 0; line < LINES; ++line) __builtin_prefetch(fetch + 64 * line, 0, 2);
+            if constexpr (std::is_same_v<B, Packed12> && ROWS <= 2) start_later_page(fetch);
 #pragma GCC unroll 8
             for (int field = 0; field < FIELDS<B>; ++field) {
                 Vec right[VECTORS];

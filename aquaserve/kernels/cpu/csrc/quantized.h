@@ -180,6 +180,7 @@ void integer_tile(const Matrix& m, const IntegerTile& t) {
 #pragma GCC unroll 16
                 for (int line = 0; line < (ROWS <= 2 ? WORDS + 1 : WORDS / 2 + 1); ++line)
                     __builtin_prefetch(fetch + 64 * line, 0, 2);
+                if constexpr (ROWS <= 2) start_later_page(fetch);
 #pragma GCC unroll 8
                 for (int word = 0; word < WORDS; ++word) {
                     Words codes[VECTORS];
