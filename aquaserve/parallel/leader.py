@@ -14,10 +14,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from aquaserve.parallel.peers import Peers
+from aquaserve.parallel.peers import MakeSum, Peers
 from aquaserve.parallel.processes import Followers
 from aquaserve.parallel.share import Share
-from aquaserve.parallel.shared_sum import abandon
 from aquaserve.system import logs
 from aquaserve.system.errors import UserError
 from aquaserve.system.machine import usable_cores
@@ -42,7 +41,7 @@ class Order(NamedTuple):
 class Leader(Peers):
     """Worker 0. Worker r has GPU r, or else an equal share of the cores."""
 
-    def __init__(self, workers: int, *, on_gpu: bool) -> None:
+    def __init__(self, workers: int, make_sum: MakeSum, *, on_gpu: bool) -> None:
         super().__init__(Share(0, workers))
         if sys.platform != "linux":
             raise UserError("--tensor-parallel-size above 1 needs Linux.")
@@ -55,11 +54,11 @@ class Leader(Peers):
         self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
         self._memory = memory = os.memfd_create("aquaserve sums")
         files = self._meeting.fileno(), memory
-        self.followers = Followers(workers - 1, files, lambda: abandon(memory), _give_up if on_gpu else lambda _: None)
+        self.followers = Followers(workers - 1, files, lambda: _abandon(memory), _give_up if on_gpu else lambda _: None)
         torch.set_num_threads(max(min(self._threads, usable_cores()) // workers, 1))
         try:
             self.ask(int)  # they have all started
-            self.run(self.join, *files, torch.cuda.get_per_process_memory_fraction() if on_gpu else 0)
+            self.run(self.join, *files, torch.cuda.get_per_process_memory_fraction() if on_gpu else 0, make_sum)
         except BaseException:
             self.close()
             raise
@@ -147,6 +146,11 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> int | None:
         return self._numbers.get(id(value))
+
+
+def _abandon(memory: int) -> None:
+    """Makes every worker that waits for another's part of a sum raise, now and later."""
+    os.pwrite(memory, b"\1", 0)
 
 
 def _give_up(reason: str) -> None:

@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aquaserve.parallel.share import WHOLE, Share
-from aquaserve.parallel.shared_sum import SharedSum
 
 T = TypeVar("T")
+Sum = Callable[[Tensor], None]
+MakeSum = Callable[[int, int, int], Sum]  # from a shared file's descriptor, the rank and the number of workers
 
 _PATIENCE = timedelta(days=1)  # of a collective. Hangs are for the watching thread and --stall-seconds to find.
 
@@ -30,9 +31,9 @@ class Peers:
         self.share, (self.rank, self.workers) = share, share
         self.calls, self.bytes = Counter[str](), Counter[str]()  # by collective: how many, and what this worker put in
         self._group: Any = None
-        self._shared_sum: SharedSum | None = None
+        self._shared_sum: Sum | None = None
 
-    def join(self, meeting: int, memory: int, gpu_share: float) -> None:
+    def join(self, meeting: int, memory: int, gpu_share: float, make_sum: MakeSum) -> None:
         """Connects to the others through two file descriptors: by NCCL if it may take a share of a GPU, or else by
         gloo and shared memory.
 
@@ -48,7 +49,7 @@ class Peers:
         else:
             self._group = dist.ProcessGroupGloo(store, self.rank, self.workers, _PATIENCE)
             with suppress(ImportError):  # of the C++ kernels, whose absence start-up has warned of
-                self._shared_sum = SharedSum(memory, self.rank, self.workers)
+                self._shared_sum = make_sum(memory, self.rank, self.workers)
         # Each kind of collective connects at its first use, and takes memory then, which a cache's size must allow for.
         self.all_reduce(trial := torch.zeros(self.workers, device=device))
         self.broadcast(self.all_to_all(trial, [1] * self.workers, [1] * self.workers))

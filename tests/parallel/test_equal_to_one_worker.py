@@ -14,6 +14,7 @@ from aquaserve.config.settings import EngineConfig, ModelConfig
 from aquaserve.config.speculation import SpeculativeConfig
 from aquaserve.engine.engine import Engine
 from aquaserve.evaluation.fp8 import simulate_fp8
+from aquaserve.kernels.cpu.shared_sum import SharedSum
 from aquaserve.kv_cache import budget
 from aquaserve.models.layers.early_stopping import EarlyStopping
 from aquaserve.models.loading.model import Model, load_model
@@ -48,7 +49,7 @@ KINDS = {
 
 @pytest.fixture(scope="module", params=[2, 4])
 def workers(request):
-    with closing(Leader(request.param, on_gpu=False)) as leader:
+    with closing(Leader(request.param, SharedSum, on_gpu=False)) as leader:
         yield leader
 
 

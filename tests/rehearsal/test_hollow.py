@@ -16,6 +16,7 @@ import torch
 from aquaserve.config.paging import PAGE
 from aquaserve.config.settings import CACHE_MODES, EngineConfig, ModelConfig
 from aquaserve.engine.engine import Engine
+from aquaserve.kernels.cpu.shared_sum import SharedSum
 from aquaserve.kernels.layout import Heads
 from aquaserve.kernels.transfer import upload
 from aquaserve.models.decoder import Decoder
@@ -78,7 +79,7 @@ def test_once_started_no_mode_blocks_or_pins_memory_and_long_prompts_reach_torch
 
 def by_several_workers(gpu, folder):
     """Its long replies fill pages, whose records are encoded beside the steps."""
-    with closing(Leader(2, on_gpu=True)) as peers:
+    with closing(Leader(2, SharedSum, on_gpu=True)) as peers:
         engine = start(folder, peers=peers, kv_cache_memory_bytes=None, kv_host_memory_bytes=2**24)
         tally = serve(gpu, engine)
         engine.runner.peers.run(engine.runner.cache.settle)
@@ -171,6 +172,7 @@ def test_a_planted_fault_is_caught(rehearse, tmp_path, fault, refusal, counted):
     assert faults[0].startswith(refusal) if refusal else not faults
 
 
+@pytest.mark.long
 def test_a_step_of_an_8b_model_has_at_most_20_launches_and_no_blocking_copy(pytestconfig):
     command = [sys.executable, pytestconfig.rootpath / "benchmarks" / "launches.py", "--json"]
     rows = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)

@@ -10,6 +10,7 @@ import torch
 from aquaserve.config.settings import ModelConfig
 from aquaserve.kernels.backend import Backend
 from aquaserve.kernels.choose import best_device, choose_backend, gpu_bytes
+from aquaserve.kernels.cpu.shared_sum import SharedSum
 from aquaserve.kv_cache.bundle import Bundle, load_bundle
 from aquaserve.models.decoder import Decoder, head_is_tied
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -87,7 +88,7 @@ def start_workers(config: ModelConfig) -> Peers:
         return Peers()
     if on_gpu := not runs_on_cpu(config):
         _check_gpus(config.tensor_parallel_size)
-    return Leader(config.tensor_parallel_size, on_gpu=on_gpu)
+    return Leader(config.tensor_parallel_size, SharedSum, on_gpu=on_gpu)
 
 
 def backend_of(kernels: str, peers: Peers) -> Backend:

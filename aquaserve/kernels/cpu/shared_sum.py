@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class SharedSum:
+    """Overwrites a tensor with the sum of all workers'. It raises once the first byte of their file is set."""
+
     def __init__(self, file: int, rank: int, workers: int) -> None:
         """`file` is the descriptor of one that all workers have, and that started empty."""
         from aquaserve.kernels.cpu import _native
@@ -21,8 +23,3 @@ class SharedSum:
         self._sum(values, values.numel())
         if values is not x:
             x.copy_(values)
-
-
-def abandon(file: int) -> None:
-    """Makes every worker that waits for another raise, now and later."""
-    os.pwrite(file, b"\1", 0)
