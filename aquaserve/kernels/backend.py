@@ -213,7 +213,7 @@ class HotCopyOps(DeviceOps):
             return [tensor.to(self.device).contiguous() for tensor in tensors]
 
         keys, values = (HotBasis(*moved(b.widths, b.analyse, b.synthesize)) for b in (code.keys, code.values))
-        return HotCode(code.layer, keys, values, *moved(code.mean, code.places))
+        return HotCode(code.layer, keys, values, *moved(code.mean, code.places), reach=code.reach)
 
     def pack_hot_codes(self, codes: Sequence[HotCode]) -> list[HotCode]:
         """As `pack_hot_code`, for all of a group's layers, so that `encode_hot_layers` can take them."""

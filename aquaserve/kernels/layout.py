@@ -7,7 +7,7 @@ Shapes use these letters everywhere:
     E  experts in a layer      K  experts that a token uses
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -165,7 +165,7 @@ class HotBasis:
 
         z    = (x − mean) @ analyse
         s    = HOT_STEPS[width] · z
-        step = the root mean square of s, or its largest size over HOT_REACH if that is more, rounded to fp16
+        step = the root mean square of s, or its largest size over HotCode.reach if that is more, rounded to fp16
         code = ⌊z / step⌋ + 2^(width − 1), clamped to 0 … 2^width − 1
         x̂    = mean + step · (code − (2^width − 1) / 2) @ synthesize
 
@@ -200,6 +200,7 @@ class HotCode:
     values: HotBasis
     mean: Tensor  # fp32 [C]: the values'
     places: Tensor  # int32 [J, 2]: which of a page's blocks holds each head's slab, and its first byte (128 divides it)
+    reach: float = field(default=HOT_REACH, kw_only=True)  # the same in all of a model's layers
 
     def slab_bytes(self) -> list[int]:
         """The size of each head's hot slab."""

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from aquaserve.config.paging import HALF_PAGE
-from aquaserve.kernels.layout import BAND, HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
+from aquaserve.kernels.layout import BAND, HOT_REACH, HOT_STEPS, MAX_WIDTH, Code, Heads, HotBasis, HotCode, LayerCode
 from aquaserve.system.atomic import replacing
 from aquaserve.system.errors import UserError
 
@@ -108,8 +108,8 @@ def bundle_digest(bundle: Bundle) -> str:
     return _checksum(bundle.fingerprint, tensors | {"grids": parts[0].grids})
 
 
-def unplaced_hot_code(layer: int, keys: HotBasis, values: HotBasis, mean: Tensor) -> HotCode:
-    return HotCode(layer, keys, values, mean, torch.zeros(len(keys.analyse), 2, dtype=torch.int32))
+def unplaced_hot_code(layer: int, keys: HotBasis, values: HotBasis, mean: Tensor, reach: float = HOT_REACH) -> HotCode:
+    return HotCode(layer, keys, values, mean, torch.zeros(len(keys.analyse), 2, dtype=torch.int32), reach=reach)
 
 
 def save_bundle(bundle: Bundle, path: Path) -> None:
@@ -140,6 +140,7 @@ def _from_version_1(fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 
 def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
     codes, hot, statistics, offset = [], [], [], 0
+    reach = math.inf if fields["version"] == 1 else HOT_REACH  # as when its losses were measured
     for layer in range(fields["layers"]):
         parts, bases, heads = [], [], []
         for at in (f"layers.{layer}.{half}." for half in HALVES):
@@ -149,7 +150,7 @@ def _assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
             heads.append(HeadStatistics(tensors[at + "covariance"], tensors[at + "fisher"]))
             offset += parts[-1].nbytes
         codes.append(LayerCode(layer, *parts))
-        hot.append(unplaced_hot_code(layer, bases[0], bases[1], parts[1].mean))
+        hot.append(unplaced_hot_code(layer, bases[0], bases[1], parts[1].mean, reach))
         statistics.append((heads[0], heads[1]))
     losses = {path: Loss(**loss) for path, loss in fields["losses"].items()}
     named = {name: fields[name] for name in _NAMED}

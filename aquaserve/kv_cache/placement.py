@@ -167,7 +167,8 @@ def _own_hot_code(layer: int, slices: Sequence[HotCode], heads: int, share: Shar
         )
         for bases in ([code.keys for code in slices], [code.values for code in slices])
     )
-    return unplaced_hot_code(layer, keys, values, _own_heads([code.mean for code in slices], heads, share))
+    mean = _own_heads([code.mean for code in slices], heads, share)
+    return unplaced_hot_code(layer, keys, values, mean, slices[0].reach)
 
 
 def _own_means(layer: int, slices: Sequence[LayerCode], heads: int, share: Share) -> LayerCode:

@@ -1,5 +1,8 @@
 """The checks must be able to fail: each of these back ends has one small fault."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -67,7 +70,9 @@ def test_a_faulty_kernel_is_named(kernel, spoil):
     assert any(result.kernel.startswith(kernel) and not result.passed for result in results(backend))
 
 
-def test_a_hot_copy_that_clips_a_lopsided_token_is_named(monkeypatch):
-    monkeypatch.setattr("aquaserve.kernels.reference.hot.HOT_REACH", 100)
-    failed = [result.kernel for result in results(ReferenceBackend(torch.device("cpu"))) if not result.passed]
+def test_a_hot_copy_that_clips_a_lopsided_token_is_named():
+    backend = ReferenceBackend(torch.device("cpu"))
+    sound = backend.pack_hot_code
+    backend.pack_hot_code = lambda code: replace(sound(code), reach=math.inf)
+    failed = [result.kernel for result in results(backend) if not result.passed]
     assert failed == ["encode_hot: a lopsided token"]

@@ -161,4 +161,6 @@ def add_cpu_operands(code: HotCode) -> PackedHotCode:
     keys, steps = code.keys, (code.keys.steps(), code.values.steps())
     from_keys = torch.stack([_left_operand(head) for head in keys.analyse.float()])
     from_queries = keys.synthesize.mT.contiguous()
-    return PackedHotCode(code.layer, keys, code.values, code.mean, code.places, *steps, from_keys, from_queries)
+    return PackedHotCode(
+        code.layer, keys, code.values, code.mean, code.places, *steps, from_keys, from_queries, reach=code.reach
+    )

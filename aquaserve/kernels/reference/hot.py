@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aquaserve.config.paging import PAGE, SINKS
-from aquaserve.kernels.layout import BAND, HOT_REACH, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
+from aquaserve.kernels.layout import BAND, ExactPages, HotBasis, HotCode, HotPages, PartialAttention
 from aquaserve.kernels.reference import exact
 from aquaserve.kernels.worklist import Worklist
 
@@ -46,10 +46,10 @@ def _unpack(words: Tensor, width: int) -> Tensor:
     return (words[:, None] >> _shifts(width, words.device) & 2**width - 1).flatten(0, 1)
 
 
-def _write(x: Tensor, basis: HotBasis, head: int, half: _Half) -> None:
+def _write(x: Tensor, basis: HotBasis, head: int, half: _Half, reach: float) -> None:
     z = x @ basis.analyse[head].float()
     squares = (z * basis.steps()[head]).square()
-    half.steps[:] = torch.maximum(squares.mean(1), squares.amax(1) / HOT_REACH**2).sqrt().clamp(max=_FP16_MAX)
+    half.steps[:] = torch.maximum(squares.mean(1), squares.amax(1) / reach**2).sqrt().clamp(max=_FP16_MAX)
     levels = (z / half.steps.float().clamp(min=1e-30)[:, None]).floor()
     for (width, words), band in zip(half.bands, levels.split(BAND, 1), strict=True):
         codes = (band + 2 ** (width - 1)).clamp(0, 2**width - 1).int()
@@ -77,8 +77,8 @@ def encode(hot: HotPages, work: Worklist, code: HotCode, source: ExactPages, sou
         for head, (keys, values) in enumerate(zip(k.split(size, 1), v.split(size, 1), strict=True)):
             mean, key_half, value_half = _slab(hot, code, item.target, head)
             mean[:] = means.split(size)[head]
-            _write(keys, code.keys, head, key_half)
-            _write(values, code.values, head, value_half)
+            _write(keys, code.keys, head, key_half, code.reach)
+            _write(values, code.values, head, value_half, code.reach)
 
 
 def read(hot: HotPages, code: HotCode, entry: int) -> tuple[Tensor, Tensor]:

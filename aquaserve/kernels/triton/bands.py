@@ -7,6 +7,7 @@ each. So the kernels don't branch, and only the narrow words cross the memory bu
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,7 @@ def pack_codes(codes: Sequence[HotCode], device: torch.device) -> list[HotCode]:
         stacked(map(_quads, codes)),
         stacked(torch.stack([code.keys.steps(), code.values.steps()], 1) for code in codes),
     )
-    return list(map(BandedCode, *fields))
+    return list(map(partial(BandedCode, reach=codes[0].reach), *fields))
 
 
 def _quads(code: HotCode) -> Tensor:

@@ -11,7 +11,6 @@ from aquaserve.kernels import layout, worklist
 PAGE = tl.constexpr(paging.PAGE)
 HALF_PAGE = tl.constexpr(paging.HALF_PAGE)
 BAND = tl.constexpr(layout.BAND)
-HOT_REACH = tl.constexpr(layout.HOT_REACH)
 SINKS = tl.constexpr(paging.SINKS)
 UNSEEN = tl.constexpr(layout.UNSEEN)
 TAPS, STATE_COLUMNS = tl.constexpr(layout.TAPS), tl.constexpr(layout.STATE_COLUMNS)

@@ -8,7 +8,7 @@ import triton.language as tl
 from aquaserve.kernels.layout import ExactPages, HotCode, HotPages
 from aquaserve.kernels.triton.arithmetic import change_basis, saturate
 from aquaserve.kernels.triton.bands import banded, find_band
-from aquaserve.kernels.triton.constants import BAND, HOT_ENCODE, HOT_REACH, PAGE, SINKS
+from aquaserve.kernels.triton.constants import BAND, HOT_ENCODE, PAGE, SINKS
 from aquaserve.kernels.triton.slabs import find_slab
 from aquaserve.kernels.worklist import Worklist
 
@@ -46,7 +46,7 @@ def _encode_half(
     places: tl.tensor, mean: tl.tensor, analyse: tl.tensor, bands: tl.tensor, steps: tl.tensor,
     layer: int, source_layer: int,
     J: tl.constexpr, D: tl.constexpr, page_stride: int, parts: int, block_stride: int,
-    hot_parts: int, VALUES: tl.constexpr,
+    hot_parts: int, reach: float, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Codes one head's keys, or its values."""
     head = tl.program_id(1)
@@ -72,7 +72,7 @@ def _encode_half(
     z = change_basis(x, analyse + (head * D + tl.arange(0, D)[:, None]) * D, d)
     bands += (2 * head + VALUES) * (D // 4)
     scaled = z * tl.load(steps + (2 * head + VALUES) * D + d)
-    step = tl.maximum(tl.sqrt(tl.sum(scaled * scaled, 1) / D), tl.max(tl.abs(scaled), 1) / HOT_REACH)
+    step = tl.maximum(tl.sqrt(tl.sum(scaled * scaled, 1) / D), tl.max(tl.abs(scaled), 1) / reach)
     step = saturate(step[:, None], tl.float16)
     tl.store(halves + D + VALUES * PAGE + token, step)
 
@@ -92,7 +92,7 @@ def _encode_hot(
     places: tl.tensor, mean: tl.tensor, for_keys: tl.tensor, for_values: tl.tensor, bands: tl.tensor, steps: tl.tensor,
     layer: int, source_layer: int,
     J: tl.constexpr, D: tl.constexpr, page_stride: int, parts: int, block_stride: int,
-    hot_parts: int,
+    hot_parts: int, reach: float,
 ) -> None:  # fmt: skip
     """The grid's last axis runs over keys and values, and then over layers, whose codes are stacked."""
     item, later = work + tl.program_id(0) * HOT_ENCODE.stride, tl.program_id(2) // 2
@@ -107,7 +107,7 @@ def _encode_hot(
             analyse = (for_values if values else for_keys) + later * (J * D * D)
             _encode_half(
                 pages, table, arena, hot_table, item, places, mean, analyse, bands, steps,
-                layer + later, source_layer + later, J, D, page_stride, parts, block_stride, hot_parts, values,
+                layer + later, source_layer + later, J, D, page_stride, parts, block_stride, hot_parts, reach, values,
             )  # fmt: skip
 
 
@@ -120,7 +120,7 @@ def encode(
     _encode_hot[(len(work), heads.kv, 2 * layers)](
         pages, source.table, hot.arena, hot.table, work.data, code.places, code.mean, code.keys.analyse,
         code.values.analyse, code.bands, code.steps, code.layer, source_layer, heads.kv, heads.size,
-        pages.stride(0), source.table.stride(0), hot.arena.stride(0), hot.table.stride(0),
+        pages.stride(0), source.table.stride(0), hot.arena.stride(0), hot.table.stride(0), code.reach,
         num_warps=max(heads.size // 16, 8),
     )  # fmt: skip
 

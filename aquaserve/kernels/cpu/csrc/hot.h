@@ -11,7 +11,6 @@ namespace aquaserve {
 namespace {
 
 constexpr float INT16_LIMIT = 32767;  // times 255, MAX_HEAD times over, it still fits an int32
-constexpr float HOT_REACH = 3.5f;     // as in layout.py
 constexpr float LN_2 = 0.69314718f;
 
 // The parts of one head's share of a hot copy. layout.HotCode describes them.
@@ -31,8 +30,8 @@ INLINE HotSlab hot_slab(const HotPages& hot, const HotCode& code, int entry, int
 INLINE Vec square(Vec x) { return x * x; }
 
 // Stores the steps for tokens with these sums of squares and these largest squares, and returns their inverses.
-INLINE Vec keep_steps(Vec squares, Vec largest, int size, Half* steps) {
-    squares = max(squares / float(size), largest / (HOT_REACH * HOT_REACH));
+INLINE Vec keep_steps(Vec squares, Vec largest, int size, float reach, Half* steps) {
+    squares = max(squares / float(size), largest / (reach * reach));
     for (int lane = 0; lane < LANES; ++lane) squares[lane] = sqrtf(squares[lane]);
     put(steps, min(squares, splat(65504.f)));
     return 1 / max(load(steps), splat(1e-30f));
@@ -58,7 +57,7 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
             const Vec own = square(load(z[i] + t) * code.key_steps[head * size + i]);
             squares += own, largest = max(largest, own);
         }
-        const Vec inverse = keep_steps(squares, largest, size, to.key_steps + t);
+        const Vec inverse = keep_steps(squares, largest, size, code.reach, to.key_steps + t);
         for (int i = 0; i < size; ++i) put(z[i] + t, load(z[i] + t) * inverse);
     }
     to.keys.each([&](int first, int width, uint32_t* words) { pack_codes(z[first], RUN, BAND, PAGE, width, words); });
@@ -80,7 +79,7 @@ void encode_head(const T* slab, const HotSlab& to, const HotCode& code, int head
             }
             squares[lane] = sum_of(sum), largest[lane] = max_of(most);
         }
-        const Vec inverse = keep_steps(squares, largest, size, to.value_steps + t);
+        const Vec inverse = keep_steps(squares, largest, size, code.reach, to.value_steps + t);
         for (int lane = 0; lane < LANES; ++lane)
             for (float *at = turned + (t + lane) * size, *end = at + size; at < end; at += LANES)
                 put(at, load(at) * inverse[lane]);

@@ -156,6 +156,7 @@ struct HotCode {
     const float *key_steps, *value_steps, *from_keys, *mean;
     const uint16_t *from_queries, *from_values, *to_values;
     const int32_t* places;
+    float reach;
 };
 struct HotPages {
     Heads heads;

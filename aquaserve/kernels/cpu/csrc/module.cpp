@@ -125,7 +125,7 @@ HotCode read(handle h, As<HotCode>) {
     return {
         c["layer"],     c["keys"]["widths"], c["values"]["widths"], c["key_steps"],         c["value_steps"],
         c["from_keys"], c["mean"],           c["from_queries"],     c["values"]["analyse"], c["values"]["synthesize"],
-        c["places"]};
+        c["places"],    c["reach"]};
 }
 Recurrence read(handle h, As<Recurrence>) {
     const Any r = any(h);
