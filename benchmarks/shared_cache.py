@@ -2,7 +2,8 @@
 
     python benchmarks/shared_cache.py [MODEL] [--workers N] [--enable-expert-parallel]
 
-The model is asked for a fact from the first pages of a long prompt. The exit status is 1 if a check fails.
+The model is asked for a fact from the first pages of a long prompt. Pages from disk are rebuilt, which can change an
+answer, so the workers are held to one worker that has also read them from there. The exit status is 1 if a check fails.
 """
 
 import sys
@@ -38,9 +39,11 @@ def main() -> int:
         flags += [f"--kv-bundle={args.kv_bundle}"] * bool(args.kv_bundle) + ["--max-model-len=4096"]
         answer, tokens, cached = ask(*flags)
         verdicts.check(FACT in answer and not cached, f"One worker, with {cached} of {tokens} cached: {answer!r}")
+        wanted, tokens, on_disk = ask(*flags)
+        verdicts.check(on_disk > tokens / 2, f"One worker again, with {on_disk} of {tokens} cached: {wanted!r}")
         answer, tokens, cached = ask(*flags, f"-tp={args.workers}", *["-ep"] * args.enable_expert_parallel)
         finding = f"{args.workers} workers, with {cached} of {tokens} cached: {answer!r}"
-        verdicts.check(FACT in answer and cached > tokens / 2, finding)
+        verdicts.check((answer, cached) == (wanted, on_disk), finding)
     return int(verdicts.missed)
 
 
