@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -56,8 +56,19 @@ def _fit_bundle(
     return Bundle(*named, codes, hot, statistics, slices=slices)
 
 
-def _with_losses(model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], limit: float | None) -> Bundle:
-    """Gives each path its worst loss on any of the texts. It stops after one on which a path passes the `limit`."""
+def _nats(losses: Mapping[str, Loss]) -> dict[str, float]:
+    return {path: loss.nats for path, loss in losses.items()}
+
+
+def _wider(settings: CalibrationConfig, widths: Widths, losses: Mapping[str, Loss]) -> Widths | None:
+    """The widths to try next, unless these losses will do or the user has fixed the bits."""
+    return None if settings.bits else widen(settings.method, widths, _nats(losses), settings.max_loss)
+
+
+def _with_losses(
+    model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], settings: CalibrationConfig, widths: Widths
+) -> Bundle:
+    """Gives each path its worst loss on any of the texts. It stops after one which shows that it must be widened."""
     losses: dict[str, Loss] = {}
     readers = streamed_readers(model, bundle)
     with stage("loss", sum(work_of(readers, rows) for rows in texts)) as advance:
@@ -66,7 +77,7 @@ def _with_losses(model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], limi
                 if path != "exact":
                     log.info("%s, %.2f bits: %s", path, found.bits, found.loss)
                     losses[path] = max(found.loss, losses.get(path, found.loss), key=lambda loss: loss.nats)
-            if limit and paths_over_limit({path: loss.nats for path, loss in losses.items()}, limit):
+            if _wider(settings, widths, losses):
                 break
     return replace(bundle, losses=losses)
 
@@ -81,23 +92,23 @@ def calibrate_on(
     """Fits a bundle to two or more rows of token ids. The loss is measured on the last, held out, and on `long`."""
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
     workspace = workspace.given(rows.numpy().tobytes())
-    texts = [rows[-held_out:].tolist(), *[[long]] * bool(long)]
-    widths, limit = first_widths(method, settings.bits), None if settings.bits else settings.max_loss
+    tries = workspace.given(repr((settings.bits, settings.max_loss)).encode())  # which decide where measuring stops
+    texts = [*[[long]] * bool(long), rows[-held_out:].tolist()]  # the long text tends to lose more, so it goes first
+    widths = first_widths(method, settings.bits)
     bundle: Bundle | None = None
     with ExitStack() as stack:
         captured = cache(lambda: stack.enter_context(capture(model.path, rows[:-held_out], workspace)))
         while True:
             name, narrower = f"{method}-{widths.record:g}-{widths.hot:g}", bundle
-            if not (bundle := workspace.load_bundle(name, model)):
-                workspace.save_bundle(name, bundle := _fit_bundle(model, captured, method, widths, narrower))
+            if not (bundle := tries.load_bundle(name, model)):
+                tries.save_bundle(name, bundle := _fit_bundle(model, captured, method, widths, narrower))
             if not bundle.losses:
-                workspace.save_bundle(name, bundle := _with_losses(model, bundle, texts, limit))
-            lost = {path: loss.nats for path, loss in bundle.losses.items()}
-            if not limit or not (wider := widen(method, widths, lost, limit)):
+                tries.save_bundle(name, bundle := _with_losses(model, bundle, texts, settings, widths))
+            if not (wider := _wider(settings, widths, bundle.losses)):
                 break
-            log.info("That leaves too little room under %.2f%%, so it will be widened.", 100 * limit)
+            log.info("That leaves too little room under %.2f%%, so it will be widened.", 100 * settings.max_loss)
             widths = wider
-    if failing := paths_over_limit(lost, settings.max_loss):
+    if failing := paths_over_limit(_nats(bundle.losses), settings.max_loss):
         percent, paths = 100 * settings.max_loss, ", ".join(failing)
         log.warning("At --kv-bits %g, more than %.2f%% is lost by: %s.", bundle.bits, percent, paths)
     return bundle

@@ -34,9 +34,18 @@ def paths_over_limit(lost: Mapping[str, float], max_loss: float) -> list[str]:
     return [path for path, nats in lost.items() if not nats <= math.log1p(max_loss)]
 
 
-def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: float) -> Widths | None:
-    """The next widths to try, or None if these will do. Raises UserError if even the widest would not."""
-    if not (failing := paths_over_limit(lost, AIM * max_loss)):
+def _at_best(lost: Mapping[str, float], widths: Widths, wider: Widths) -> dict[str, float]:
+    """The least that each path could lose at the `wider` widths. A bit more cuts a form's loss by 4 at best."""
+    forms = {
+        name: lost[name] * 4 ** (now - then) for name, now, then in zip(Widths._fields, widths, wider, strict=True)
+    }
+    both = lost["record"] + lost["hot"]
+    return forms | {"rebuilt": lost["rebuilt"] * sum(forms.values()) / both if both else lost["rebuilt"]}
+
+
+def _one_step(method: str, widths: Widths, lost: Mapping[str, float], max_loss: float) -> Widths | None:
+    """Widens the forms that are to blame, or returns None if there are none or they are at their widest."""
+    if not (failing := paths_over_limit(lost, max_loss)):
         return None
     ladders = {"record": RECORD_BITS[method], "hot": HOT_BITS}
     wider = {name: [bits for bits in ladder if bits > getattr(widths, name)] for name, ladder in ladders.items()}
@@ -44,19 +53,26 @@ def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: floa
     if not chosen:  # only the rebuilt copy fails. It has the errors of both forms, so the larger is cut.
         chosen = sorted(filter(wider.get, ladders), key=lost.__getitem__)[-1:]
     if not chosen or not all(wider[name] for name in chosen):
-        if not paths_over_limit(lost, max_loss):
-            return None
-        worst = max(failing, key=lost.__getitem__)
-        raise UserError(
-            f"No width keeps the loss within {max_loss:.2%}: the {worst} path still loses "
-            f"{math.expm1(lost[worst]):.2%}. "
-            "Raise --kv-max-loss, accept a width with --kv-bits, calibrate on your own text with --data, "
-            f"{'use --kv-method fisher, ' * (method == 'paper')}or serve with --kv-cache exact."
-        )
+        return None
+    return widths._replace(**{name: wider[name][0] for name in chosen})
 
-    def step(name: str) -> float:
-        """The form's next width. A bit more cuts the loss by 4 at best, so widths that fall short are skipped."""
-        enough = getattr(widths, name) + math.log(lost[name] / math.log1p(AIM * max_loss), 4) if name in failing else 0
-        return next((bits for bits in wider[name] if bits >= enough), wider[name][-1])
 
-    return widths._replace(**{name: step(name) for name in chosen})
+def widen(method: str, widths: Widths, lost: Mapping[str, float], max_loss: float) -> Widths | None:
+    """The next widths to try, or None if these will do. Raises UserError if even the widest would not.
+
+    Each try reads the held-out text four times, so widths that would fall short even at best are skipped.
+    """
+    wider = widths
+    while step := _one_step(method, wider, _at_best(lost, widths, wider), AIM * max_loss):
+        wider = step
+    if wider != widths:
+        return wider
+    if not (failing := paths_over_limit(lost, max_loss)):
+        return None
+    worst = max(failing, key=lost.__getitem__)
+    raise UserError(
+        f"No width keeps the loss within {max_loss:.2%}: the {worst} path still loses "
+        f"{math.expm1(lost[worst]):.2%}. "
+        "Raise --kv-max-loss, accept a width with --kv-bits, calibrate on your own text with --data, "
+        f"{'use --kv-method fisher, ' * (method == 'paper')}or serve with --kv-cache exact."
+    )

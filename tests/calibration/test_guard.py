@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -17,16 +18,22 @@ ROWS = torch.randint(301, (7, 512), generator=torch.Generator().manual_seed(0)).
     [
         ((0.004, 0.003, 0.007), None),
         ((0.005, 0.004, 0.009), (2.25, 5.25)),
-        ((0.011, 0.004, 0.015), (2.25, 5.25)),
+        ((0.0085, 0.001, 0.0095), (2.25, 5.25)),
+        ((0.011, 0.004, 0.015), (3.0, 5.25)),
         ((0.004, 0.011, 0.015), (2.0, 6.0)),
-        ((0.007, 0.005, 0.012), (2.25, 5.25)),
+        ((0.007, 0.005, 0.012), (2.25, 6.0)),
         ((0.005, 0.007, 0.012), (2.0, 6.0)),
-        ((0.1, 0.011, 0.1), (4.0, 6.0)),
+        ((0.1, 0.011, 0.1), (6.0, 6.0)),
         ((math.nan, 0.004, math.nan), (8.0, 5.25)),
     ],
 )
 def test_only_what_loses_too_much_is_widened(kl, wider):
     assert widen("fisher", Widths(2.0, 5.25), dict(zip(("record", "hot", "rebuilt"), kl, strict=True)), 0.01) == wider
+
+
+def test_both_forms_are_widened_at_once_if_neither_alone_could_mend_the_rebuilt_copy():
+    olmo2 = {"record": 0.0054, "hot": 0.0079, "rebuilt": 0.0132}
+    assert widen("fisher", Widths(1.5, 3.5), olmo2, 0.01) == (1.75, 4.0)
 
 
 def test_the_widest_need_only_meet_the_limit():
@@ -49,6 +56,16 @@ def test_the_narrowest_widths_are_kept_if_they_will_do_and_a_long_text_can_overr
     wider = calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=limit), long=long)
     assert sum(sum(c.slab_bytes()) for c in wider.hot) > sum(sum(c.slab_bytes()) for c in bundle.hot)
     assert wider.losses["rebuilt"].context == 1000
+
+
+def test_widths_that_fail_on_the_long_text_are_not_measured_on_the_other(tiny, caplog):
+    caplog.set_level("INFO", "aquaserve")
+    calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=0.5), long=ROWS.flatten()[:1000].tolist())
+    kl = float(re.search(r"rebuilt, .* KL ([\d.]+),.* context 1,000", caplog.text)[1])
+    caplog.clear()
+    calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=kl), long=ROWS.flatten()[:1000].tolist())
+    *failed, kept = caplog.text.split("will be widened")
+    assert failed and "context 512" not in failed[0] and "context 512" in kept and "context 1,000" in kept
 
 
 def test_a_rise_in_perplexity_counts_once_chance_cannot_explain_it():
