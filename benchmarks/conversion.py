@@ -6,7 +6,7 @@ python benchmarks/conversion.py SOURCE CONVERTED... --text FILE...
 import argparse
 import math
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import torch
 from torch import Tensor
@@ -58,9 +58,8 @@ def race(models: list[Model], names: list[str], row: list[int], rounds: int) -> 
             verdict("One stream", decode / speeds[0][0], 0.9)
             verdict("Prefill", prefill / speeds[0][1], 0.85)
             stages = [layer.w_down for layer in model.decoder.expert_layers()]
-            if counts := [stage.survivals for stage in stages if isinstance(stage, EarlyStopping)]:
-                total = torch.stack(counts).sum(0)
-                print(f"In {len(counts)} layers that stop early, {1 - total[-1] / total.sum():.1%} of experts go on.")
+            if stopped := [stage.stopped_share() for stage in stages if isinstance(stage, EarlyStopping)]:
+                print(f"In {len(stopped)} layers that stop early, {1 - mean(stopped):.1%} of experts go on.")
 
 
 def main() -> None:

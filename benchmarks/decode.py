@@ -65,14 +65,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     folder, ids = locate(args.model), prompt(args.context)
-    engines = {"aquaserve": Engine.load(ModelConfig(folder), EngineConfig(kv_cache_memory_bytes=2**28))}
-    ops = engines["aquaserve"].decoder.ops
+    engine = Engine.load(ModelConfig(folder), EngineConfig(kv_cache_memory_bytes=2**28))
+    ops = engine.decoder.ops
     print(ops.description)
 
-    runs: dict[str, Callable[[], float]] = {
-        name: partial(lambda engine: timed(engine, ids, OUTPUTS).decode_rate, engine)
-        for name, engine in engines.items()
-    }
+    runs: dict[str, Callable[[], float]] = {"aquaserve": lambda: timed(engine, ids, OUTPUTS).decode_rate}
     for dtype in ("bfloat16", "float32"):
         peer = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(ops.device)
         runs[f"transformers, {dtype}"] = partial(generate_rate, peer, ids)
@@ -82,13 +79,13 @@ def main() -> None:
             found[name].append(runs[name]())
     rates = {name: median(values) for name, values in found.items()}
 
-    read = {name: bytes_per_token(engine.decoder, args.context) for name, engine in engines.items()}
-    most = bandwidth(ops)
+    read, most = bytes_per_token(engine.decoder, args.context), bandwidth(ops)
     print(f"Memory bandwidth: {most / 1e9:.1f} GB/s")
     for name, rate in rates.items():
-        traffic = f"   {read[name] / 1e6:.0f} MB a token, {read[name] * rate / most:.0%} of it" if name in read else ""
-        print(f"{name:<24}{rate:>7.1f} tokens/s{traffic}")
-    verdict("Against transformers", rates["aquaserve"] / max(r for name, r in rates.items() if name not in engines), 2)
+        print(f"{name:<24}{rate:>7.1f} tokens/s")
+    ours = rates.pop("aquaserve")
+    print(f"aquaserve reads {read / 1e6:.0f} MB a token, {read * ours / most:.0%} of the bandwidth")
+    verdict("Against transformers", ours / max(rates.values()), 2)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from aquaserve.config.settings import ModelConfig
 from aquaserve.kernels.choose import best_device, limit_threads
 from aquaserve.kernels.reference.backend import ReferenceBackend
 from aquaserve.models.decoder import Decoder, head_is_tied
-from aquaserve.models.families.aoe import NOT_INHERITED, PARENTS, AoEConfig
+from aquaserve.models.families.aoe import PARENTS, AoEConfig, inherited_fields
 from aquaserve.models.families.registry import make_spec
 from aquaserve.models.layers.feed_forward import DenseMLP, RoutedMoE
 from aquaserve.models.loading.checkpoint import Checkpoint
@@ -138,9 +138,8 @@ def _plan(name: str, config: Any, spec: ModelSpec, checkpoint: Checkpoint, d_low
     kept = [key for key in kept if not key.endswith("rotary_emb.inv_freq")]
     expert = d_low * (d + ffn) + 2 * d * ffn
     parameters = sum(shapes[key].numel() for key in kept) + len(routed) * spec.selector.experts * expert
-    inherited = {field: value for field, value in config.to_dict().items() if field not in NOT_INHERITED}
     fields: dict[str, Any] = {
-        **inherited,
+        **inherited_fields(config),
         "architectures": ["AoEForCausalLM"],
         "parent_type": spec.family,
         "dtype": spec.dtype,

@@ -76,8 +76,7 @@ def _saved_by_stopping(block: AutonomousMoE, x: Tensor) -> int:
     if not (early := stop_early(block.ops, w_down, block.selector, block.ops.pack)):
         return 0
     early.choose(block.ops, x[:STOPPING_TOKENS], block.selector)
-    stopped = float(early.survivals[-1] / early.survivals.sum())
-    return round(stopped * w_down.numel()) - early.probe.data.numel()
+    return round(early.stopped_share() * w_down.numel()) - early.probe.data.numel()
 
 
 class _ModelRun:

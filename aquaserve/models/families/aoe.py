@@ -17,6 +17,11 @@ PARENTS = ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe", "g
 NOT_INHERITED = ("model_type", "architectures", "auto_map", "transformers_version", "_name_or_path")
 
 
+def inherited_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    """What a routed model's config and its AoE model's have in common."""
+    return {name: value for name, value in config.to_dict().items() if name not in NOT_INHERITED}
+
+
 class AoEConfig(PreTrainedConfig):
     """A Llama-like decoder with self-selecting experts. Fields named as in transformers mean what they do there."""
 
@@ -111,8 +116,7 @@ class AoEConfig(PreTrainedConfig):
     def parent_config(self, **changes: Any) -> PreTrainedConfig:
         """The config of a routed model of `parent_type` that is the same but for its experts."""
         assert self.parent_type
-        fields = {name: value for name, value in self.to_dict().items() if name not in NOT_INHERITED}
-        return AutoConfig.for_model(self.parent_type, **fields | changes)
+        return AutoConfig.for_model(self.parent_type, **inherited_fields(self) | changes)
 
     def with_own_experts(self, spec: ModelSpec) -> ModelSpec:
         """The same model with experts that select themselves wherever it has any."""

@@ -43,6 +43,10 @@ class EarlyStopping:
         low, stopped = self.activations(ops, x, selector)
         return low, ops.select(low, selector, None, stopped)
 
+    def stopped_share(self) -> float:
+        """Of the pairs of a token and an expert so far, the share that was spared W_down."""
+        return float(self.survivals[-1] / self.survivals.sum())
+
     def products(self) -> list[Product]:
         return [Product(self.probe), Product(self.w_down, source=ExpertInput.TOKEN, active=len(self.bounds.rest))]
 
