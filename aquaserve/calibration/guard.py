@@ -12,6 +12,9 @@ from aquaserve.system.errors import UserError
 RECORD_BITS = {"fisher": (1.5, 1.75, 2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "paper": (2.0, 3.0, 4.0)}
 # A block holds a sequence's sinks, which take half a bit a value of one page, so finer steps would be lost as padding.
 HOT_BITS = (3.5, 4.0, 4.5, 5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
+# The most by which a bit more divides a form's loss. A record gives the bit to the few components that it keeps, so
+# OLMo 2's loses 8 times less with it, and its hot copy 3.7 times.
+CUTS = {"record": 10, "hot": 4}
 
 AIM = 0.8  # of the limit. Other text loses more than calibration's: WikiText-2, with Granite, a quarter more.
 
@@ -35,10 +38,8 @@ def paths_over_limit(lost: Mapping[str, float], max_loss: float) -> list[str]:
 
 
 def _at_best(lost: Mapping[str, float], widths: Widths, wider: Widths) -> dict[str, float]:
-    """The least that each path could lose at the `wider` widths. A bit more cuts a form's loss by 4 at best."""
-    forms = {
-        name: lost[name] * 4 ** (now - then) for name, now, then in zip(Widths._fields, widths, wider, strict=True)
-    }
+    """The least that each path could lose at the `wider` widths."""
+    forms = {name: lost[name] / cut ** (getattr(wider, name) - getattr(widths, name)) for name, cut in CUTS.items()}
     both = lost["record"] + lost["hot"]
     return forms | {"rebuilt": lost["rebuilt"] * sum(forms.values()) / both if both else lost["rebuilt"]}
 
