@@ -12,9 +12,9 @@ from aquaserve.system.errors import UserError
 RECORD_BITS = {"fisher": (1.5, 1.75, 2.0, 2.25, 2.625, 3.0, 4.0, 6.0, 8.0), "paper": (2.0, 3.0, 4.0)}
 # A block holds a sequence's sinks, which take half a bit a value of one page, so finer steps would be lost as padding.
 HOT_BITS = (3.5, 4.0, 4.5, 5.25, 6.0, 7.0, 8.5)  # the last is 8 bits throughout
-# The most by which a bit more divides a form's loss. A record gives the bit to the few components that it keeps, so
-# OLMo 2's loses 8 times less with it, and its hot copy 3.7 times.
-CUTS = {"record": 10, "hot": 4}
+# The most by which a bit more divides a form's loss, as a rule. Bits go where they save most, so it can be over 4: it
+# is 8 for OLMo 2's records, and 5 for granite-4.0-350m's hot copies.
+CUTS = {"record": 10, "hot": 5}
 
 AIM = 0.8  # of the limit. Other text loses more than calibration's: WikiText-2, with Granite, a quarter more.
 
