@@ -561,6 +561,7 @@ def test_a_full_queue_gets_429_and_empties_when_its_clients_leave(server):
             clients.callback(client.close)
             client.request("POST", COMPLETIONS, json.dumps(body), {"Authorization": "Bearer one"})
         wait_until(lambda: unfinished() > 3500)
+        wait_until(lambda: server.total("vllm:num_requests_running"))  # all count as waiting until a step has ended
         refused = server.http.post(COMPLETIONS, json=body | {"max_tokens": 1})
         assert 0 < server.total("vllm:num_requests_running") <= 16
     assert refused.status_code == 429 and int(refused.headers["retry-after"]) > 0
