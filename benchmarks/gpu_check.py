@@ -22,6 +22,7 @@ def main() -> int:
     parser.add_argument(
         "--model", type=Path, help="the folder of a small chat model, without which `answers` is left out"
     )
+    parser.add_argument("--quantization", choices=("fp8", "int8", "int4"), help="for `load`, `stream` and `pool`")
     parser.add_argument("--profile", action="store_true", help="also list the dearest kernels of each load")
     parser.add_argument("--rehearse", action="store_true", help="run tiny shapes on the CPU, under the interpreter")
     args = parser.parse_args()
@@ -44,7 +45,7 @@ def main() -> int:
         parser.error(
             "--rehearse needs Triton 3.7 or later. The interpreter of 3.6 fails with recent versions of NumPy."
         )
-    scale = replace(REHEARSAL if args.rehearse else FULL, profile=args.profile)
+    scale = replace(REHEARSAL if args.rehearse else FULL, profile=args.profile, quantization=args.quantization)
     device = "a rehearsal on the CPU, whose times mean nothing" if args.rehearse else torch.cuda.get_device_name()
     print(f"{device}; torch {torch.__version__}, Triton {triton.__version__}\n\n{HEADER}", flush=True)
     report, rows = {"device": device, "torch": torch.__version__, "triton": triton.__version__}, []

@@ -55,6 +55,7 @@ class Scale:
     pool_bytes: int | None  # None for the engine's default
     loads: tuple[Load, ...]
     profile: bool = False
+    quantization: str | None = None  # of the whole model's weights
 
     @property
     def heads(self) -> Heads:

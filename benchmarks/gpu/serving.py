@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from aquaserve.kernels.choose import choose_backend
 from aquaserve.models.decoder import Decoder
 from aquaserve.models.loading.configs import read_spec
 from aquaserve.models.loading.model import Model
+from aquaserve.models.quantization.scheme import at_load
 from aquaserve.worker.request import Request, SamplingParams
 from gpu.dense import rotate
 from gpu.scale import Scale
@@ -40,7 +42,8 @@ class _Run(NamedTuple):
 def random_model(scale: Scale, folder: Path) -> Model:
     write_config(scale.shape, folder)
     tensors = random_tensors(scale.shape, scale.device)
-    return Model(Decoder(read_spec(folder), tensors, choose_backend(scale.kernels)), frozenset())
+    spec = replace(read_spec(folder), quantization=at_load(scale.quantization) if scale.quantization else None)
+    return Model(Decoder(spec, tensors, choose_backend(scale.kernels)), frozenset())
 
 
 def default_engine(scale: Scale, model: Model, form: str) -> Engine:
