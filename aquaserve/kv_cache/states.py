@@ -49,7 +49,8 @@ class RecurrentStates:
         self._segments.fill(segments, uploads)
 
     def prepare_largest(self, decodes: int, tokens: int, uploads: Uploads) -> None:
-        self._segments.fill([], uploads, decodes + min(tokens, SHORT_PROMPTS))
+        prompts = [StateSegment(0, tokens, -1, -1, -1, 0)] * bool(tokens)  # which reads and writes no state
+        self._segments.fill(prompts, uploads, decodes + min(tokens, SHORT_PROMPTS))
 
     def recurrence(self, layer: int, x: Tensor, gates: Tensor, weights: RecurrentWeights) -> Tensor:
         work = weights, self._states, self._segments, self._depths[layer]
