@@ -18,41 +18,46 @@ from aquaserve.kernels.triton.arithmetic import activate, dot
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin, prefetch
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.dequantize import arguments, load_quantized
+from aquaserve.kernels.triton.fragments import Slices, multiply_rows, thread_order
 
 
 class Tile(NamedTuple):
-    """The block sizes and options of a launch."""
+    """The block sizes and options of a launch that stages its weights in shared memory."""
 
     rows: int  # 1 multiplies in registers, and more on tensor cores
     columns: int  # rows of the weight that a program reads
     depth: int
     warps: int
     stages: int
-    ahead: int  # inputs whose weights a program fetches before the last kernel has ended
 
 
-# By the most rows that they take. The first of each serves where nothing has been tuned.
-CANDIDATES = {
+_AHEAD = tl.constexpr(1024)  # numbers or bytes in each row of weights, fetched before the last kernel has ended
+
+# By the most rows that they take. The first that suits serves where nothing has been tuned.
+CANDIDATES: dict[int, list[Tile | Slices]] = {
     1: [
-        Tile(1, 8, 512, 4, 3, 1024),
-        Tile(1, 2, 2048, 4, 1, 1024),
-        Tile(1, 4, 1024, 4, 1, 1024),
-        Tile(1, 8, 1024, 8, 1, 1024),
-        Tile(1, 16, 512, 8, 4, 1024),
-        Tile(16, 32, 256, 4, 4, 1024),
+        Slices(8, 16, 2, 4),
+        Slices(8, 32, 1, 8),
+        Tile(1, 8, 512, 4, 3),
+        Tile(1, 2, 2048, 4, 1),
+        Tile(1, 4, 1024, 4, 1),
+        Tile(1, 8, 1024, 8, 1),
     ],
-    16: [
-        Tile(16, 32, 256, 4, 4, 1024),
-        Tile(16, 16, 256, 2, 4, 1024),
-        Tile(16, 32, 128, 4, 6, 1024),
-        Tile(16, 64, 128, 4, 5, 1024),
-    ],
+    8: [Slices(8, 16, 2, 4), Slices(8, 32, 1, 8), Tile(16, 32, 256, 4, 4)],
+    16: [Slices(16, 32, 1, 8), Slices(16, 64, 1, 4), Tile(16, 32, 256, 4, 4), Tile(16, 64, 128, 4, 5)],
+    32: [Slices(32, 32, 1, 8), Slices(32, 32, 1, 4)],
 }
 
 
-def candidates(rows: int, matrix: Matrix) -> list[Tile]:
-    """The tiles worth trying on so many rows. Tensor cores take no fp32."""
-    tiles = [tile for tile in CANDIDATES[rows] if tile.rows == 1 or matrix.dtype.itemsize == 2]
+def candidates(rows: int, matrix: Matrix) -> list[Tile | Slices]:
+    """The tiles worth trying on so many rows. Tensor cores take no fp32, and Slices unpack codes the fastest."""
+    tiles = CANDIDATES[rows]
+    if matrix.dtype.itemsize > 2:
+        tiles = [tile for tile in tiles if tile.rows == 1]
+    elif isinstance(matrix, QuantizedMatrix):
+        tiles = [tile for tile in tiles if isinstance(tile, Slices)]
+    elif rows > 16:  # cuBLAS's
+        tiles = []
     return [tile._replace(columns=64) for tile in tiles] if INTERPRETED else tiles  # it pays for each program
 
 
@@ -61,37 +66,29 @@ def _load(pointers: tl.tensor, i: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.con
     return tl.load(pointers + i) if INPUTS % DEPTH == 0 else tl.load(pointers + i, i < INPUTS, 0.0)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _few_rows(
-    x: tl.tensor, gain: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    x_stride: int, residual_stride: int, count: int, eps: float, scale: float,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr,
-    PITCH: tl.constexpr, DEPENDENT: tl.constexpr,
-    units: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GRID: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
-    """MATRICES is 2 if gated. Then a tile's columns alternate between the two."""
-    RESULTS: tl.constexpr = COLUMNS // MATRICES
-    column, first = tl.arange(0, COLUMNS), tl.program_id(0) * RESULTS
-    source = column % MATRICES * OUTPUTS + tl.minimum(first + column // MATRICES, OUTPUTS - 1)
-    weights = weight + source.to(tl.int64)[:, None] * PITCH
-    let_next_begin(DEPENDENT)
-    if DEPENDENT and AHEAD:
-        prefetch(weights + tl.minimum(tl.arange(0, AHEAD // 64)[None, :] * 64, PITCH - 1))
-    await_previous(DEPENDENT)
+@triton.jit
+def _source(column: tl.tensor, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The weight's row for a column of this program's tile."""
+    output = tl.program_id(0) * (COLUMNS // MATRICES) + column // MATRICES
+    return (column % MATRICES * OUTPUTS + tl.minimum(output, OUTPUTS - 1)).to(tl.int64)
 
-    row, i = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
-    inputs = x + tl.minimum(row, count - 1) * x_stride
-    squares = tl.full([ROWS, DEPTH], 0.0, tl.float32)
-    total = tl.full([COLUMNS, DEPTH] if ROWS == 1 else [ROWS, COLUMNS], 0.0, tl.float32)
+
+@triton.jit
+def _multiply_staged(
+    inputs: tl.tensor, gain: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, rows: tl.tensor,
+    INPUTS: tl.constexpr, PITCH: tl.constexpr, GRID: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """As `multiply_rows`, given each row of x and of the weight once."""
+    ROWS: tl.constexpr = inputs.shape[0]
+    i, squares = tl.arange(0, DEPTH)[None, :], tl.full([ROWS, DEPTH], 0.0, tl.float32)
+    total = tl.full([rows.shape[0], DEPTH] if ROWS == 1 else [ROWS, rows.shape[0]], 0.0, tl.float32)
     for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
         a = _load(inputs, start + i, INPUTS, DEPTH)
-        if units is None:
-            w = _load(weights, start + i, INPUTS, DEPTH)
+        if BITS >= 16:
+            w = _load(weight + rows * PITCH, start + i, INPUTS, DEPTH)
         else:
-            w = load_quantized(
-                weight, scales, zeros, source.to(tl.int64)[:, None], start, PITCH, GRID, BITS, GROUP, DEPTH
-            )
+            w = load_quantized(weight, scales, zeros, rows, start, PITCH, GRID, BITS, GROUP, DEPTH)
             w = w if ROWS == 1 else w.to(a.dtype)
         if gain is not None:
             a = a.to(tl.float32)
@@ -101,19 +98,49 @@ def _few_rows(
             total += a.to(tl.float32) * w.to(tl.float32)
         else:
             total = dot(a.to(w.dtype), tl.trans(w), total)
-    y = tl.sum(total, 1)[None, :] if ROWS == 1 else total
+    return tl.sum(total, 1)[None, :] if ROWS == 1 else total, tl.sum(squares, 1)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _few_rows(
+    x: tl.tensor, gain: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    x_stride: int, residual_stride: int, count: int, eps: float, scale: float,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr, ACTIVATION: tl.constexpr, PITCH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr, STAGES: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+    units: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GRID: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    """MATRICES is 2 if gated. Then a tile's columns alternate between the two. For Slices, STAGES is 0."""
+    RESULTS: tl.constexpr = COLUMNS // MATRICES
+    source, first = _source(tl.arange(0, COLUMNS), OUTPUTS, MATRICES, COLUMNS), tl.program_id(1) * ROWS
+    row = first + tl.arange(0, ROWS)[:, None]
+    let_next_begin(DEPENDENT)
+    if DEPENDENT:
+        prefetch(weight + source[:, None] * PITCH + tl.minimum(tl.arange(0, _AHEAD // 64)[None, :] * 64, PITCH - 1))
+    if STAGES:
+        await_previous(DEPENDENT)
+        y, squares = _multiply_staged(
+            x + tl.minimum(row, count - 1) * x_stride, gain, weight, scales, zeros, source[:, None],
+            INPUTS, PITCH, GRID, BITS, GROUP, DEPTH, STAGES,
+        )  # fmt: skip
+    else:
+        own, columns = first + thread_order(ROWS, BITS, DEPTH, WARPS)[0], thread_order(COLUMNS, 16, DEPTH, WARPS)[0]
+        y, squares = multiply_rows(
+            x + own * x_stride, own < count, gain, weight, scales, zeros, _source(columns, OUTPUTS, MATRICES, COLUMNS),
+            INPUTS, PITCH, GRID, BITS, GROUP, ROWS, COLUMNS, DEPTH, WARPS, DEPENDENT,
+        )  # fmt: skip
 
     if units is not None:
         y *= tl.load(units + source)[None, :]
     if gain is not None:
-        y *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
+        y *= tl.rsqrt(squares / INPUTS + eps)[:, None]
     if bias is not None:
         y += tl.load(bias + source).to(tl.float32)[None, :]
     if MATRICES == 2:
         gates, others = tl.split(tl.reshape(y, [ROWS, RESULTS, 2]))
         y = activate(others, gates, ACTIVATION)
     y *= scale
-    output = first + tl.arange(0, RESULTS)[None, :]
+    output = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)[None, :]
     live = (row < count) & (output < OUTPUTS)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + output, live, 0.0).to(tl.float32)
@@ -126,8 +153,9 @@ def in_order(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 def linear(
-    tile: Tile | None, x: Tensor, gain: Tensor | None, eps: float, matrix: Matrix, residual: Tensor | None, scale: float
-) -> Tensor:
+    tile: Tile | Slices | None, x: Tensor, gain: Tensor | None, eps: float, matrix: Matrix, residual: Tensor | None,
+    scale: float,
+) -> Tensor:  # fmt: skip
     """The layer on the RMS norm of x if there is a `gain`, and otherwise on x. With no tile it is cuBLAS's."""
     # A tensor core's input is rounded before the norm divides it, which could overflow fp16.
     reordered = isinstance(matrix, QuantizedMatrix) and matrix.order is not None
@@ -139,7 +167,7 @@ def linear(
     _few_rows[triton.cdiv(matrices * matrix.outputs, tile.columns), triton.cdiv(len(x), tile.rows)](
         x, gain, matrix.data, matrix.bias, residual, out, x.stride(0), 0 if residual is None else residual.stride(0),
         len(x), float(eps), float(scale), x.shape[1], matrix.outputs, matrices, int(matrix.activation),
-        tile.rows, tile.columns, tile.depth, tile.stages, tile.ahead, matrix.data.shape[1],
+        matrix.data.shape[1], *tile, *[0] * isinstance(tile, Slices),
         num_warps=tile.warps, **dependent(), **arguments(matrix),
     )  # fmt: skip
     return out

@@ -15,10 +15,11 @@ from aquaserve.kernels.triton import dense, few_rows
 from aquaserve.kernels.triton.card import card
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.dequantize import arguments, load_quantized
+from aquaserve.kernels.triton.fragments import Slices
 
-FUSED_ROWS = 256  # the most for which weights are unpacked in registers
+FUSED_ROWS = 128  # the most for which weights are unpacked in registers
 MOST_EXPANDED = 1 << 28  # weights. A vocabulary's head is never written out.
-_TILE = few_rows.Tile(64, 64, 64, 4, 4, 0)
+_SLICES, _FP32_TILE = Slices(32, 32, 1, 4), few_rows.Tile(64, 64, 64, 4, 4)
 _EXPANDED = 16, 256  # outputs and columns of a program
 
 
@@ -36,13 +37,17 @@ def _expand(
 
 @triton.jit
 def _round_to_fp8(
-    x: tl.tensor, out: tl.tensor, units: tl.tensor, stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    x: tl.tensor, gain: tl.tensor, out: tl.tensor, units: tl.tensor, stride: int, eps: float,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With a `gain` it rounds the row's RMS norm."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     y = tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
+    if gain is not None:
+        y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * tl.load(gain + column, column < WIDTH, 0.0).to(tl.float32)
     unit = tl.maximum(tl.max(tl.abs(y)), 1e-12) / 448
     tl.store(units + row, unit)
-    y /= unit
+    y *= 1 / unit
     if INTERPRETED:  # its rounding never carries into the exponent
         y = (y.to(tl.int32, bitcast=True) + (1 << 19) & -(1 << 20)).to(tl.float32, bitcast=True)
     tl.store(out + row * WIDTH + column, y.to(tl.float8e4nv), column < WIDTH)
@@ -55,24 +60,29 @@ def _takes_fp8(x: Tensor, matrix: QuantizedMatrix) -> bool:
     return suits and aligned and (INTERPRETED or card().capability >= 89)
 
 
-def _fp8_product(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
+def _fp8_product(x: Tensor, gain: Tensor | None, eps: float, matrix: QuantizedMatrix) -> Tensor:
     rounded, units = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
     columns = triton.next_power_of_2(x.shape[1])
     _round_to_fp8[(len(x),)](
-        x, rounded, units, x.stride(0), x.shape[1], columns, num_warps=min(16, max(4, columns // 1024))
-    )
+        x, gain, rounded, units, x.stride(0), float(eps), x.shape[1], columns,
+        num_warps=min(16, max(4, columns // 1024)),
+    )  # fmt: skip
     weights = matrix.data.view(torch.float8_e4m3fn).T
     return torch._scaled_mm(rounded, weights, units, matrix.units[None], matrix.bias, out_dtype=x.dtype)
 
 
-def linear(x: Tensor, matrix: QuantizedMatrix, residual: Tensor | None, scale: float) -> Tensor:
-    outputs, pitch = matrix.data.shape
-    fp8 = _takes_fp8(x, matrix)
+def linear(
+    x: Tensor, gain: Tensor | None, eps: float, matrix: QuantizedMatrix, residual: Tensor | None, scale: float
+) -> Tensor:
+    """The layer on the RMS norm of x if there is a `gain`, and otherwise on x."""
+    (outputs, pitch), fp8 = matrix.data.shape, _takes_fp8(x, matrix)
+    if gain is not None and (not fp8 or matrix.order is not None):
+        x, gain = dense.rms_norm(x, gain, eps), None
     if not fp8 and (outputs * matrix.columns > MOST_EXPANDED or (len(x) <= FUSED_ROWS and x.itemsize == 2)):
-        return few_rows.linear(_TILE, x, None, 0, matrix, residual, scale)
+        return few_rows.linear(_SLICES if x.itemsize == 2 else _FP32_TILE, x, None, 0, matrix, residual, scale)
     x = few_rows.in_order(x, matrix)
     if fp8:
-        return dense.finish(_fp8_product(x, matrix), matrix, residual, scale)
+        return dense.finish(_fp8_product(x, gain, eps, matrix), matrix, residual, scale)
     weights = x.new_empty(outputs, matrix.columns)
     grid = triton.cdiv(outputs, _EXPANDED[0]), triton.cdiv(matrix.columns, _EXPANDED[1])
     _expand[grid](

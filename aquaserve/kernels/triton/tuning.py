@@ -25,7 +25,7 @@ from torch import Tensor
 from aquaserve.kernels.check.result import relative_error, rounding_limit
 from aquaserve.kernels.layout import ExpertInput, Product, Selector
 from aquaserve.kernels.quantized import QuantizedMatrix
-from aquaserve.kernels.triton import dequantize, few_rows, grouped, routing
+from aquaserve.kernels.triton import dequantize, few_rows, fragments, grouped, routing
 from aquaserve.kernels.triton.graphs import seconds_on_device
 from aquaserve.system.atomic import replacing
 from aquaserve.system.cache_folder import cache_folder
@@ -48,7 +48,8 @@ def _candidates(product: Product, size: int) -> Sequence[Any]:
     """The tiles for so many rows, or for experts so many pairs each. The first serves untuned, and None is cuBLAS."""
     if product.active:
         return grouped.candidates(size, product.matrix)
-    return [*few_rows.candidates(size, product.matrix), *[None] * (not isinstance(product.matrix, QuantizedMatrix))]
+    tiles = few_rows.candidates(size, product.matrix)
+    return tiles if tiles and isinstance(product.matrix, QuantizedMatrix) else [*tiles, None]
 
 
 def _random(product: Product, *shape: int) -> Tensor:
@@ -76,9 +77,9 @@ def _experts_run(product: Product, load: int) -> Run:
 def _fastest(alike: list[Product], size: int) -> int:
     """The index of the fastest candidate for products of one shape. Raises UserError if two disagree."""
     product, seconds = alike[0], {}
-    run, tiles = (_experts_run if product.active else _dense_run)(product, size), _candidates(product, size)
-    if len(tiles) == 1:
+    if len(tiles := _candidates(product, size)) == 1:
         return 0
+    run = (_experts_run if product.active else _dense_run)(product, size)
     cold, want = alike[: math.ceil(COLD_BYTES / product.matrix.data.nbytes)], run(tiles[0], product).clone()
     for index, tile in enumerate(tiles):  # cuBLAS overwrites its residual, so it has to be the last
         with contextlib.suppress(triton.OutOfResources):  # a smaller GPU lacks the shared memory for it
@@ -107,7 +108,7 @@ class Tiles:
         return tiles[self._best.get(_name(product, size), 0) % len(tiles)]
 
     def tune(self, products: Iterable[Product], device: torch.device) -> None:
-        sources = [inspect.getsource(module) for module in (few_rows, grouped, dequantize)]
+        sources = [inspect.getsource(module) for module in (few_rows, fragments, grouped, dequantize)]
         facts = repr((torch.cuda.get_device_name(device), torch.__version__, triton.__version__, sources))
         path = cache_folder() / "tiles" / f"{hashlib.sha256(facts.encode()).hexdigest()[:16]}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # then it is made again

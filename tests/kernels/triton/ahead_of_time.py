@@ -244,7 +244,8 @@ def measure(kernel, cuobjdump):
         file.flush()
         flags = [
             "--dump-resource-usage",
-            *["--dump-sass"] * (kernel.name in ("_attend_hot", "_scan_hot") or "wgmma" in ptx),
+            *["--dump-sass"]
+            * (kernel.name in ("_attend_hot", "_scan_hot", "_few_rows", "_grouped_linear") or "wgmma" in ptx),
         ]
         env = {**os.environ, "PATH": str(cuobjdump.parent)}  # where it finds its disassembler
         usage = subprocess.check_output([cuobjdump, *flags, file.name], text=True, env=env, stderr=subprocess.STDOUT)
