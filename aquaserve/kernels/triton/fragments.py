@@ -13,7 +13,7 @@ import triton.language as tl
 
 from aquaserve.kernels.triton.arithmetic import dot
 from aquaserve.kernels.triton.card import await_previous
-from aquaserve.kernels.triton.dequantize import unpack_words
+from aquaserve.kernels.triton.pairs import unpack_words
 
 
 class Slices(NamedTuple):

@@ -25,7 +25,7 @@ from torch import Tensor
 from aquaserve.kernels.check.result import relative_error, rounding_limit
 from aquaserve.kernels.layout import ExpertInput, Product, Selector
 from aquaserve.kernels.quantized import QuantizedMatrix
-from aquaserve.kernels.triton import dequantize, few_rows, fragments, grouped, routing
+from aquaserve.kernels.triton import dequantize, few_rows, fragments, grouped, pairs, routing
 from aquaserve.kernels.triton.graphs import seconds_on_device
 from aquaserve.system.atomic import replacing
 from aquaserve.system.cache_folder import cache_folder
@@ -108,7 +108,7 @@ class Tiles:
         return tiles[self._best.get(_name(product, size), 0) % len(tiles)]
 
     def tune(self, products: Iterable[Product], device: torch.device) -> None:
-        sources = [inspect.getsource(module) for module in (few_rows, fragments, grouped, dequantize)]
+        sources = [inspect.getsource(module) for module in (few_rows, fragments, grouped, dequantize, pairs)]
         facts = repr((torch.cuda.get_device_name(device), torch.__version__, triton.__version__, sources))
         path = cache_folder() / "tiles" / f"{hashlib.sha256(facts.encode()).hexdigest()[:16]}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # then it is made again
