@@ -65,10 +65,10 @@ def _wider(settings: CalibrationConfig, widths: Widths, losses: Mapping[str, Los
     return None if settings.bits else widen(settings.method, widths, _nats(losses), settings.max_loss)
 
 
-def _with_losses(
+def _worst_losses(
     model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], settings: CalibrationConfig, widths: Widths
-) -> Bundle:
-    """Gives each path its worst loss on any of the texts. It stops after one which shows that it must be widened."""
+) -> dict[str, Loss]:
+    """Each path's worst loss on any of the texts. It stops after one which shows that it must be widened."""
     losses: dict[str, Loss] = {}
     readers = streamed_readers(model, bundle)
     with stage("loss", sum(work_of(readers, rows) for rows in texts)) as advance:
@@ -79,7 +79,7 @@ def _with_losses(
                     losses[path] = max(found.loss, losses.get(path, found.loss), key=lambda loss: loss.nats)
             if _wider(settings, widths, losses):
                 break
-    return replace(bundle, losses=losses)
+    return losses
 
 
 def calibrate_on(
@@ -92,7 +92,7 @@ def calibrate_on(
     """Fits a bundle to two or more rows of token ids. The loss is measured on the last, held out, and on `long`."""
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
     workspace = workspace.given(rows.numpy().tobytes())
-    tries = workspace.given(repr((settings.bits, settings.max_loss)).encode())  # which decide where measuring stops
+    guarded = workspace.given(repr((settings.bits, settings.max_loss)).encode())  # which decide where measuring stops
     texts = [*[[long]] * bool(long), rows[-held_out:].tolist()]  # the long text tends to lose more, so it goes first
     widths = first_widths(method, settings.bits)
     bundle: Bundle | None = None
@@ -100,18 +100,18 @@ def calibrate_on(
         captured = cache(lambda: stack.enter_context(capture(model.path, rows[:-held_out], workspace)))
         while True:
             name, narrower = f"{method}-{widths.record:g}-{widths.hot:g}", bundle
-            if not (bundle := tries.load_bundle(name, model)):
-                tries.save_bundle(name, bundle := _fit_bundle(model, captured, method, widths, narrower))
-            if not bundle.losses:
-                tries.save_bundle(name, bundle := _with_losses(model, bundle, texts, settings, widths))
-            if not (wider := _wider(settings, widths, bundle.losses)):
+            if not (bundle := workspace.load_bundle(name, model)):
+                workspace.save_bundle(name, bundle := _fit_bundle(model, captured, method, widths, narrower))
+            if not (losses := guarded.load_losses(name)):
+                guarded.save_losses(name, losses := _worst_losses(model, bundle, texts, settings, widths))
+            if not (wider := _wider(settings, widths, losses)):
                 break
             log.info("That leaves too little room under %.2f%%, so it will be widened.", 100 * settings.max_loss)
             widths = wider
-    if failing := paths_over_limit(_nats(bundle.losses), settings.max_loss):
+    if failing := paths_over_limit(_nats(losses), settings.max_loss):
         percent, paths = 100 * settings.max_loss, ", ".join(failing)
         log.warning("At --kv-bits %g, more than %.2f%% is lost by: %s.", bundle.bits, percent, paths)
-    return bundle
+    return replace(bundle, losses=losses)
 
 
 def calibrate(

@@ -6,15 +6,18 @@ import hashlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from aquaserve.calibration.loss import MODES
 from aquaserve.config.settings import ModelConfig
-from aquaserve.kv_cache.bundle import Bundle, save_bundle
+from aquaserve.kv_cache.bundle import Bundle, Loss, save_bundle
 from aquaserve.models.loading.checkpoint import Checkpoint
 from aquaserve.models.loading.model import open_bundle
 from aquaserve.system.atomic import replacing
@@ -57,7 +60,7 @@ class Workspace:
         if path := self._path(name):
             with contextlib.suppress(UserError):
                 bundle = open_bundle(path, model)
-                log.info("Resuming calibration after its %s stage.", "loss" if bundle.losses else "fit")
+                log.info("Resuming calibration after its fit stage.")
                 return bundle
         return None
 
@@ -65,6 +68,15 @@ class Workspace:
         if path := self._path(name):
             with _optional():
                 save_bundle(bundle, path)
+
+    def load_losses(self, fit: str) -> dict[str, Loss]:
+        saved = self.given(fit.encode()).load_tensors("loss") or {}
+        rows = {path: saved[path].tolist() for path in MODES if path in saved}
+        return {path: Loss(kl, rise, int(tokens), int(context)) for path, (kl, rise, tokens, context) in rows.items()}
+
+    def save_losses(self, fit: str, losses: Mapping[str, Loss]) -> None:
+        rows = {path: torch.tensor(astuple(loss), dtype=torch.float64) for path, loss in losses.items()}
+        self.given(fit.encode()).save_tensors("loss", **rows)
 
 
 NO_WORKSPACE = Workspace()

@@ -15,7 +15,7 @@ STEPS = {
     "text": (calibrate, "sample_tokens"),
     "sensitivity": (capture, "_measure"),
     "fit": (calibrate, "fit_fisher"),
-    "loss": (calibrate, "_with_losses"),
+    "loss": (calibrate, "_worst_losses"),
     "save": (calibrate, "save_bundle"),
 }
 
@@ -26,7 +26,7 @@ def attempt(tiny, tmp_path, monkeypatch):
     rows = torch.randint(3, 301, (3, 300), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
     monkeypatch.setattr(calibrate, "sample_tokens", lambda *_: rows.clone())
 
-    def attempt(name="bundle", until=None, model=None, **options):
+    def attempt(name="bundle", until=None, model=None, limit=0.01, **options):
         taken = []
 
         def watched(step, function):
@@ -43,7 +43,9 @@ def attempt(tiny, tmp_path, monkeypatch):
                 patch.setattr(module, function, watched(step, getattr(module, function)))
             model = model or ModelConfig(tiny[0])
             try:
-                calibrate.write_bundle(model, CalibrationConfig(kv_bits=3), tmp_path / name, **options)
+                calibrate.write_bundle(
+                    model, CalibrationConfig(kv_bits=3, kv_max_loss=limit), tmp_path / name, **options
+                )
             except KeyboardInterrupt:
                 assert not (tmp_path / name).exists()
         return taken
@@ -70,6 +72,11 @@ def test_a_damaged_stage_or_one_of_other_inputs_is_done_again(attempt, tiny, tmp
         saved.write_bytes(saved.read_bytes()[:-9])
     assert attempt(until="save") == list(STEPS)[:-1]
     assert attempt(until="fit", model=ModelConfig(tiny[0], "bfloat16")) == ["text", "sensitivity"]
+
+
+def test_another_limit_measures_again_and_keeps_the_fit(attempt):
+    attempt(until="save")
+    assert attempt(limit=0.5) == ["loss", "save"]
 
 
 def test_a_second_process_waits_for_the_first_and_takes_its_bundle(attempt, tiny, tmp_path):
