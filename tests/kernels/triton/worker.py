@@ -7,6 +7,7 @@ pytest's process, and none depends on what other tests have set or imported.
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -27,6 +28,10 @@ class Worker(ProcessPoolExecutor):
 def _start(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     torch.set_num_threads(1)
+    if interpret:  # outside debug mode it drops its tests for overflow, but only after it has computed them
+        from triton.runtime.interpreter import interpreter_builder
+
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def _call(device, function, args):
