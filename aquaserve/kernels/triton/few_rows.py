@@ -45,7 +45,6 @@ CANDIDATES: dict[int, list[Tile | Slices]] = {
     ],
     8: [Slices(8, 16, 2, 4), Slices(8, 32, 1, 8), Tile(16, 32, 256, 4, 4)],
     16: [Slices(16, 32, 1, 8), Slices(16, 64, 1, 4), Tile(16, 32, 256, 4, 4), Tile(16, 64, 128, 4, 5)],
-    32: [Slices(32, 32, 1, 8), Slices(32, 32, 1, 4)],
 }
 
 
@@ -56,8 +55,6 @@ def candidates(rows: int, matrix: Matrix) -> list[Tile | Slices]:
         tiles = [tile for tile in tiles if tile.rows == 1]
     elif isinstance(matrix, QuantizedMatrix):
         tiles = [tile for tile in tiles if isinstance(tile, Slices)]
-    elif rows > 16:  # cuBLAS's
-        tiles = []
     return [tile._replace(columns=64) for tile in tiles] if INTERPRETED else tiles  # it pays for each program
 
 

@@ -19,7 +19,7 @@ from aquaserve.kernels.triton.fragments import Slices
 
 FUSED_ROWS = 128  # the most for which weights are unpacked in registers
 MOST_EXPANDED = 1 << 28  # weights. A vocabulary's head is never written out.
-_SLICES, _FP32_TILE = Slices(32, 32, 1, 4), few_rows.Tile(64, 64, 64, 4, 4)
+_SLICES, _FP32_TILE = Slices(32, 32, 1, 8), few_rows.Tile(64, 64, 64, 4, 4)
 _EXPANDED = 16, 256  # outputs and columns of a program
 
 

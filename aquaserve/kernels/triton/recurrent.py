@@ -1,8 +1,8 @@
 """Recurrent layers. `layout.Recurrence` has the maths, and `layout.States` the tiles.
 
-A program owns one tile of one sequence's state, and takes it through all of that sequence's tokens. So one launch
-serves a step's decodes and prompts together, and a state crosses the memory bus once in each direction. A prompt in
-bf16 is taken a chunk at a time, on tensor cores, by the method of `reference.recurrent`.
+A program owns one tile of one sequence's state, and takes it through all of that sequence's tokens. So a state
+crosses the memory bus once in each direction. Prompts in bf16 have a launch of their own, which takes a chunk at a
+time on tensor cores, by the method of `reference.recurrent`.
 """
 
 import torch
