@@ -15,6 +15,8 @@ PARTS = ("checks", "load", "attention", "answers", "stream", "timings", "models"
 
 
 def main() -> int:
+    from aquaserve.config.values import QUANTIZE_AT_LOAD
+
     parser, began = argparse.ArgumentParser(description=__doc__), time.monotonic()
     parser.add_argument("--json", type=Path, help="also write the results to this file, as they come")
     parser.add_argument("--only", choices=PARTS, action="append", help="run this part alone; may be repeated")
@@ -22,7 +24,7 @@ def main() -> int:
     parser.add_argument(
         "--model", type=Path, help="the folder of a small chat model, without which `answers` is left out"
     )
-    parser.add_argument("--quantization", choices=("fp8", "int8", "int4"), help="for `load`, `stream` and `pool`")
+    parser.add_argument("--quantization", choices=QUANTIZE_AT_LOAD, help="for `load`, `stream` and `pool`")
     parser.add_argument("--profile", action="store_true", help="also list the dearest kernels of each load")
     parser.add_argument("--rehearse", action="store_true", help="run tiny shapes on the CPU, under the interpreter")
     args = parser.parse_args()

@@ -32,7 +32,6 @@ from aquaserve.kernels.triton import (
 )
 from aquaserve.kernels.triton.card import card
 from aquaserve.kernels.triton.constants import INTERPRETED
-from aquaserve.kernels.triton.fragments import Slices
 from aquaserve.kernels.triton.graphs import CudaGraphs
 from aquaserve.system.errors import UserError
 
@@ -90,20 +89,19 @@ class TritonBackend(Backend):
         return replace(matrix, data=grouped.align(matrix.data) if weight.dim() == 3 else matrix.data.contiguous())
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        tile = self._tile(x, Product(matrix, added=residual is not None))
-        if not tile and isinstance(matrix, QuantizedMatrix):
-            return quantized.linear(x, None, 0, matrix, residual, scale)
-        return few_rows.linear(tile, x, None, 0, matrix, residual, scale)
+        return self._linear(x, None, 0, matrix, residual, scale)
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, matrix: Matrix, scale: float = 1.0) -> Tensor:
-        if tile := self._tile(x, Product(matrix, normed=True)):
-            return few_rows.linear(tile, x, gain, eps, matrix, None, scale)
-        if isinstance(matrix, QuantizedMatrix):
-            return quantized.linear(x, gain, eps, matrix, None, scale)
-        return dense.linear(dense.rms_norm(x, gain, eps), matrix, None, scale)
+        return self._linear(x, gain, eps, matrix, None, scale)
 
-    def _tile(self, x: Tensor, product: Product) -> few_rows.Tile | Slices | None:
-        return next((self._tiles.of(product, rows) for rows in few_rows.CANDIDATES if len(x) <= rows), None)
+    def _linear(
+        self, x: Tensor, gain: Tensor | None, eps: float, matrix: Matrix, residual: Tensor | None, scale: float
+    ) -> Tensor:
+        product = Product(matrix, normed=gain is not None, added=residual is not None)
+        tile = next((self._tiles.of(product, rows) for rows in few_rows.CANDIDATES if len(x) <= rows), None)
+        if not tile and isinstance(matrix, QuantizedMatrix):
+            return quantized.linear(x, gain, eps, matrix, residual, scale)
+        return few_rows.linear(tile, x, gain, eps, matrix, residual, scale)
 
     def grouped_linear(
         self, x: Tensor, matrix: Matrix, dispatch: Dispatch, source: ExpertInput, gate: Tensor | None = None

@@ -18,7 +18,7 @@ from aquaserve.kernels.triton.arithmetic import activate, dot
 from aquaserve.kernels.triton.card import await_previous, dependent, let_next_begin, prefetch
 from aquaserve.kernels.triton.constants import INTERPRETED
 from aquaserve.kernels.triton.dequantize import arguments, load_quantized
-from aquaserve.kernels.triton.fragments import Slices, multiply_rows, thread_order
+from aquaserve.kernels.triton.fragments import Slices, load_along, multiply_rows, thread_order, weight_row
 
 
 class Tile(NamedTuple):
@@ -59,18 +59,6 @@ def candidates(rows: int, matrix: Matrix) -> list[Tile | Slices]:
 
 
 @triton.jit
-def _load(pointers: tl.tensor, i: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers + i) if INPUTS % DEPTH == 0 else tl.load(pointers + i, i < INPUTS, 0.0)
-
-
-@triton.jit
-def _source(column: tl.tensor, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The weight's row for a column of this program's tile."""
-    output = tl.program_id(0) * (COLUMNS // MATRICES) + column // MATRICES
-    return (column % MATRICES * OUTPUTS + tl.minimum(output, OUTPUTS - 1)).to(tl.int64)
-
-
-@triton.jit
 def _multiply_staged(
     inputs: tl.tensor, gain: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, rows: tl.tensor,
     INPUTS: tl.constexpr, PITCH: tl.constexpr, GRID: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
@@ -81,16 +69,15 @@ def _multiply_staged(
     i, squares = tl.arange(0, DEPTH)[None, :], tl.full([ROWS, DEPTH], 0.0, tl.float32)
     total = tl.full([rows.shape[0], DEPTH] if ROWS == 1 else [ROWS, rows.shape[0]], 0.0, tl.float32)
     for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
-        a = _load(inputs, start + i, INPUTS, DEPTH)
+        a = load_along(inputs, start + i, True, INPUTS, DEPTH)
         if BITS >= 16:
-            w = _load(weight + rows * PITCH, start + i, INPUTS, DEPTH)
-        else:
+            w = load_along(weight + rows * PITCH, start + i, True, INPUTS, DEPTH)
+        else:  # only in fp32
             w = load_quantized(weight, scales, zeros, rows, start, PITCH, GRID, BITS, GROUP, DEPTH)
-            w = w if ROWS == 1 else w.to(a.dtype)
         if gain is not None:
             a = a.to(tl.float32)
             squares += a * a
-            a *= _load(gain, start + i, INPUTS, DEPTH).to(tl.float32)
+            a *= load_along(gain, start + i, True, INPUTS, DEPTH).to(tl.float32)
         if ROWS == 1:
             total += a.to(tl.float32) * w.to(tl.float32)
         else:
@@ -109,8 +96,9 @@ def _few_rows(
 ) -> None:  # fmt: skip
     """MATRICES is 2 if gated. Then a tile's columns alternate between the two. For Slices, STAGES is 0."""
     RESULTS: tl.constexpr = COLUMNS // MATRICES
-    source, first = _source(tl.arange(0, COLUMNS), OUTPUTS, MATRICES, COLUMNS), tl.program_id(1) * ROWS
-    row = first + tl.arange(0, ROWS)[:, None]
+    first, first_row = tl.program_id(0) * RESULTS, tl.program_id(1) * ROWS
+    source = weight_row(first, tl.arange(0, COLUMNS), OUTPUTS, MATRICES).to(tl.int64)
+    row = first_row + tl.arange(0, ROWS)[:, None]
     let_next_begin(DEPENDENT)
     if DEPENDENT:
         prefetch(weight + source[:, None] * PITCH + tl.minimum(tl.arange(0, _AHEAD // 64)[None, :] * 64, PITCH - 1))
@@ -121,9 +109,10 @@ def _few_rows(
             INPUTS, PITCH, GRID, BITS, GROUP, DEPTH, STAGES,
         )  # fmt: skip
     else:
-        own, columns = first + thread_order(ROWS, BITS, DEPTH, WARPS)[0], thread_order(COLUMNS, 16, DEPTH, WARPS)[0]
+        own = first_row + thread_order(ROWS, BITS, DEPTH, WARPS)[0]
+        rows = weight_row(first, thread_order(COLUMNS, 16, DEPTH, WARPS)[0], OUTPUTS, MATRICES).to(tl.int64)
         y, squares = multiply_rows(
-            x + own * x_stride, own < count, gain, weight, scales, zeros, _source(columns, OUTPUTS, MATRICES, COLUMNS),
+            x + own * x_stride, own < count, gain, weight, scales, zeros, rows,
             INPUTS, PITCH, GRID, BITS, GROUP, ROWS, COLUMNS, DEPTH, WARPS, DEPENDENT,
         )  # fmt: skip
 
@@ -137,7 +126,7 @@ def _few_rows(
         gates, others = tl.split(tl.reshape(y, [ROWS, RESULTS, 2]))
         y = activate(others, gates, ACTIVATION)
     y *= scale
-    output = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)[None, :]
+    output = first + tl.arange(0, RESULTS)[None, :]
     live = (row < count) & (output < OUTPUTS)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + output, live, 0.0).to(tl.float32)

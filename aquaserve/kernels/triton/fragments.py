@@ -26,6 +26,12 @@ class Slices(NamedTuple):
 
 
 @triton.jit
+def weight_row(first: tl.tensor, column: tl.tensor, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr) -> tl.tensor:
+    """The weight's row for a column of a tile whose outputs begin at `first`. Columns alternate among MATRICES."""
+    return column % MATRICES * OUTPUTS + tl.minimum(first + column // MATRICES, OUTPUTS - 1)
+
+
+@triton.jit
 def thread_order(
     LINES: tl.constexpr, BITS: tl.constexpr, STEPS: tl.constexpr, WARPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -59,7 +65,7 @@ def _as_unpacked(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(lines: tl.tensor, i: tl.tensor, live: tl.tensor, LENGTH: tl.constexpr, TURN: tl.constexpr) -> tl.tensor:
+def load_along(lines: tl.tensor, i: tl.tensor, live: tl.tensor, LENGTH: tl.constexpr, TURN: tl.constexpr) -> tl.tensor:
     """Gives zeros past a line's end, and anything where it is not `live`."""
     return tl.load(lines + i, live) if LENGTH % TURN == 0 else tl.load(lines + i, live & (i < LENGTH), 0)
 
@@ -83,10 +89,10 @@ def _load_weights(
     PITCH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, VECTORS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     if BITS == 16:
-        raw = _load(weight + rows * PITCH, vector * 8 + tl.arange(0, 8)[None, :], live, PITCH, VECTORS * 8)
+        raw = load_along(weight + rows * PITCH, vector * 8 + tl.arange(0, 8)[None, :], live, PITCH, VECTORS * 8)
     else:
         words = weight.to(tl.pointer_type(tl.int32)) + rows * (PITCH // 4)
-        raw = _load(words, vector * 4 + tl.arange(0, 4)[None, :], live, PITCH // 4, VECTORS * 4)
+        raw = load_along(words, vector * 4 + tl.arange(0, 4)[None, :], live, PITCH // 4, VECTORS * 4)
     scale = 0 if scales is None else _load_groups(scales, rows, vector, PITCH, BITS, GROUP)
     return raw, scale, 0 if zeros is None else _load_groups(zeros, rows, vector, PITCH, BITS, GROUP)
 
@@ -115,10 +121,10 @@ def multiply_rows(
         later, more = (turn + 1) * VECTORS + vector, (turn + 1) * DEPTH < INPUTS
         ahead = _load_weights(weight, scales, zeros, rows, later, more, PITCH, BITS, GROUP, VECTORS)
         i = turn * DEPTH + place * 8 + tl.arange(0, 8)[None, :]
-        a = _load(inputs, i, live, INPUTS, DEPTH)
+        a = load_along(inputs, i, live, INPUTS, DEPTH)
         if gain is not None:
             squares += tl.sum(a.to(tl.float32) * a.to(tl.float32), 1)
-            a = (a.to(tl.float32) * _load(gain, i, live, INPUTS, DEPTH).to(tl.float32)).to(a.dtype)
+            a = (a.to(tl.float32) * load_along(gain, i, live, INPUTS, DEPTH).to(tl.float32)).to(a.dtype)
         if BITS < 16:
             w = unpack_words(w, None if scales is None else scale, None if zeros is None else zero, GRID, BITS, a.dtype)
             a = _as_unpacked(a, BITS)

@@ -16,7 +16,7 @@ from aquaserve.kernels.layout import Dispatch, ExpertInput, Matrix
 from aquaserve.kernels.quantized import QuantizedMatrix
 from aquaserve.kernels.triton.arithmetic import activate, dot, silu
 from aquaserve.kernels.triton.dequantize import arguments, load_quantized
-from aquaserve.kernels.triton.fragments import Slices, multiply_rows, thread_order
+from aquaserve.kernels.triton.fragments import Slices, multiply_rows, thread_order, weight_row
 
 
 @triton.jit
@@ -24,11 +24,6 @@ def _inputs_of(
     x: tl.tensor, pair: tl.tensor, x_stride: int, K: tl.constexpr, PAIR_STEP: tl.constexpr
 ) -> tl.tensor:  # fmt: skip
     return x + (pair // K).to(tl.int64) * x_stride + pair % K * PAIR_STEP
-
-
-@triton.jit
-def _weight_row(first: tl.tensor, column: tl.tensor, OUTPUTS: tl.constexpr, MATRICES: tl.constexpr) -> tl.tensor:
-    return column % MATRICES * OUTPUTS + tl.minimum(first + column // MATRICES, OUTPUTS - 1)
 
 
 @triton.jit
@@ -66,13 +61,13 @@ def _grouped_linear(
     pair = tl.load(pairs + place, live, 0)
     token, k = (pair // K).to(tl.int64), pair % K
 
-    row = _weight_row(first, tl.arange(0, COLUMNS)[None, :], OUTPUTS, MATRICES)
+    row = weight_row(first, tl.arange(0, COLUMNS)[None, :], OUTPUTS, MATRICES)
     before = expert.to(tl.int64) * (MATRICES * OUTPUTS)  # rows of weights
     x, among_all, own = x + expert * EXPERT_STEP, before + row, weights + expert.to(tl.int64) * EXPERT_PITCH
     if SLICES:
         places = begin + thread_order(PAIRS, BITS, DEPTH, SLICES)[0]
         inputs = _inputs_of(x, tl.load(pairs + places, places < end, 0), x_stride, K, PAIR_STEP)
-        rows = _weight_row(first, thread_order(COLUMNS, 16, DEPTH, SLICES)[0], OUTPUTS, MATRICES)
+        rows = weight_row(first, thread_order(COLUMNS, 16, DEPTH, SLICES)[0], OUTPUTS, MATRICES)
         total, _ = multiply_rows(
             inputs, places < end, None, own if units is None else weights, scales, zeros,
             rows if units is None else before + rows,

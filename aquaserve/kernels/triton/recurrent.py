@@ -194,9 +194,11 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 def scan(x: Tensor, gates: Tensor, weights: RecurrentWeights, states: States, segments: Worklist, layer: int) -> Tensor:
     shape, arena = states.shape, states.arena.view(torch.float32)
     out = x.new_empty(len(x), shape.widths[2])
-    chunked = x.dtype == torch.bfloat16 and segments.column("size").max(initial=0) >= _CHUNKED_FROM
+    if not len(segments):
+        return out
+    chunked = x.dtype == torch.bfloat16 and segments.column("size").max() >= _CHUNKED_FROM
     most = 64 if card().capability >= 90 else 32  # earlier tensor cores take both operands from registers
-    for chunk in (1, most)[: bool(len(segments)) + bool(chunked)]:
+    for chunk in (1, most) if chunked else (1,):
         _scan_states[(shape.state_tiles, len(segments))](
             x, gates, weights.rate, weights.step_bias, weights.skip, out, arena, states.table, segments.data,
             x.stride(0), gates.stride(0), layer * shape.tiles, arena.stride(0), states.table.stride(0),
