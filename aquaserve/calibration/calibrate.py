@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -15,11 +15,9 @@ from aquaserve.calibration.capture import Capture, capture, check_room
 from aquaserve.calibration.fit import fit_fisher, fit_paper, head_statistics
 from aquaserve.calibration.fit_hot import fit_hot
 from aquaserve.calibration.guard import Widths, first_widths, paths_over_limit, widen
+from aquaserve.calibration.held_out import HeldOut
 from aquaserve.calibration.lookups import insert_lookups
-from aquaserve.calibration.loss import Rows, score, work_of
-from aquaserve.calibration.progress import stage
 from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, slices_for, tokens_wanted
-from aquaserve.calibration.streamed_reader import streamed_readers
 from aquaserve.calibration.text import long_row, sample_tokens
 from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace, open_workspace
 from aquaserve.config.settings import CalibrationConfig, EngineConfig, ModelConfig
@@ -65,23 +63,6 @@ def _wider(settings: CalibrationConfig, widths: Widths, losses: Mapping[str, Los
     return None if settings.bits else widen(settings.method, widths, _nats(losses), settings.max_loss)
 
 
-def _worst_losses(
-    model: ModelConfig, bundle: Bundle, texts: Sequence[Rows], settings: CalibrationConfig, widths: Widths
-) -> dict[str, Loss]:
-    """Each path's worst loss on any of the texts. It stops after one which shows that it must be widened."""
-    losses: dict[str, Loss] = {}
-    readers = streamed_readers(model, bundle)
-    with stage("loss", sum(work_of(readers, rows) for rows in texts)) as advance:
-        for rows in texts:
-            for path, found in score(readers, rows, advance).items():
-                if path != "exact":
-                    log.info("%s, %.2f bits: %s", path, found.bits, found.loss)
-                    losses[path] = max(found.loss, losses.get(path, found.loss), key=lambda loss: loss.nats)
-            if _wider(settings, widths, losses):
-                break
-    return losses
-
-
 def calibrate_on(
     model: ModelConfig,
     rows: Tensor,
@@ -93,7 +74,7 @@ def calibrate_on(
     held_out, method = HELD_OUT_ROWS if len(rows) > 4 else 1, settings.method
     workspace = workspace.given(rows.numpy().tobytes())
     guarded = workspace.given(repr((settings.bits, settings.max_loss)).encode())  # which decide where measuring stops
-    texts = [*[[long]] * bool(long), rows[-held_out:].tolist()]  # the long text tends to lose more, so it goes first
+    texts = HeldOut(model, [*[[long]] * bool(long), rows[-held_out:].tolist()])  # the long one tends to fail first
     widths = first_widths(method, settings.bits)
     bundle: Bundle | None = None
     with ExitStack() as stack:
@@ -103,7 +84,9 @@ def calibrate_on(
             if not (bundle := workspace.load_bundle(name, model)):
                 workspace.save_bundle(name, bundle := _fit_bundle(model, captured, method, widths, narrower))
             if not (losses := guarded.load_losses(name)):
-                guarded.save_losses(name, losses := _worst_losses(model, bundle, texts, settings, widths))
+                guarded.save_losses(
+                    name, losses := texts.worst_losses(bundle, widths, partial(_wider, settings, widths))
+                )
             if not (wider := _wider(settings, widths, losses)):
                 break
             log.info("That leaves too little room under %.2f%%, so it will be widened.", 100 * settings.max_loss)

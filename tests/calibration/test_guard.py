@@ -1,11 +1,14 @@
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from aquaserve.calibration.calibrate import calibrate_on
 from aquaserve.calibration.guard import AIM, Widths, widen
+from aquaserve.calibration.held_out import HeldOut
+from aquaserve.calibration.streamed_reader import StreamedReader
 from aquaserve.config.settings import CalibrationConfig, ModelConfig
 from aquaserve.kv_cache.bundle import Loss
 from aquaserve.system.errors import UserError
@@ -66,6 +69,22 @@ def test_widths_that_fail_on_the_long_text_are_not_measured_on_the_other(tiny, c
     calibrate_on(ModelConfig(tiny[0]), ROWS, CalibrationConfig(kv_max_loss=kl), long=ROWS.flatten()[:1000].tolist())
     *failed, kept = caplog.text.split("will be widened")
     assert failed and "context 512" not in failed[0] and "context 512" in kept and "context 1,000" in kept
+
+
+def test_a_later_try_reads_only_the_paths_that_it_changed_and_finds_the_same_losses(tiny, tiny_bundle, monkeypatch):
+    model, texts, read, states = ModelConfig(tiny[0]), [ROWS[:1].tolist()], [], StreamedReader.states
+    other = calibrate_on(model, ROWS[:2], CalibrationConfig(kv_bits=1.0))
+    tries = {
+        Widths(2, 4): (tiny_bundle, ["exact", "record", "hot", "rebuilt"]),
+        Widths(2, 3.5): (replace(tiny_bundle, hot=other.hot), ["hot", "rebuilt"]),
+        Widths(1, 3.5): (other, ["record", "rebuilt"]),
+    }
+    monkeypatch.setattr(StreamedReader, "states", lambda self, row: read.append(self.path) or states(self, row))
+    held_out = HeldOut(model, texts)
+    for widths, (bundle, paths) in tries.items():
+        afresh = HeldOut(model, texts).worst_losses(bundle, widths, len)
+        read.clear()
+        assert held_out.worst_losses(bundle, widths, len) == afresh and read == paths
 
 
 def test_a_rise_in_perplexity_counts_once_chance_cannot_explain_it():

@@ -15,7 +15,7 @@ STEPS = {
     "text": (calibrate, "sample_tokens"),
     "sensitivity": (capture, "_measure"),
     "fit": (calibrate, "fit_fisher"),
-    "loss": (calibrate, "_worst_losses"),
+    "loss": (calibrate.HeldOut, "worst_losses"),
     "save": (calibrate, "save_bundle"),
 }
 
