@@ -34,6 +34,7 @@ from aquaserve.kv_cache.bundle import HeadStatistics
 RIDGE = 1e-3
 FISHER_DAMPING = 0.01
 PASSES = 3
+DROPPED_ERROR = 1.6  # what a component with no bits counts for. Like tokens share its error, so theirs don't cancel.
 LEAST_HOT_WEIGHT = 0.1  # of a token that nothing attended to, against the average's 1
 
 # (which of the 2L parts, its weighted residuals) → (analyse, synthesize, widths), or None to pass it on uncoded
@@ -128,7 +129,9 @@ def _errors(device: torch.device) -> Tensor:
 
 def allocate(costs: Tensor, bits: int) -> Tensor:
     """The widths, of `bits` in all, with the least total cost. Each further bit saves less, so greed is optimal."""
-    savings = (costs[..., None] * -_errors(costs.device).diff()).flatten()
+    errors = _errors(costs.device)
+    errors = torch.where(errors < 1, errors / (1 - errors), DROPPED_ERROR)  # once they come back unbiased
+    savings = (costs[..., None] * -errors.diff()).flatten()
     bought = torch.zeros_like(savings, dtype=torch.int32)
     bought[savings.argsort(descending=True, stable=True)[:bits]] = 1
     return bought.view(*costs.shape, MAX_WIDTH).sum(-1, dtype=torch.int32)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aquaserve.calibration.fit import allocate, components
+from aquaserve.calibration.fit import DROPPED_ERROR, allocate, components
 from aquaserve.calibration.fit_hot import allocate_widths
 from aquaserve.calibration.grids import higgs, lloyd_max
 from aquaserve.kernels.reference.quantize import nearest
@@ -24,8 +24,8 @@ def test_a_grid_in_two_dimensions_beats_two_in_one(width):
 
 
 def test_bits_go_where_an_exhaustive_search_would_put_them():
-    costs, errors = [90.0, 7.0, 1.0, 0.01], [1.0] + [lloyd_max(width)[1] for width in range(1, 9)]
-    for bits in (0, 3, 9, 20, 32):
+    costs, errors = [90.0, 7.0, 1.0, 0.01], [DROPPED_ERROR] + [1 / (1 - lloyd_max(w)[1]) - 1 for w in range(1, 9)]
+    for bits in (0, 3, 6, 9, 20, 32):
         choices = [widths for widths in itertools.product(range(9), repeat=4) if sum(widths) == bits]
         best = min(choices, key=lambda widths: sum(cost * errors[w] for cost, w in zip(costs, widths, strict=True)))
         assert tuple(allocate(torch.tensor(costs), bits).tolist()) == best
@@ -75,7 +75,7 @@ def test_a_huge_bias_in_the_keys_costs_little(make_model, calibrate_tiny):
             if name.endswith("k_proj.bias"):
                 tensor[31::32] += bias
         save_file(tensors, folder / "model.safetensors")
-        losses.append(calibrate_tiny(folder, bits=2.5).losses)
+        losses.append(calibrate_tiny(folder, bits=1.5).losses)  # any wider, and a record loses too little to compare
     assert all(losses[1][path].kl < 1.5 * losses[0][path].kl for path in ("record", "hot", "rebuilt"))
 
 
