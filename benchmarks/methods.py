@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workload import bundle_of, make_parser
 
-from aquaserve.calibration.calibrate import add_lookups
+from aquaserve.calibration.calibrate import STYLES, vary_rows
 from aquaserve.calibration.capture import capture
 from aquaserve.calibration.fit import fit_fisher, fit_paper
 from aquaserve.calibration.loss import score
@@ -30,8 +30,8 @@ def main() -> None:
     args = parser.parse_args()
     config = ModelConfig(locate(args.model))
     model, bundle = load_model(config), bundle_of(args, config)
-    rows = sample_tokens(config, tokens_wanted(model.decoder.spec.heads.width))
-    add_lookups(config, rows)
+    rows = sample_tokens(config, tokens_wanted(model.decoder.spec.heads.width), styles=STYLES)
+    vary_rows(config, rows)
     with capture(config.path, rows) as found:
         codes = {
             "fisher": fit_fisher(found, 2),

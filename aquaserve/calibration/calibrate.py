@@ -18,8 +18,10 @@ from aquaserve.calibration.guard import Widths, first_widths, paths_over_limit, 
 from aquaserve.calibration.held_out import HeldOut
 from aquaserve.calibration.lookups import insert_lookups
 from aquaserve.calibration.sizes import CONTEXT, HELD_OUT_ROWS, slices_for, tokens_wanted
+from aquaserve.calibration.spacing import respace
 from aquaserve.calibration.text import long_row, sample_tokens
 from aquaserve.calibration.workspace import NO_WORKSPACE, Workspace, open_workspace
+from aquaserve.calibration.writing import ESSAYS, SKETCHES
 from aquaserve.config.settings import CalibrationConfig, EngineConfig, ModelConfig
 from aquaserve.kernels.choose import best_device, gpu_bytes
 from aquaserve.kv_cache.bundle import Bundle, Loss, save_bundle
@@ -31,13 +33,16 @@ from aquaserve.tokenizer.loading import load_tokenizer
 log = logging.getLogger("aquaserve")
 
 CONTEXT_BYTES = 640 << 20  # of a GPU, that CUDA takes beside what torch allocates
+STYLES = (SKETCHES, *[ESSAYS] * 4)  # a fifth of the text is for rarer words. The last rows are held out.
 
 
-def add_lookups(model: ModelConfig, rows: Tensor) -> None:
-    """Weaves long-range lookups into every other row, in place."""
+def vary_rows(model: ModelConfig, rows: Tensor, *, spacing: bool = True) -> None:
+    """Weaves long-range lookups into every other row, in place, and with `spacing` respaces the rest."""
     tokenizer = load_tokenizer(model.path)
     for turn, row in enumerate(rows[1::2]):
         row.copy_(torch.tensor(insert_lookups(tokenizer, row.tolist(), turn)))
+    for turn, row in enumerate(rows[::2] if spacing else ()):
+        row.copy_(torch.tensor(respace(tokenizer, row.tolist(), turn)))
 
 
 def _fit_bundle(
@@ -107,12 +112,12 @@ def calibrate(
         check_room(spec, wanted)
     try:
         saved = None if data else workspace.load_tensors("text")
-        rows = saved["rows"].clone() if saved else sample_tokens(model, wanted, data)
+        rows = saved["rows"].clone() if saved else sample_tokens(model, wanted, data, 0, STYLES)
         if not (data or saved):
             workspace.save_tensors("text", rows=rows)
         if rows.numel() < wanted:
             log.warning("There are only %d tokens to calibrate on. With %d the cache loses less.", rows.numel(), wanted)
-        add_lookups(model, rows[:-HELD_OUT_ROWS])
+        vary_rows(model, rows[:-HELD_OUT_ROWS], spacing=data is None)  # a user's text is spaced as their requests are
         return calibrate_on(model, rows, settings, workspace, long_row(model.path))
     except torch.OutOfMemoryError:
         raise UserError(

@@ -1,6 +1,8 @@
 """Tokens to calibrate on: the model's own writing or the user's file, and a long text to measure on."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -48,8 +50,7 @@ def sample_tokens(
     context = min(CONTEXT, read_spec(model.path).max_length, tokens)
     rows = -(-tokens // context)
     if data is None:
-        shares = [len(range(i, rows, len(styles))) for i in range(len(styles))]
-        return torch.cat([write(model, style, n, context, seed) for style, n in zip(styles, shares, strict=True) if n])
+        return write(model, Counter(islice(cycle(styles), rows)), context, seed)  # a style may be named many times
     found = file_rows(data, model.path, context, rows * context)
     whole = [row for row in found if len(row) == context]
     if len(whole) < min(rows, 2):

@@ -1,7 +1,8 @@
 """Has a model write text to be fitted on, so that no data set is needed."""
 
+import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
@@ -95,25 +96,39 @@ ESSAYS = Style(_genres, PIECE, 0.9, 0.98)  # long enough to refer back
 SKETCHES = Style(_subjects, PIECE // 4, 1.0, 1.0)  # four times as many subjects in as much text, and rarer words
 
 
-def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) -> Tensor:
-    """Has the model write in this style. Returns token ids, int32 [rows, context]."""
-    piece = min(style.piece, context)
-    openings = style.openings(load_tokenizer(model.path), rows * -(-context // piece))
+def _requests(
+    tokenizer: PreTrainedTokenizerBase, style: Style, rows: int, context: int, seed: int, ids: Iterator[int]
+) -> list[Request]:
+    """One for each piece of so many rows."""
+    piece, requests = min(style.piece, context), []
+    for i, opening in enumerate(style.openings(tokenizer, rows * -(-context // piece))):
+        prompt = tuple(opening[-(piece // 2) :] or [0])
+        wanted = piece - len(prompt)
+        params = SamplingParams(
+            wanted, temperature=style.temperature, top_p=style.top_p, seed=(seed << 32) + i, min_tokens=wanted
+        )
+        requests.append(Request(next(ids), prompt, params))
+    return requests
+
+
+def write(model: ModelConfig, rows: Mapping[Style, int], context: int, seed: int) -> Tensor:
+    """Has the model write so many rows in each style. Returns token ids, int32 [rows, context], style after style."""
+    tokenizer, ids, longest = (
+        load_tokenizer(model.path),
+        itertools.count(),
+        min(max(style.piece for style in rows), context),
+    )
+    pieces = {style: _requests(tokenizer, style, rows[style], context, seed, ids) for style in rows}
+    # The longest go first, so that the batch stays full to the end.
+    requests = [request for style in sorted(rows, key=lambda style: -style.piece) for request in pieces[style]]
     config = EngineConfig(
-        max_model_len=piece,
-        max_num_seqs=min(len(openings), AT_ONCE),
+        max_model_len=longest,
+        max_num_seqs=min(sum(rows.values()) * -(-context // longest), AT_ONCE),
         max_num_batched_tokens=PIECE,
         gpu_memory_utilization=1,  # with no prefix caching it takes only what it can use
         enable_prefix_caching=False,
     )
-    texts = [opening[-(piece // 2) :] or [0] for opening in openings]
-    requests = []
-    for i, text in enumerate(texts):
-        wanted = piece - len(text)
-        params = SamplingParams(
-            wanted, temperature=style.temperature, top_p=style.top_p, seed=(seed << 32) + i, min_tokens=wanted
-        )
-        requests.append(Request(i, tuple(text), params))
+    texts = {request.id: list(request.prompt) for request in requests}
     tokens = sum(request.params.max_tokens for request in requests)
     with closing(load_model(model)) as loaded, stage("text", tokens) as advance:
         for output in Engine(loaded, config).run(requests):
@@ -121,5 +136,10 @@ def write(model: ModelConfig, style: Style, rows: int, context: int, seed: int) 
                 raise UserError(output.error)
             texts[output.id].append(output.token)
             advance()
-    # Row r takes pieces r, r + rows, …, so that rows begin with different kinds of text.
-    return torch.tensor(texts, dtype=torch.int32).view(-1, rows, piece).transpose(0, 1).flatten(1)[:, :context]
+    # Of a style's n rows, row r takes pieces r, r + n, …, so that rows begin with different kinds of text.
+    written = [
+        [token for request in own[row :: rows[style]] for token in texts[request.id]][:context]
+        for style, own in pieces.items()
+        for row in range(rows[style])
+    ]
+    return torch.tensor(written, dtype=torch.int32)

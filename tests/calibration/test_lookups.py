@@ -1,5 +1,6 @@
 import argparse
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,9 +38,12 @@ def test_a_row_with_no_words_or_no_room_is_left_alone(tokenizer, text):
     assert insert_lookups(tokenizer, row, 0) == row
 
 
-def test_calibration_fits_on_lookups_but_measures_its_loss_on_plain_text(tiny, tokenizer, monkeypatch):
+@pytest.mark.parametrize(("data", "varied"), [(None, [0, 1, 2, 3, 4, 5]), (Path("text"), [1, 3, 5])])
+def test_calibration_fits_on_varied_text_but_measures_its_loss_on_plain_text(
+    tiny, tokenizer, monkeypatch, data, varied
+):
     row = torch.tensor(tokenizer(argparse.__doc__).input_ids[:1024], dtype=torch.int32)
     monkeypatch.setattr(calibrate, "sample_tokens", lambda *args: row.repeat(8, 1))
     monkeypatch.setattr(calibrate, "calibrate_on", lambda model, rows, *_: rows)
-    rows = calibrate.calibrate(ModelConfig(tiny[0]), CalibrationConfig())
-    assert [i for i, found in enumerate(rows) if not found.equal(row)] == [1, 3, 5]
+    rows = calibrate.calibrate(ModelConfig(tiny[0]), CalibrationConfig(), data)
+    assert [i for i, found in enumerate(rows) if not found.equal(row)] == varied

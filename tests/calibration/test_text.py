@@ -41,6 +41,7 @@ def test_styles_share_the_rows(tiny):
     mixed = sample_tokens(model, 3000, styles=(ESSAYS, SKETCHES))
     assert mixed[:2].equal(sample_tokens(model, 2048))
     assert mixed[2:].equal(sample_tokens(model, 1024, styles=(SKETCHES,)))
+    assert sample_tokens(model, 3000, styles=(ESSAYS, ESSAYS, SKETCHES)).equal(mixed)
 
 
 def test_sketches_open_on_words_of_the_vocabulary():
