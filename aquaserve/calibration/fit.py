@@ -8,9 +8,10 @@ from the last layer's values as well as its keys. What is left is coded:
   throughout, but 4 bits a value in a group's first layer.
 - `fisher`: ours. With G the Fisher matrix and Σ the residual's covariance, the eigenvectors of G^½ Σ G^½ are
   uncorrelated components, and an eigenvalue is what leaving its component out would cost the model. Components are
-  whitened, and each of the budget's bits goes where, in any layer, it saves most: eigenvalue × the fall in a
-  Lloyd-Max grid's error. Residuals depend on widths and widths on residuals, so this takes a few passes. Tokens count
-  by their importance, in the regression and in Σ, and `headroom` keeps the outliers from being clipped.
+  whitened, and each of the budget's bits goes where, in any layer, it saves most: eigenvalue × the fall in the
+  error of an unbiased Lloyd-Max grid, from DROPPED_ERROR at no bits. Residuals depend on widths and widths on
+  residuals, so this takes a few passes. Tokens count by their importance, in the regression and in Σ, and `headroom`
+  keeps the outliers from being clipped.
 
 A grid whose error is ε gives back 1 − ε of its input on average, which would blunt attention to everything cached.
 So `fisher` divides `synthesize` by that. The error is then a little larger, but cancels over the tokens attended.
